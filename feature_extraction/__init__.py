@@ -1,0 +1,8 @@
+"""Images in, feature store out. The names in `__all__` are the public interface."""
+
+from feature_extraction.errors import InputError
+from feature_extraction.extract import extract_features
+from feature_extraction.loading import load_features
+from feature_extraction.store import Features
+
+__all__ = ["Features", "InputError", "extract_features", "load_features"]

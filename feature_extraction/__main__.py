@@ -1,0 +1,31 @@
+"""Dumps ResNet-18 features for a folder of images. Run it again to resume or to update.
+
+python -m feature_extraction --images=DIR --output=STORE [--weights=HUB_NAME_OR_FILE]
+"""
+
+from absl import flags
+
+from feature_extraction.command import run_command
+from feature_extraction.errors import InputError
+from feature_extraction.extract import extract_features
+from feature_extraction.weights import PAPERS_WEIGHTS
+
+_IMAGES = flags.DEFINE_string("images", "", "The folder of images; subfolders are searched.")
+_OUTPUT = flags.DEFINE_string("output", "", "The feature store to make, resume or update.")
+_WEIGHTS = flags.DEFINE_string(
+    "weights", PAPERS_WEIGHTS, "A hub name, or a safetensors or torch.save file."
+)
+_BATCH_SIZE = flags.DEFINE_integer("batch_size", None, "Default: 8 on a CPU, else 128.")
+
+
+def main() -> None:
+    if not _IMAGES.value or not _OUTPUT.value:
+        raise InputError("Give both --images=DIR and --output=STORE.")
+    extract_features(
+        _IMAGES.value, _OUTPUT.value, weights=_WEIGHTS.value, batch_size=_BATCH_SIZE.value
+    )
+    print(_OUTPUT.value)
+
+
+if __name__ == "__main__":
+    run_command(main)

@@ -1,0 +1,1 @@
+"""Flax networks, each with its weight conversion beside it."""

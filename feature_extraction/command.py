@@ -1,0 +1,57 @@
+"""What all commands share: logs on standard error, and mistakes without a traceback."""
+
+import logging
+import signal
+import sys
+from collections.abc import Callable
+from typing import NoReturn
+
+from absl import app, flags
+
+from feature_extraction.errors import InputError
+
+
+def run_command(
+    main: Callable[[], int | None],
+    take_own_arguments: Callable[[list[str]], list[str]] = lambda argv: argv,
+) -> NoReturn:
+    """Parses the flags, calls `main` and exits with its status.
+
+    `take_own_arguments` may remove arguments that absl should not see.
+    """
+
+    def parse(argv: list[str]) -> list[str]:
+        stray = flags.FLAGS(take_own_arguments(argv))[1:]
+        if stray:
+            raise InputError(f"Unexpected argument {stray[0]!r}. Write flags as --name=value.")
+        return argv[:1]
+
+    def start(_: list[str]) -> int | None:
+        _log_plainly()
+        return main()
+
+    try:
+        app.run(start, flags_parser=parse)
+    except flags.Error as error:
+        print(f"error: {error} (see --help)", file=sys.stderr)
+        sys.exit(2)
+    except (InputError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(1)
+    except KeyboardInterrupt:
+        print("Interrupted. Run the same command to go on.", file=sys.stderr)
+        sys.exit(128 + signal.SIGINT)
+
+
+def _log_plainly() -> None:
+    # absl turns on INFO for every library, and Orbax alone writes pages of it.
+    if not flags.FLAGS["verbosity"].present:
+        flags.FLAGS.verbosity = -1
+    handler = logging.StreamHandler(sys.stderr)
+    for package in ("feature_extraction", "hidc_tce_jax"):
+        logger = logging.getLogger(package)
+        logger.setLevel(logging.INFO)
+        logger.addHandler(handler)
+        logger.propagate = False
+    # The hub client's logger has a handler of its own, so its warnings would come twice.
+    logging.getLogger("huggingface_hub").propagate = False

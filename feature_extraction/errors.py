@@ -1,0 +1,28 @@
+"""The error for mistakes that a user can mend, and help in wording it."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """A fault in a user's files or settings. Commands print it without a traceback."""
+
+
+def name_some(items: Iterable[object], limit: int = 5) -> str:
+    """Lists the first few items and counts the rest."""
+    names = [str(item) for item in items]
+    rest = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + rest
+
+
+def suggest(wrong: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known name, or else all of them."""
+    names = sorted(known)
+    nearest = difflib.get_close_matches(wrong, names, n=1, cutoff=0.75)
+    return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(names)}."
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, cut to fit inside a message of ours."""
+    lines = str(error).strip().splitlines()
+    return lines[0].rstrip(".") if lines else type(error).__name__

@@ -1,0 +1,135 @@
+"""Folders that survive a kill: whole-file writes, a versioned manifest, one writer at a time."""
+
+import contextlib
+import dataclasses
+import io
+import json
+import os
+import zipfile
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import filelock
+import numpy as np
+from etils import epath
+
+from feature_extraction.errors import InputError, first_line
+
+PathLike = str | os.PathLike[str]
+
+_LOCK = ".lock"
+_PARTIAL = ".partial"
+NPZ_FAULTS = (ValueError, EOFError, zipfile.BadZipFile, zlib.error)
+
+
+def is_remote(path: PathLike) -> bool:
+    return "://" in str(path)
+
+
+def as_path(path: PathLike) -> epath.Path:
+    """Expands `~`, which a shell leaves alone after `--flag=`, and makes a local path absolute."""
+    return epath.Path(path if is_remote(path) else os.path.abspath(os.path.expanduser(path)))
+
+
+def cache_folder() -> epath.Path:
+    return as_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "hidc_tce_jax"
+
+
+def write_whole(path: epath.Path, content: bytes) -> None:
+    """Writes so that a reader, even after a kill, sees all of the old file or all of the new."""
+    if is_remote(path):
+        path.write_bytes(content)
+        return
+    partial = path.with_name(path.name + _PARTIAL)
+    with open(partial, "wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+    os.replace(partial, path)
+
+
+def write_arrays(path: epath.Path, arrays: Mapping[str, Any]) -> None:
+    buffer = io.BytesIO()
+    np.savez(buffer, allow_pickle=False, **arrays)
+    write_whole(path, buffer.getvalue())
+
+
+def read_arrays(path: epath.Path, names: Iterable[str]) -> dict[str, np.ndarray]:
+    """Reads the named arrays of an `.npz` file."""
+    if not path.exists() or path.is_dir():
+        raise InputError(f"There is no file {path}.")
+    try:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
+            held = archive.files
+            arrays = {name: archive[name] if name in held else None for name in names}
+    except NPZ_FAULTS as error:
+        if "allow_pickle" in str(error):
+            raise InputError(
+                f"{path} holds pickled Python objects, which could run code. "
+                "Save text as np.array(names, dtype=str) and numbers as plain arrays."
+            ) from error
+        raise InputError(f"{path} is damaged or not an .npz file: {first_line(error)}.") from error
+    if missing := [name for name, array in arrays.items() if array is None]:
+        raise InputError(f"{path} lacks {', '.join(missing)}; it holds: {', '.join(held)}.")
+    return {name: array for name, array in arrays.items() if array is not None}
+
+
+@dataclasses.dataclass(frozen=True)
+class FolderFormat:
+    """A kind of folder, marked by a JSON manifest that carries its format version."""
+
+    kind: str
+    manifest: str
+    version: int
+
+    def is_at(self, folder: epath.Path) -> bool:
+        return (folder / self.manifest).exists()
+
+    def write(self, folder: epath.Path, fields: Mapping[str, Any]) -> None:
+        manifest = {"format": self.kind, "format_version": self.version, **fields}
+        write_whole(folder / self.manifest, (json.dumps(manifest, indent=1) + "\n").encode())
+
+    def read(self, folder: epath.Path) -> dict[str, Any]:
+        path = folder / self.manifest
+        if not self.is_at(folder):
+            reason = f"it has no {self.manifest}" if folder.exists() else "it does not exist"
+            raise InputError(f"{folder} is not a {self.kind}: {reason}.")
+        try:
+            manifest = json.loads(path.read_bytes())
+            is_newer = manifest["format_version"] > self.version
+        except (ValueError, KeyError, TypeError) as error:
+            raise InputError(f"{path} is damaged: {first_line(error)}.") from error
+        if is_newer:
+            raise InputError(
+                f"{folder} has format version {manifest['format_version']}, and this release "
+                f"reads up to {self.version}. Upgrade hidc_tce_jax."
+            )
+        return manifest
+
+    def check_usable(self, folder: epath.Path) -> None:
+        """Refuses a path that holds something other than a folder of this kind."""
+        if not folder.exists() or self.is_at(folder):
+            return
+        ours = (_LOCK, self.manifest + _PARTIAL, ".DS_Store")
+        if not folder.is_dir() or any(entry.name not in ours for entry in folder.iterdir()):
+            raise InputError(
+                f"{folder} holds other files and is not a {self.kind}. Name a new or empty folder."
+            )
+
+    @contextlib.contextmanager
+    def claim(self, folder: epath.Path, *, wait: bool = False) -> Iterator[None]:
+        """Makes this process the folder's only writer. The system frees the lock on any exit."""
+        self.check_usable(folder)
+        folder.mkdir(parents=True, exist_ok=True)
+        if is_remote(folder):
+            yield
+            return
+        try:
+            held = filelock.FileLock(os.fspath(folder / _LOCK)).acquire(blocking=wait)
+        except filelock.Timeout:
+            raise InputError(
+                f"Another process is writing to {folder}. Wait for it, or name another folder."
+            ) from None
+        with held:
+            yield

@@ -1,0 +1,112 @@
+"""The feature store: a manifest, and shards that are never rewritten. See docs/formats.md."""
+
+import dataclasses
+import hashlib
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from etils import epath
+from jaxtyping import Float
+
+from feature_extraction.errors import InputError, name_some, suggest
+from feature_extraction.folders import FolderFormat, read_arrays, write_arrays
+
+STORE_FORMAT = FolderFormat("feature store", "store.json", version=1)
+_STAMP_ARRAYS = ("file_sizes", "file_times", "file_digests")
+
+
+class Stamp(NamedTuple):
+    """The state of an image file when its features were computed."""
+
+    size: int
+    time: int
+    digest: str
+
+    def matches(self, path: epath.Path) -> bool:
+        # The content decides, so a copied folder stays current; the time only saves the reading.
+        status = os.stat(path)
+        if status.st_size != self.size:
+            return False
+        return status.st_mtime_ns == self.time or _digest(path.read_bytes()) == self.digest
+
+
+def read_stamped(path: epath.Path) -> tuple[bytes, Stamp]:
+    time = os.stat(path).st_mtime_ns
+    content = path.read_bytes()
+    return content, Stamp(len(content), time, _digest(content))
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
+
+
+@dataclasses.dataclass(frozen=True)
+class Features:
+    """One row of `features` for each relative path in `files`.
+
+    `recipe` gives the backbone, the weights and the preprocessing. Only a store records it; for
+    an `.npz` or `.t7` file it is None.
+    """
+
+    features: Float[np.ndarray, "images size"]
+    files: list[str]
+    recipe: dict[str, Any] | None = None
+
+
+def same_recipe(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
+    """Weights are compared by content, since a file may move."""
+    return all(one[key] == other[key] for key in ("backbone", "weights_sha256", "preprocessing"))
+
+
+def read_stamps(store: epath.Path) -> dict[str, Stamp]:
+    """The newest stamp of each file that has a row in a shard."""
+    stamps: dict[str, Stamp] = {}
+    for shard in _read_shards(store, _STAMP_ARRAYS):
+        columns = (shard[name].tolist() for name in _STAMP_ARRAYS)
+        stamps.update(zip(shard["files"].tolist(), map(Stamp, *columns), strict=True))
+    return stamps
+
+
+def append_shard(
+    store: epath.Path, stamps: Mapping[str, Stamp], arrays: Mapping[str, np.ndarray]
+) -> None:
+    paths = _shard_paths(store)
+    number = int(paths[-1].stem) + 1 if paths else 0
+    columns = dict(zip(_STAMP_ARRAYS, zip(*stamps.values(), strict=True), strict=True))
+    (store / "shards").mkdir(exist_ok=True)
+    write_arrays(store / f"shards/{number:06d}.npz", {"files": list(stamps), **columns, **arrays})
+
+
+def read_store(store: epath.Path, array: str) -> Features:
+    manifest = STORE_FORMAT.read(store)
+    cure = "Run the same feature_extraction command again to finish it."
+    if manifest["files"] is None:
+        raise InputError(f"The store {store} is not finished. {cure}")
+    if array not in manifest["arrays"]:
+        raise InputError(f"{store} has no array {array}. {suggest(array, manifest['arrays'])}")
+    rows = {name: row for row, name in enumerate(manifest["files"])}
+    features = np.empty((len(rows), manifest["arrays"][array]), np.float32)
+    missing = set(rows)
+    for shard in _read_shards(store, [array]):
+        for name, values in zip(shard["files"].tolist(), shard[array], strict=True):
+            if name in rows:
+                features[rows[name]] = values
+                missing.discard(name)
+    if missing:
+        raise InputError(f"{store} has lost the rows of {name_some(sorted(missing), 3)}. {cure}")
+    return Features(features, manifest["files"], manifest["recipe"])
+
+
+def _shard_paths(store: epath.Path) -> list[epath.Path]:
+    paths = (path for path in (store / "shards").glob("*.npz") if path.stem.isdigit())
+    return sorted(paths, key=lambda path: int(path.stem))
+
+
+def _read_shards(store: epath.Path, names: Sequence[str]) -> Iterator[dict[str, np.ndarray]]:
+    for path in _shard_paths(store):
+        try:
+            yield read_arrays(path, ["files", *names])
+        except InputError as error:
+            raise InputError(f"{error} Delete that shard and extract again.") from error

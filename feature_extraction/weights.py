@@ -1,0 +1,59 @@
+"""Backbone weights, from the hub or a local file."""
+
+import dataclasses
+import hashlib
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+from etils import epath
+
+from feature_extraction.errors import InputError, first_line
+from feature_extraction.folders import as_path
+from feature_extraction.hub import hub_file, is_hub_name
+from feature_extraction.torch_file import read_torch_file
+
+PAPERS_WEIGHTS = "timm/resnet18.tv_in1k"
+_HUB_FILE = "model.safetensors"
+
+
+@dataclasses.dataclass(frozen=True)
+class Weights:
+    name: str
+    path: epath.Path
+    sha256: str
+
+    def read(self) -> dict[str, np.ndarray]:
+        """The state dict of a safetensors or `torch.save` file."""
+        content = self.path.read_bytes()
+        # A safetensors file is a length of eight bytes, then JSON.
+        if content[8:9] == b"{" or self.path.suffix == ".safetensors":
+            try:
+                return safetensors.numpy.load(content)
+            except (safetensors.SafetensorError, KeyError) as error:
+                raise InputError(f"{self.path} cannot be read: {first_line(error)}.") from error
+        saved = read_torch_file(self.path)
+        if isinstance(saved, dict):
+            saved = saved.get("state_dict", saved)
+        if not isinstance(saved, dict) or not all(
+            isinstance(name, str) and isinstance(value, np.ndarray) for name, value in saved.items()
+        ):
+            raise InputError(f"{self.path} is not a state dict. Save model.state_dict().")
+        return {name.removeprefix("module."): tensor for name, tensor in saved.items()}
+
+
+def find_weights(name: str) -> Weights:
+    """Exactly the named weights: there is no fallback to others."""
+    path = as_path(name)
+    if path.is_dir():
+        path /= _HUB_FILE
+    if path.exists():
+        name = str(path)
+    elif is_hub_name(name):
+        cure = "Check the name and the connection, or name other weights or a local file."
+        path = epath.Path(hub_file(name, _HUB_FILE, cure))
+    else:
+        raise InputError(
+            f"There is no weights file {path}. Name a file, or a hub model like {PAPERS_WEIGHTS}."
+        )
+    return Weights(name, path, hashlib.sha256(path.read_bytes()).hexdigest())
