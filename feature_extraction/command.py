@@ -11,24 +11,18 @@ from absl import app, flags
 from feature_extraction.errors import InputError
 
 
-def run_command(
-    main: Callable[[], int | None],
-    take_own_arguments: Callable[[list[str]], list[str]] = lambda argv: argv,
-) -> NoReturn:
-    """Parses the flags, calls `main` and exits with its status.
-
-    `take_own_arguments` may remove arguments that absl should not see.
-    """
+def run_command(main: Callable[[], None]) -> NoReturn:
+    """Parses the flags, calls `main` and exits."""
 
     def parse(argv: list[str]) -> list[str]:
-        stray = flags.FLAGS(take_own_arguments(argv))[1:]
+        stray = flags.FLAGS(argv)[1:]
         if stray:
             raise InputError(f"Unexpected argument {stray[0]!r}. Write flags as --name=value.")
         return argv[:1]
 
-    def start(_: list[str]) -> int | None:
+    def start(_: list[str]) -> None:
         _log_plainly()
-        return main()
+        main()
 
     try:
         app.run(start, flags_parser=parse)

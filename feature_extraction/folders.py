@@ -118,7 +118,7 @@ class FolderFormat:
             )
 
     @contextlib.contextmanager
-    def claim(self, folder: epath.Path, *, wait: bool = False) -> Iterator[None]:
+    def claim(self, folder: epath.Path) -> Iterator[None]:
         """Makes this process the folder's only writer. The system frees the lock on any exit."""
         self.check_usable(folder)
         folder.mkdir(parents=True, exist_ok=True)
@@ -126,7 +126,7 @@ class FolderFormat:
             yield
             return
         try:
-            held = filelock.FileLock(os.fspath(folder / _LOCK)).acquire(blocking=wait)
+            held = filelock.FileLock(os.fspath(folder / _LOCK)).acquire(blocking=False)
         except filelock.Timeout:
             raise InputError(
                 f"Another process is writing to {folder}. Wait for it, or name another folder."

@@ -1,0 +1,1 @@
+"""Labels, features and word vectors, from users' files to arrays."""

@@ -1,0 +1,43 @@
+"""Reads a text file line by line, however it was saved."""
+
+import codecs
+import io
+import unicodedata
+from collections.abc import Iterator
+from typing import IO
+
+
+def normalise(text: str) -> str:
+    """One spelling for accented letters, which macOS stores decomposed."""
+    return unicodedata.normalize("NFC", text)
+
+
+def read_lines(file: IO[bytes]) -> Iterator[tuple[int, str]]:
+    """The numbered, stripped lines that are not blank. Takes UTF-8, UTF-16 and Windows-1252."""
+    encoding = _encoding(file.read(4))
+    file.seek(0)
+    errors = "surrogateescape" if encoding == "utf-8" else "replace"
+    with io.TextIOWrapper(file, encoding, errors) as text:
+        for number, line in enumerate(text, start=1):
+            if not line.isascii():
+                line = normalise(_repair(line)).replace("\ufeff", "").replace("\u200b", "")
+            # Control-Z ends a file in old Windows tools.
+            if line := line.rstrip("\x1a").strip():
+                yield number, line
+
+
+def _encoding(start: bytes) -> str:
+    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    if start[1::2] == b"\0\0":
+        return "utf-16-le"
+    return "utf-16-be" if start[::2] == b"\0\0" else "utf-8"
+
+
+def _repair(line: str) -> str:
+    """Reads a line that was not UTF-8 as Windows-1252."""
+    try:
+        line.encode()
+    except UnicodeEncodeError:
+        return line.encode(errors="surrogateescape").decode("cp1252", errors="replace")
+    return line

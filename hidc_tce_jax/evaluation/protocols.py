@@ -1,0 +1,144 @@
+"""The figures of each protocol, read from a summary. docs/evaluation.md defines them."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Bool
+
+from hidc_tce_jax.evaluation import curves
+from hidc_tce_jax.evaluation.candidates import CANDIDATE_SETS
+from hidc_tce_jax.evaluation.summary import Summary
+
+
+class Figure(NamedTuple):
+    """A share from 0 to 1, or NaN where the split cannot give it."""
+
+    value: float
+    candidates: str
+    chance: float = math.nan
+
+
+Protocol = dict[str, Figure]
+
+
+def closed_world_protocols(summary: Summary, bias: float | None) -> dict[str, Protocol]:
+    """All that needs only the listed pairs. `bias` is the one chosen on validation."""
+    return {**_sweeps(summary, "closed_world", bias), "hidc": _hidc(summary), "tce": _tce(summary)}
+
+
+def open_world_protocols(summary: Summary, bias: float | None) -> dict[str, Protocol]:
+    sweeps = _sweeps(summary, "open_world", bias)
+    return {f"open_world.{name}": protocol for name, protocol in sweeps.items()}
+
+
+def _sweeps(summary: Summary, world: str, bias: float | None) -> dict[str, Protocol]:
+    flips = curves.find_flips(summary, world)
+    everyone = np.ones_like(summary.is_seen)
+    seen, unseen = (
+        _accuracy(summary, world, summary.is_seen),
+        _accuracy(summary, world, ~summary.is_seen),
+    )
+    standard = {
+        **_curve_figures(summary, curves.standard_curve(summary, flips), world),
+        "seen_at_zero_bias": seen,
+        "unseen_at_zero_bias": unseen,
+        **_part_accuracies(summary, world, everyone),
+    }
+    calibrated = dict.fromkeys(("seen", "unseen", "hm"), math.nan)
+    if bias is not None:
+        point = flips.at(np.array([bias]))
+        calibrated = {"seen": point.seen[0], "unseen": point.unseen[0], "hm": point.hm[0]}
+    return {
+        "standard": standard,
+        "exact": _curve_figures(summary, curves.exact_curve(flips), world),
+        "validation_bias": {name: Figure(float(v), world) for name, v in calibrated.items()},
+    }
+
+
+def _curve_figures(summary: Summary, curve: curves.Curve, world: str) -> Protocol:
+    seen_pairs = summary.candidates.count("seen")
+    seen = _chance(summary, seen_pairs)
+    unseen = _chance(summary, summary.candidates.count(world) - seen_pairs)
+    # For k = 1, random scores give a straight line from (0, seen) to (unseen, 0).
+    area = seen * unseen / 2 if summary.k == 1 else math.nan
+    return {
+        "auc": Figure(curve.auc, world, area),
+        "best_hm": Figure(float(curve.hm.max()), world, 4 * area / (seen**0.5 + unseen**0.5) ** 2),
+        "best_seen": Figure(float(curve.seen.max()), world, seen),
+        "best_unseen": Figure(float(curve.unseen.max()), world, unseen),
+    }
+
+
+def _hidc(summary: Summary) -> Protocol:
+    """Unseen images only, and no bias."""
+    unseen = ~summary.is_seen
+    closed, open_ = _accuracy(summary, "unseen", unseen), _accuracy(summary, "listed", unseen)
+    return {
+        "closed": closed,
+        "open": open_,
+        "h_mean": _harmonic(closed, open_),
+        **_part_accuracies(summary, "listed", unseen),
+    }
+
+
+def _tce(summary: Summary) -> Protocol:
+    """The paper's "closed unseen" figures fit the closed world; its text says unseen pairs only."""
+    seen, unseen = summary.is_seen, ~summary.is_seen
+    closed, as_written = (
+        _accuracy(summary, "closed_world", unseen),
+        _accuracy(summary, "unseen", unseen),
+    )
+    open_unseen, open_seen = (
+        _accuracy(summary, "listed", unseen),
+        _accuracy(summary, "listed", seen),
+    )
+    return {
+        "closed_unseen": closed,
+        "closed_unseen_as_written": as_written,
+        "open_unseen": open_unseen,
+        "open_seen": open_seen,
+        "unseen_hm": _harmonic(closed, open_unseen),
+        "unseen_hm_as_written": _harmonic(as_written, open_unseen),
+        "all_hm": _harmonic(open_unseen, open_seen),
+        "auc": Figure(curves.tce_curve(summary, "listed").auc, "listed"),
+        **_part_accuracies(summary, "listed", seen | unseen),
+    }
+
+
+def _accuracy(summary: Summary, candidate_set: str, images: Bool[np.ndarray, " images"]) -> Figure:
+    """At bias 0."""
+    _, columns = summary.best_of(CANDIDATE_SETS[candidate_set])
+    right = (columns == summary.labels[:, None]).any(axis=1)
+    chance = _chance(summary, summary.candidates.count(candidate_set))
+    return Figure(_share(right[images]), candidate_set, chance)
+
+
+def _part_accuracies(
+    summary: Summary, candidate_set: str, images: Bool[np.ndarray, " images"]
+) -> Protocol:
+    """Whether one of the k best pairs, at bias 0, has the true attribute; and the true object."""
+    _, columns = summary.best_of(CANDIDATE_SETS[candidate_set])
+    pairs = summary.candidates.pairs
+    matches = (pairs[columns] == pairs[summary.labels, None]) & (columns >= 0)[..., None]
+    attribute, object_ = matches.any(axis=1)[images].T
+    return {
+        "attr_acc": Figure(_share(attribute), candidate_set),
+        "obj_acc": Figure(_share(object_), candidate_set),
+    }
+
+
+def _harmonic(first: Figure, second: Figure) -> Figure:
+    return Figure(
+        float(curves.harmonic_mean(first.value, second.value)),
+        "+".join(dict.fromkeys([first.candidates, second.candidates])),
+        float(curves.harmonic_mean(first.chance, second.chance)),
+    )
+
+
+def _chance(summary: Summary, pairs: int) -> float:
+    return min(summary.k / pairs, 1.0) if pairs else math.nan
+
+
+def _share(right: Bool[np.ndarray, " n"]) -> float:
+    return float(right.mean()) if len(right) else math.nan

@@ -1,0 +1,103 @@
+"""Distances and losses: pure functions of arrays. A loss gives one value for each example."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+# Under a square root, this keeps the gradient at distance zero finite.
+_TINY = 1e-12
+# Two vectors coincide if their squared distance is below this share of their squared lengths.
+# It is well above the rounding error of `pairwise_squared_distances` in float32.
+_COINCIDENT = 1e-5
+
+
+def distance(x: Float[Array, "n size"], y: Float[Array, "n size"]) -> Float[Array, " n"]:
+    """d(x, y) = ||x - y||, row by row."""
+    return jnp.sqrt(_squared_length(x - y) + _TINY)
+
+
+def pairwise_squared_distances(
+    x: Float[Array, "n size"], y: Float[Array, "m size"]
+) -> Float[Array, "n m"]:
+    """||x_i - y_j||^2 for all i and j, by one matrix product."""
+    products = jnp.matmul(x, y.T, precision="highest")
+    return jnp.maximum(_squared_length(x)[:, None] + _squared_length(y)[None] - 2 * products, 0)
+
+
+def pairwise_distances(x: Float[Array, "n size"], y: Float[Array, "m size"]) -> Float[Array, "n m"]:
+    return jnp.sqrt(pairwise_squared_distances(x, y) + _TINY)
+
+
+def triplet(
+    near: Float[Array, " n"], far: Float[Array, " n"], margin: float | Float[Array, " n"]
+) -> Float[Array, " n"]:
+    """max(0, d(anchor, positive) - d(anchor, negative) + margin), given the two distances."""
+    return jax.nn.relu(near - far + margin)
+
+
+def mean_square(x: Float[Array, "n size"], y: Float[Array, "n size"]) -> Float[Array, " n"]:
+    """||x - y||^2 / size. Unlike the distance, its pull fades as x and y meet."""
+    return _squared_length(x - y) / x.shape[-1]
+
+
+RECONSTRUCTIONS = {"distance": distance, "mean_square": mean_square}
+
+
+def ratio_variance(
+    concepts: Float[Array, "2 n size"], words: Float[Array, "2 n word_size"]
+) -> Float[Array, ""]:
+    """var{d(c_i, c_j) / d(e_i, e_j)} over n listed pairs (i, j) of concepts.
+
+    Pairs whose word vectors coincide are left out.
+    """
+    ratios, valid = _ratios(
+        distance(concepts[0], concepts[1]),
+        _squared_length(words[0] - words[1]),
+        _squared_length(words).sum(axis=0),
+    )
+    count = jnp.maximum(valid.sum(), 1)
+    return jnp.sum(valid * (ratios - ratios.sum() / count) ** 2) / count
+
+
+def exact_ratio_variance(
+    concepts: Float[Array, "n size"], words: Float[Array, "n word_size"], block_size: int = 512
+) -> Float[Array, ""]:
+    """`ratio_variance` over all pairs of n concepts, holding block_size x n distances at a time."""
+    # Distances ignore a shift, and centring keeps their matrix-product form accurate.
+    concepts -= jax.lax.stop_gradient(concepts.mean(axis=0, keepdims=True))
+    lengths = _squared_length(words)
+    block_size = min(block_size, len(concepts))
+
+    # The backward pass computes each block again instead of keeping all n x n distances.
+    @jax.checkpoint
+    def moments(start: Array) -> tuple[Array, Array, Array]:
+        rows = start + jnp.arange(block_size)
+        inside = rows < len(concepts)
+        rows = jnp.where(inside, rows, 0)
+        ratios, valid = _ratios(
+            pairwise_distances(concepts[rows], concepts),
+            pairwise_squared_distances(words[rows], words) * inside[:, None],
+            lengths[rows, None] + lengths[None],
+        )
+        count = valid.sum(dtype=ratios.dtype)
+        mean = ratios.sum() / jnp.maximum(count, 1)
+        return count, mean, jnp.sum(valid * (ratios - mean) ** 2)
+
+    counts, means, squares = jax.lax.map(moments, jnp.arange(0, len(concepts), block_size))
+    total = jnp.maximum(counts.sum(), 1)
+    between_blocks = counts * (means - jnp.sum(counts * means) / total) ** 2
+    return jnp.sum(squares + between_blocks) / total
+
+
+def _ratios(
+    distances: Float[Array, "*shape"],
+    squared_word_distances: Float[Array, "*shape"],
+    squared_word_lengths: Float[Array, "*shape"],
+) -> tuple[Float[Array, "*shape"], Bool[Array, "*shape"]]:
+    """The ratios, zero where the word vectors coincide, and where they do not."""
+    valid = squared_word_distances > _COINCIDENT * squared_word_lengths
+    return valid * distances * jax.lax.rsqrt(jnp.where(valid, squared_word_distances, 1)), valid
+
+
+def _squared_length(x: Float[Array, "*rows size"]) -> Float[Array, "*rows"]:
+    return jnp.sum(x * x, axis=-1)

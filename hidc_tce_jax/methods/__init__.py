@@ -1,0 +1,28 @@
+"""The methods, one module each, found by the module's name."""
+
+import importlib
+import pkgutil
+
+from feature_extraction.errors import InputError, suggest
+from hidc_tce_jax.methods.contract import Method
+
+
+def find_method(name: str) -> type[Method]:
+    """The `Method` defined in the module `name`: one of this package, or a dotted path."""
+    own = [module.name for module in pkgutil.iter_modules(__path__) if module.name != "contract"]
+    if name not in own and ("." not in name or name.startswith(".")):
+        raise InputError(f"There is no method {name!r}. {suggest(name, own)}")
+    try:
+        module = importlib.import_module(f"{__name__}.{name}" if name in own else name)
+    except ModuleNotFoundError as error:
+        raise InputError(f"The method {name} cannot be imported: {error}.") from error
+    found = [
+        item
+        for item in vars(module).values()
+        if isinstance(item, type)
+        and issubclass(item, Method)
+        and item.__module__ == module.__name__
+    ]
+    if len(found) != 1:
+        raise InputError(f"{name} must define one subclass of Method; it defines {len(found)}.")
+    return found[0]

@@ -1,0 +1,152 @@
+"""TCE: Huang, Tang, Zhang and Yu, "Translational Concept Embedding for Generalized Compositional
+Zero-shot Learning", 2021. Equation numbers are the paper's.
+
+A concept is an (attribute, object) pair, numbered attribute * num_objects + object.
+"""
+
+import dataclasses
+from typing import Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+from optax import softmax_cross_entropy_with_integer_labels as cross_entropy
+
+from hidc_tce_jax import losses, sampling
+from hidc_tce_jax.layers import MLP, Activation, Constant, PairLinear, linear
+from hidc_tce_jax.losses import RECONSTRUCTIONS, distance, triplet
+from hidc_tce_jax.methods.contract import Batch, Loss, Method, Sampler, Task
+from hidc_tce_jax.settings import at_least
+
+
+@dataclasses.dataclass(frozen=True)
+class TCESettings:
+    """The defaults are the paper's, for UT-Zappos. docs/methods.md explains each key."""
+
+    size: int = at_least(1, default=256)
+    image_activation: Activation = "none"
+    prototype_activation: Activation = "none"
+    object_margin: float = at_least(0, default=0.0)
+    concept_margin: float = at_least(0, default=0.5)
+    reconstruction: Literal["distance", "mean_square"] = "distance"
+    rvc: Literal["sampled", "exact"] = "sampled"
+    rvc_pairs: int = at_least(2, default=100)
+    rvc_margin: float = at_least(0, default=5.0)
+    cls_weight: float = at_least(0, default=1.0)
+    tri_weight: float = at_least(0, default=1.0)
+    rec_weight: float = at_least(0, default=1.0)
+    op_weight: float = at_least(0, default=1.0)
+    rvc_weight: float = at_least(0, default=0.01)
+
+
+class Draws(NamedTuple):
+    negative_objects: Int[Array, " batch"]
+    negative_concepts: Int[Array, " batch"]
+    rvc_concepts: Int[Array, "2 rvc_pairs"]
+
+
+class TCE(Method):
+    Settings = TCESettings
+    uses_word_vectors = True
+
+    def __init__(self, settings: TCESettings, task: Task, rngs: nnx.Rngs) -> None:
+        self.settings = settings
+        self.num_objects = task.num_objects
+        self.num_concepts = task.num_attributes * task.num_objects
+        size, word_size = settings.size, task.attribute_vectors.shape[1]
+        self.attribute_embeddings = nnx.Param(jnp.asarray(task.attribute_vectors))  # e_a
+        self.object_embeddings = nnx.Param(jnp.asarray(task.object_vectors))  # e_o
+        self.pretrained_attributes = Constant(jnp.asarray(task.attribute_vectors))
+        self.pretrained_objects = Constant(jnp.asarray(task.object_vectors))
+        self.image_encoder = MLP([task.feature_size, size], settings.image_activation, rngs)
+        self.prototype = MLP([word_size, size], settings.prototype_activation, rngs)  # g_o
+        self.translation_hidden = PairLinear(word_size, size, size, rngs)  # g_a, first layer
+        self.translation_output = linear(size, size, rngs)  # g_a, second layer
+        self.prototype_classifier = linear(size, task.num_objects, rngs)  # h_o^o
+        self.attribute_classifier = linear(size, task.num_attributes, rngs)  # h_a^c
+        self.object_classifier = linear(size, task.num_objects, rngs)  # h_o^c
+
+    def sampler(self, task: Task) -> Sampler:
+        seen = task.seen_pairs[:, 0] * task.num_objects + task.seen_pairs[:, 1]
+
+        def draw(key: PRNGKeyArray, batch: Batch) -> Draws:
+            object_key, concept_key, rvc_key = jax.random.split(key, 3)
+            return Draws(
+                sampling.other_than(object_key, batch.objects, task.num_objects),
+                jnp.asarray(seen)[sampling.other_than(concept_key, batch.seen_rows, len(seen))],
+                sampling.distinct_pairs(rvc_key, self.settings.rvc_pairs, self.num_concepts),
+            )
+
+        return draw
+
+    def loss(self, batch: Batch, draws: Draws) -> Loss:
+        settings = self.settings
+        a, o = batch.attributes, batch.objects
+        image = self.image_encoder(batch.features)
+        prototypes = self._prototypes()
+
+        # Eqs. 2 to 4: the object prototype loss.
+        op = cross_entropy(self.prototype_classifier(prototypes)[o], o)
+        near, far = (
+            distance(image, prototypes[o]),
+            distance(image, prototypes[draws.negative_objects]),
+        )
+        op += triplet(near, far, settings.object_margin)
+
+        wanted = [a * self.num_objects + o, draws.negative_concepts, *draws.rvc_concepts]
+        if settings.rvc == "exact" or self.num_concepts <= sum(map(len, wanted)):
+            # With a small vocabulary, composing every concept once is the cheaper way.
+            every = self._compose(prototypes, jnp.arange(self.num_concepts))
+            positive, negative, *sampled = (every[concepts] for concepts in wanted)
+        else:
+            positive, negative, *sampled = (self._compose(prototypes, c) for c in wanted)
+
+        # Eq. 7: the concept is classified, not the image.
+        cls = cross_entropy(self.attribute_classifier(positive), a)
+        cls += cross_entropy(self.object_classifier(positive), o)
+        # Eq. 8
+        tri = triplet(distance(image, positive), distance(image, negative), settings.concept_margin)
+        # Eq. 9
+        rec = RECONSTRUCTIONS[settings.reconstruction](image, positive)
+
+        # Eqs. 11 and 12: the ratio variance constraint.
+        if settings.rvc == "exact":
+            variance = losses.exact_ratio_variance(every, self._words(jnp.arange(len(every))))
+        else:
+            variance = losses.ratio_variance(jnp.stack(sampled), self._words(draws.rvc_concepts))
+        rvc = jax.nn.relu(variance - settings.rvc_margin)
+
+        # Eqs. 10 and 13
+        terms = {
+            "cls": settings.cls_weight * cls,
+            "tri": settings.tri_weight * tri,
+            "rec": settings.rec_weight * rec,
+            "op": settings.op_weight * op,
+            "rvc": settings.rvc_weight * rvc,
+        }
+        return Loss(terms, {"rvc_variance": variance, "rvc_active": rvc > 0})
+
+    def _prototypes(self) -> Float[Array, "objects size"]:
+        """Eq. 1"""
+        return self.prototype(self.object_embeddings[...])
+
+    def _compose(
+        self, prototypes: Float[Array, "objects size"], concepts: Int[Array, " n"]
+    ) -> Float[Array, "n size"]:
+        """Eqs. 5 and 6: the prototype, moved by a translation that depends on it."""
+        a, o = jnp.divmod(concepts, self.num_objects)
+        hidden = self.translation_hidden.attribute(self.attribute_embeddings[...])[a]
+        hidden += self.translation_hidden.object(prototypes)[o]
+        return prototypes[o] + self.translation_output(jax.nn.relu(hidden))
+
+    def _words(self, concepts: Int[Array, "*shape"]) -> Float[Array, "*shape word_size"]:
+        """Eq. 11's e_c, from the pretrained vectors: trained ones could adapt to the constraint."""
+        a, o = jnp.divmod(concepts, self.num_objects)
+        return self.pretrained_attributes[a] + self.pretrained_objects[o]
+
+    def embed_images(self, features: Float[Array, "n feature_size"]) -> Float[Array, "n size"]:
+        return self.image_encoder(features)
+
+    def embed_pairs(self, pairs: Int[Array, "pairs 2"]) -> Float[Array, "pairs size"]:
+        return self._compose(self._prototypes(), pairs[:, 0] * self.num_objects + pairs[:, 1])

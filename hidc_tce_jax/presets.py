@@ -1,0 +1,107 @@
+"""What the files in configs/ share: the data presets, and how a preset's name becomes a config."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from feature_extraction.errors import InputError, suggest
+from hidc_tce_jax.settings import RunSettings
+
+Changes = Mapping[str, Any]
+
+_ANY_LABEL_VECTORS = "sentence-transformers/all-MiniLM-L6-v2"
+
+# The one-word names under which the field looks UT-Zappos's labels up in GloVe.
+_UT_ZAPPOS_ALIASES = (
+    ("Boots.Ankle", "boots"),
+    ("Boots.Knee.High", "knee-high"),
+    ("Boots.Mid-Calf", "midcalf"),
+    ("Faux.Fur", "fur"),
+    ("Faux.Leather", "leather"),
+    ("Full.grain.leather", "leather"),
+    ("Hair.Calf", "hair"),
+    ("Nubuck", "leather"),
+    ("Patent.Leather", "leather"),
+    ("Shoes.Boat.Shoes", "shoes"),
+    ("Shoes.Clogs.and.Mules", "clogs"),
+    ("Shoes.Flats", "flats"),
+    ("Shoes.Heels", "heels"),
+    ("Shoes.Loafers", "loafers"),
+    ("Shoes.Oxfords", "oxfords"),
+    ("Shoes.Sneakers.and.Athletic.Shoes", "sneakers"),
+)
+_NATURAL = {"data.split": "natural", "data.word_vectors": "glove.6B.300d"}
+_OLD = {**_NATURAL, "data.split": "old", "train.select_by": "hidc.h_mean"}
+_DATA_PRESETS: dict[str, Changes] = {
+    "demo": {
+        "data.demo": True,
+        "data.weights": "timm/resnet18.a1_in1k",
+        "data.word_vectors": _ANY_LABEL_VECTORS,
+    },
+    "custom": {"data.word_vectors": _ANY_LABEL_VECTORS},
+    "ut_zappos": {**_NATURAL, "data.aliases": _UT_ZAPPOS_ALIASES},
+    "ut_zappos_old": {**_OLD, "data.aliases": _UT_ZAPPOS_ALIASES},
+    "mit_states": _NATURAL,
+    "mit_states_old": _OLD,
+}
+
+
+def make_config(
+    names: str,
+    *,
+    method: str,
+    model: Any,
+    common: Changes,
+    presets: Mapping[str, Changes],
+    variants: Mapping[str, Changes],
+) -> ConfigDict:
+    """The config for `names`: a data preset, then any variants, joined by commas.
+
+    Args:
+        names: Such as "ut_zappos,table2_row3". Without a data preset it is the demo.
+        method: A module of `hidc_tce_jax.methods`, or the dotted path of a module.
+        model: The method's default settings, a dataclass.
+        common: Changes for every preset, by dotted key.
+        presets: Further changes for each data preset.
+        variants: Named changes that apply last, in the order given.
+    """
+    chosen = [name.strip() for name in names.split(",") if name.strip()]
+    for name in chosen:
+        if name not in _DATA_PRESETS and name not in variants:
+            raise InputError(
+                f"There is no preset {name}. {suggest(name, [*_DATA_PRESETS, *variants])}"
+            )
+    preset, *others = [name for name in chosen if name in _DATA_PRESETS] or ["demo"]
+    if others:
+        raise InputError(f"Choose one data preset, not both {preset} and {others[0]}.")
+    chosen = [name for name in chosen if name != preset]
+    defaults = RunSettings(method, ",".join([preset, *chosen]), model=dataclasses.asdict(model))
+    config = ConfigDict(dataclasses.asdict(defaults))
+    for changes in (_DATA_PRESETS[preset], common, presets.get(preset, {})):
+        apply_changes(config, changes)
+    for name in chosen:
+        apply_changes(config, variants[name])
+    return config
+
+
+def apply_changes(config: ConfigDict, changes: Changes) -> None:
+    """Sets dotted keys. Values are checked later, all in one place, by `parse_settings`."""
+    for key, value in changes.items():
+        section, name = locate(config, key)
+        with section.ignore_type(), section.unlocked():
+            section[name] = value
+
+
+def locate(config: ConfigDict, key: str) -> tuple[ConfigDict, str]:
+    """The section that holds a dotted key, and the key's last part."""
+    *parents, name = key.split(".")
+    section, path = config, "config"
+    for part in parents:
+        if not isinstance(section.get(part), ConfigDict):
+            sections = [known for known, value in section.items() if isinstance(value, ConfigDict)]
+            cure = suggest(part, sections) if sections else ""
+            raise InputError(f"There is no section {path}.{part}. {cure}".strip())
+        section, path = section[part], f"{path}.{part}"
+    return section, name

@@ -1,0 +1,54 @@
+"""Random draws with fixed shapes and no rejection loop, so that they run inside `jit`."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Int, PRNGKeyArray
+
+
+def shuffled_batches(
+    key: PRNGKeyArray, count: int, batch_size: int
+) -> tuple[Int[Array, "steps batch"], Bool[Array, "steps batch"]]:
+    """Each of `count` rows once. The last batch is filled up with rows that the mask leaves out."""
+    shape = (-(-count // batch_size), batch_size)
+    mask = jnp.arange(shape[0] * batch_size).reshape(shape) < count
+    return jnp.resize(jax.random.permutation(key, count), shape), mask
+
+
+def other_than(key: PRNGKeyArray, index: Int[Array, " n"], count: int) -> Int[Array, " n"]:
+    """For each index, one of the other count - 1, uniformly."""
+    return (index + jax.random.randint(key, index.shape, 1, count)) % count
+
+
+def distinct_pairs(key: PRNGKeyArray, size: int, count: int) -> Int[Array, "2 size"]:
+    """`size` uniform draws of (i, j) with i != j, both below `count`."""
+    first_key, second_key = jax.random.split(key)
+    first = jax.random.randint(first_key, (size,), 0, count)
+    return jnp.stack([first, other_than(second_key, first, count)])
+
+
+def disjoint_pair_sampler(
+    pairs: Int[np.ndarray, "pairs 2"],
+) -> Callable[[PRNGKeyArray, Int[Array, " n"]], Int[Array, " n"]]:
+    """A function that draws, for each row of `pairs`, a row that differs in both parts.
+
+    Where there is no such row, it draws any other.
+    """
+    excluded = [np.flatnonzero((pairs == pair).any(axis=1)) for pair in pairs]
+    excluded = [
+        rows if len(rows) < len(pairs) else np.array([own]) for own, rows in enumerate(excluded)
+    ]
+    choices = np.array([len(pairs) - len(rows) for rows in excluded])
+    # For each excluded row, how many allowed rows precede it. The r-th allowed row is then r plus
+    # the number of these that are at most r.
+    allowed_before = np.full((len(pairs), max(map(len, excluded))), len(pairs))
+    for own, rows in enumerate(excluded):
+        allowed_before[own, : len(rows)] = rows - np.arange(len(rows))
+
+    def draw(key: PRNGKeyArray, index: Int[Array, " n"]) -> Int[Array, " n"]:
+        rank = jax.random.randint(key, index.shape, 0, jnp.asarray(choices)[index])
+        return rank + jnp.sum(jnp.asarray(allowed_before)[index] <= rank[:, None], axis=1)
+
+    return draw

@@ -1,0 +1,116 @@
+"""A config as checked, typed and frozen settings. Every default is written here or in a method."""
+
+import dataclasses
+import math
+import os
+import typing
+from collections.abc import Mapping
+from typing import Any, Literal, TypeVar
+
+from feature_extraction.errors import InputError, suggest
+
+T = TypeVar("T")
+
+
+def at_least(lowest: float, *, default: Any, below: float = math.inf) -> Any:
+    """A field whose value must lie in [lowest, below)."""
+    return dataclasses.field(default=default, metadata={"range": (lowest, below)})
+
+
+@dataclasses.dataclass(frozen=True)
+class DataSettings:
+    demo: bool = False
+    root: str = ""
+    split: Literal["auto", "natural", "old"] = "auto"
+    features: str = ""
+    weights: str = ""
+    standardize: bool = False
+    word_vectors: str = ""
+    aliases: tuple[tuple[str, str], ...] = ()
+    holdout: float = at_least(0, below=1, default=0.0)
+    holdout_seed: int = at_least(0, default=0)
+
+
+@dataclasses.dataclass(frozen=True)
+class OptimizerSettings:
+    learning_rate: float = at_least(0, default=1e-4)
+    weight_decay: float = at_least(0, default=0.0)
+    group_rates: dict[str, float] = dataclasses.field(default_factory=dict)
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainSettings:
+    epochs: int = at_least(1, default=100)
+    batch_size: int = at_least(1, default=512)
+    select_by: str = "standard.auc"
+    checkpoint_seconds: float = at_least(0, default=20.0)
+
+
+@dataclasses.dataclass(frozen=True)
+class RunSettings:
+    """`model` stays a mapping here: the method named by `method` knows its keys."""
+
+    method: str = ""
+    preset: str = ""
+    seed: int = at_least(0, below=2**31, default=0)
+    num_seeds: int = at_least(1, default=1)
+    data: DataSettings = dataclasses.field(default_factory=DataSettings)
+    model: dict[str, Any] = dataclasses.field(default_factory=dict)
+    optimizer: OptimizerSettings = dataclasses.field(default_factory=OptimizerSettings)
+    train: TrainSettings = dataclasses.field(default_factory=TrainSettings)
+
+    @property
+    def seeds(self) -> range:
+        return range(self.seed, self.seed + self.num_seeds)
+
+
+def parse_settings(kind: type[T], values: Mapping[str, Any], key: str = "config") -> T:
+    """Builds the dataclass `kind`. A key that is left out takes its default."""
+    fields = {field.name: field for field in dataclasses.fields(typing.cast(Any, kind))}
+    hints = typing.get_type_hints(kind)
+    parsed = {}
+    for name, value in values.items():
+        if name not in fields:
+            raise InputError(f"There is no setting {key}.{name}. {suggest(name, fields)}")
+        parsed[name] = _parse_value(hints[name], value, f"{key}.{name}")
+        if "range" in fields[name].metadata:
+            lowest, below = fields[name].metadata["range"]
+            if not lowest <= parsed[name] < below:
+                limit = "" if below == math.inf else f" and below {below}"
+                raise InputError(f"{key}.{name} must be at least {lowest}{limit}, not {value}.")
+    return kind(**parsed)
+
+
+def _parse_value(hint: Any, value: Any, key: str) -> Any:
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if hint is Any:
+        return value
+    if origin is Literal:
+        if value not in arguments:
+            raise InputError(f"{key} cannot be {value!r}. {suggest(str(value), arguments)}")
+        return value
+    if isinstance(hint, type) and dataclasses.is_dataclass(hint) and isinstance(value, Mapping):
+        return parse_settings(hint, value, key)
+    if origin is dict and isinstance(value, Mapping):
+        return {name: _parse_value(arguments[1], v, f"{key}.{name}") for name, v in value.items()}
+    if origin is tuple and isinstance(value, list | tuple):
+        hints = arguments[:1] * len(value) if arguments[-1] is ... else arguments
+        if len(hints) == len(value):
+            return tuple(_parse_value(h, v, key) for h, v in zip(hints, value, strict=True))
+    if hint is str and isinstance(value, str | os.PathLike):
+        return os.fspath(value)
+    if hint is float and type(value) in (int, float) and math.isfinite(value):
+        return float(value)
+    if hint in (int, bool) and type(value) is hint:
+        return value
+    wanted = {int: "a whole number", float: "a number", bool: "True or False", str: "text"}
+    raise InputError(f"{key} must be {wanted.get(hint, hint)}, not {value!r}.")
+
+
+def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested mappings as one mapping with dotted keys."""
+    flat = {}
+    for name, value in tree.items():
+        is_branch = isinstance(value, Mapping)
+        flat.update(flatten(value, f"{prefix}{name}.") if is_branch else {prefix + name: value})
+    return flat

@@ -1,0 +1,1 @@
+"""The compiled epoch, the loop around it, and the run folder."""

@@ -1,0 +1,102 @@
+"""Checkpoints, through Orbax.
+
+One checkpoint holds the latest state and each seed's best weights, so the two are saved together
+or not at all. Arrays are saved from the host, so any number of devices can restore them.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+from etils import epath
+
+from feature_extraction.errors import InputError, first_line
+from hidc_tce_jax.training.epoch import TrainState
+from hidc_tce_jax.training.models import Weights
+
+_FOLDER = "checkpoints"
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    """The epoch that a seed's best weights come from, with its validation score and bias."""
+
+    seed: int
+    epoch: int = 0
+    score: float | None = None
+    bias: float | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    """Every array has a leading axis of seeds."""
+
+    epoch: int
+    latest: TrainState
+    best: Weights
+    choices: list[Choice]
+
+
+def latest_epoch(workdir: epath.Path) -> int:
+    """The epoch of the newest whole checkpoint, or 0."""
+    folder = workdir / _FOLDER
+    return max(ocp.utils.checkpoint_steps(folder), default=0) if folder.exists() else 0
+
+
+def save(workdir: epath.Path, checkpoint: Checkpoint) -> None:
+    """Saves, and only then deletes the checkpoint before. The caller holds the folder's lock."""
+    options = ocp.CheckpointManagerOptions(
+        preservation_policy=ocp.checkpoint_managers.LatestN(1),
+        cleanup_tmp_directories=True,
+        enable_async_checkpointing=False,
+    )
+    items = ocp.args.Composite(
+        latest=ocp.args.StandardSave(_by_name(jax.device_get(checkpoint.latest))),
+        best=ocp.args.StandardSave(_by_name(jax.device_get(checkpoint.best))),
+        choices=ocp.args.JsonSave({"seeds": list(map(dataclasses.asdict, checkpoint.choices))}),
+    )
+    try:
+        with ocp.CheckpointManager(workdir / _FOLDER, options=options) as manager:
+            manager.save(checkpoint.epoch, args=items, force=True)
+    except ValueError as error:  # How TensorStore reports a full disk.
+        raise OSError(f"Could not save a checkpoint in {workdir}: {first_line(error)}.") from error
+
+
+def restore(workdir: epath.Path, outline: TrainState) -> Checkpoint:
+    """The newest checkpoint. `outline` gives the shapes. Nothing in the folder is changed."""
+    epoch = latest_epoch(workdir)
+    if not epoch:
+        raise InputError(f"{workdir} has no checkpoint yet. Train it for at least one epoch.")
+    items = ocp.args.Composite(
+        latest=ocp.args.StandardRestore(_empty_like(outline)),
+        best=ocp.args.StandardRestore(_empty_like(outline.weights)),
+        choices=ocp.args.JsonRestore(),
+    )
+    path = workdir / _FOLDER / str(epoch)
+    try:
+        with ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as reader:
+            saved = reader.restore(path, args=items)
+        choices = [Choice(**choice) for choice in saved.choices["seeds"]]
+    except Exception as error:  # TensorStore's faults arrive as plain Exception.
+        if latest_epoch(workdir) > epoch:  # The run is still training, and has replaced it.
+            return restore(workdir, outline)
+        raise InputError(f"The checkpoint {path} cannot be read: {first_line(error)}.") from error
+    return Checkpoint(
+        epoch, _from_names(outline, saved.latest), _from_names(outline.weights, saved.best), choices
+    )
+
+
+def _by_name(tree: Any) -> dict[str, Any]:
+    """Flat names, such as "params.anchor.layers.0.kernel", outlive a library's container types."""
+    leaves = jax.tree.leaves_with_path(tree)
+    return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
+
+
+def _empty_like(outline: Any) -> dict[str, np.ndarray]:
+    return {name: np.empty(leaf.shape, leaf.dtype) for name, leaf in _by_name(outline).items()}
+
+
+def _from_names(outline: Any, arrays: dict[str, np.ndarray]) -> Any:
+    return jax.tree.unflatten(jax.tree.structure(outline), [arrays[n] for n in _by_name(outline)])

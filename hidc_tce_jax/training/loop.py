@@ -1,0 +1,161 @@
+"""The host's side of training: one compiled call an epoch, then validation, logs and saving."""
+
+import logging
+import time
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from etils import epath
+
+from feature_extraction.errors import InputError
+from feature_extraction.folders import PathLike, as_path
+from feature_extraction.progress import progress_bar
+from hidc_tce_jax.data.dataset import Dataset, load_dataset
+from hidc_tce_jax.data.labels import rows_of
+from hidc_tce_jax.evaluation.summary import NonFiniteScoresError
+from hidc_tce_jax.methods import find_method
+from hidc_tce_jax.training import checkpoints, run_folder
+from hidc_tce_jax.training.checkpoints import Checkpoint, Choice
+from hidc_tce_jax.training.epoch import TrainData, Trainer
+from hidc_tce_jax.training.logs import Record, open_log
+from hidc_tce_jax.training.models import Model, weights_of
+from hidc_tce_jax.training.optimizer import check_groups
+from hidc_tce_jax.training.run_folder import RUN_FORMAT, Run
+from hidc_tce_jax.training.stopping import deferred_signals
+from hidc_tce_jax.training.trained import evaluate_run
+from hidc_tce_jax.training.validation import Validator
+
+_LOG = logging.getLogger(__name__)
+
+
+class DivergedError(InputError):
+    pass
+
+
+def train_and_evaluate(config: Any, workdir: PathLike) -> dict[str, Any] | None:
+    """Trains in `workdir`, going on from its checkpoint if it has one.
+
+    Args:
+        config: What `load_config` gives.
+        workdir: A new or empty folder, or the folder of the same run.
+
+    Returns:
+        The validation figures of each seed's best epoch, as `evaluate_run` gives them; None if
+        the data has no validation set. The test set is never scored here.
+    """
+    settings, folder = run_folder.check_settings(config.to_dict()), as_path(workdir)
+    with RUN_FORMAT.claim(folder):
+        run_folder.refuse_other_settings(folder, settings)
+        dataset = load_dataset(settings.data, find_method(settings.method).uses_word_vectors)
+        run = Run.plan(settings, dataset)
+        run_folder.refuse_other_data(folder, run)
+        _train(folder, run, dataset)
+        return evaluate_run(folder, split="val") if "val" in run.pairs else None
+
+
+def _train(workdir: epath.Path, run: Run, dataset: Dataset) -> None:
+    settings, done = run.settings, checkpoints.latest_epoch(workdir)
+    if done >= settings.train.epochs:
+        _LOG.info("%s has %d epochs already; to go on, raise config.train.epochs.", workdir, done)
+        return
+    model = Model(settings, run.task)
+    check_groups(settings.optimizer, weights_of(model.outline).params)
+    epochs = _Epochs(model, run, dataset)
+    current = epochs.resume(workdir) if done else epochs.start()
+
+    # Only now, with every input checked, is anything written.
+    run_folder.write_manifest(workdir, run)
+    if not done:
+        run_folder.write_data(workdir, run, dataset)
+    start = f"Resuming {workdir} after epoch {done}" if done else f"Training in {workdir}"
+    _LOG.info("%s, on %s", start, jax.devices()[0].device_kind)
+
+    with (
+        deferred_signals() as signals,
+        open_log(workdir, settings.seeds, done) as log,
+        progress_bar(settings.train.epochs, done, "epoch") as bar,
+    ):
+        saved, next_save = done, 0.0
+        try:
+            while current.epoch < settings.train.epochs and not signals:
+                following, records = epochs.run(current)
+                for record in records:
+                    log(record)
+                current = following
+                if time.monotonic() >= next_save:
+                    checkpoints.save(workdir, current)
+                    saved, next_save = (
+                        current.epoch,
+                        time.monotonic() + settings.train.checkpoint_seconds,
+                    )
+                bar.set_postfix_str(_status(records, settings.train.select_by), refresh=False)
+                bar.update()
+        except DivergedError:
+            if current.epoch > saved:
+                checkpoints.save(workdir, current)
+            raise
+        if current.epoch > saved:
+            checkpoints.save(workdir, current)
+        bar.close()
+        if signals:
+            _LOG.warning("Stopped after epoch %d. The same command resumes.", current.epoch)
+
+
+class _Epochs:
+    """Takes a run from one checkpoint's worth of state to the next."""
+
+    def __init__(self, model: Model, run: Run, dataset: Dataset) -> None:
+        self._trainer = Trainer(model, run.settings)
+        self._validator = Validator(model, run, dataset)
+        self._seeds = jnp.array(run.settings.seeds)
+        seen_rows = rows_of(dataset.labels.splits["train"].labels, run.pairs["train"])
+        features = run.scaled(dataset.features["train"])
+        self._data = TrainData(jnp.asarray(features), jnp.asarray(seen_rows))
+
+    def start(self) -> Checkpoint:
+        state = self._trainer.start(self._seeds)
+        return Checkpoint(0, state, state.weights, list(map(Choice, self._seeds.tolist())))
+
+    def resume(self, workdir: epath.Path) -> Checkpoint:
+        return checkpoints.restore(workdir, jax.eval_shape(self._trainer.start, self._seeds))
+
+    def run(self, before: Checkpoint) -> tuple[Checkpoint, list[Record]]:
+        state, logs, finite = self._trainer.run_epoch(
+            before.latest, self._seeds, np.int32(before.epoch), self._data
+        )
+        logs, finite = jax.device_get((logs, finite))
+        if not finite.all():
+            broken = [name for name, values in logs.items() if not np.isfinite(values).all()]
+            raise _diverged(before, "The loss" if "loss" in broken else "The weights")
+        try:
+            after, scores = self._validator.advance(before, state)
+        except NonFiniteScoresError:
+            raise _diverged(before, "The validation scores") from None
+        return after, [
+            {
+                "epoch": after.epoch,
+                "seed": choice.seed,
+                "train": {name: float(values[position]) for name, values in logs.items()},
+                "val": scores[position],
+            }
+            for position, choice in enumerate(after.choices)
+        ]
+
+
+def _diverged(before: Checkpoint, what: str) -> DivergedError:
+    kept = (
+        f"Epoch {before.epoch} is kept as the checkpoint" if before.epoch else "Nothing was saved"
+    )
+    return DivergedError(
+        f"{what} became non-finite in epoch {before.epoch + 1}. {kept}.\n"
+        "Try a lower config.optimizer.learning_rate in a new workdir."
+    )
+
+
+def _status(records: list[Record], select_by: str) -> str:
+    status = f"loss {np.mean([record['train']['loss'] for record in records]):.3f}"
+    if records[0]["val"]:
+        status += f", val {select_by} {np.mean([r['val'][select_by] for r in records]):.1f}"
+    return status

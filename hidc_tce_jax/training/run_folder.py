@@ -1,0 +1,171 @@
+"""The run folder, apart from checkpoints and logs: what was trained, and on what.
+
+It holds the held-out features too, so a run can be evaluated alone. See docs/formats.md.
+"""
+
+import dataclasses
+import hashlib
+import json
+import re
+from typing import Any
+
+import numpy as np
+from etils import epath
+from jaxtyping import Float, Int
+
+from feature_extraction.errors import InputError, name_some
+from feature_extraction.folders import FolderFormat, read_arrays, write_arrays
+from hidc_tce_jax.data.dataset import Dataset
+from hidc_tce_jax.data.labels import Vocabulary
+from hidc_tce_jax.methods import find_method
+from hidc_tce_jax.methods.contract import Task
+from hidc_tce_jax.settings import RunSettings, flatten, parse_settings
+
+RUN_FORMAT = FolderFormat("run folder", "run.json", version=1)
+_ARRAYS = ("word_vectors", "feature_mean", "feature_scale")
+# These may change when a run resumes. What the data settings lead to is compared instead.
+_FREE_KEYS = (
+    "preset",
+    "train.epochs",
+    "train.checkpoint_seconds",
+    "data.demo",
+    "data.root",
+    "data.split",
+    "data.features",
+    "data.weights",
+    "data.word_vectors",
+    "data.aliases",
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    settings: RunSettings
+    vocabulary: Vocabulary
+    pairs: dict[str, Int[np.ndarray, "_ 2"]]  # The listed pairs of each split.
+    recipe: dict[str, Any] | None
+    fingerprints: dict[str, str]
+    word_vectors: Float[np.ndarray, "words word_size"]
+    feature_mean: Float[np.ndarray, " size"]
+    feature_scale: Float[np.ndarray, " size"]
+
+    @classmethod
+    def plan(cls, settings: RunSettings, dataset: Dataset) -> "Run":
+        train = dataset.features["train"]
+        mean, scale = np.zeros(train.shape[1]), np.ones(train.shape[1])
+        if settings.data.standardize:
+            mean, spread = train.mean(0, dtype=np.float64), train.std(0, dtype=np.float64)
+            # A feature that hardly varies in training must not be blown up elsewhere.
+            scale = np.maximum(spread, 0.01 * spread.mean() or 1.0)
+        return cls(
+            settings,
+            dataset.labels.vocabulary,
+            {name: split.pairs for name, split in dataset.labels.splits.items()},
+            dataset.recipe,
+            dataset.fingerprints,
+            dataset.word_vectors,
+            mean.astype(np.float32),
+            scale.astype(np.float32),
+        )
+
+    @property
+    def task(self) -> Task:
+        attributes, objects = len(self.vocabulary.attributes), len(self.vocabulary.objects)
+        vectors = np.split(self.word_vectors, [attributes])
+        return Task(attributes, objects, len(self.feature_mean), self.pairs["train"], *vectors)
+
+    def scaled(self, features: Float[np.ndarray, "n size"]) -> Float[np.ndarray, "n size"]:
+        """The backbone's features as the model takes them."""
+        return (features - self.feature_mean) / self.feature_scale
+
+
+def check_settings(config: dict[str, Any]) -> RunSettings:
+    """Settings with every key checked and filled in, the method's own included."""
+    settings = parse_settings(RunSettings, config)
+    model = parse_settings(find_method(settings.method).Settings, settings.model, "config.model")
+    return dataclasses.replace(settings, model=dataclasses.asdict(model))
+
+
+def _fixed_settings(settings: RunSettings) -> dict[str, Any]:
+    """The settings that make a run what it is, by dotted key."""
+    flat = flatten(dataclasses.asdict(settings))
+    return {key: value for key, value in flat.items() if key not in _FREE_KEYS}
+
+
+def default_workdir(settings: RunSettings) -> str:
+    """A name that the same command finds again, and that another model or data set does not."""
+    # Without the keys that are at their default, so that a new key does not rename old runs.
+    defaults = _fixed_settings(check_settings({"method": settings.method}))
+    chosen = {k: v for k, v in _fixed_settings(settings).items() if defaults.get(k) != v}
+    data = settings.data
+    sources = [data.root, data.split, data.features, data.weights, data.word_vectors]
+    described = json.dumps([chosen, sources], sort_keys=True)
+    name = re.sub(r"\W+", "-", f"{settings.method}-{settings.preset}")
+    return f"runs/{name}-{hashlib.sha256(described.encode()).hexdigest()[:6]}"
+
+
+def refuse_other_settings(workdir: epath.Path, settings: RunSettings) -> None:
+    if not RUN_FORMAT.is_at(workdir):
+        return
+    old = _fixed_settings(check_settings(RUN_FORMAT.read(workdir)["config"]))
+    new = _fixed_settings(settings)
+    keys = ["method"] if old["method"] != new["method"] else sorted(old.keys() | new.keys())
+    changes = [f"{k} was {old.get(k)}, is {new.get(k)}" for k in keys if old.get(k) != new.get(k)]
+    if changes:
+        raise InputError(
+            f"{workdir} holds a run with other settings ({name_some(changes, 3)}). "
+            "Name another --workdir."
+        )
+
+
+def refuse_other_data(workdir: epath.Path, run: Run) -> None:
+    if not RUN_FORMAT.is_at(workdir):
+        return
+    old = RUN_FORMAT.read(workdir)["fingerprints"]
+    if changes := [name.replace("_", " ") for name in old if old[name] != run.fingerprints[name]]:
+        raise InputError(
+            f"{workdir} holds a run on other data: the {' and '.join(changes)} differ. "
+            "Name another --workdir."
+        )
+
+
+def write_manifest(workdir: epath.Path, run: Run) -> None:
+    manifest = {
+        "config": dataclasses.asdict(run.settings),
+        "seeds": list(run.settings.seeds),
+        "recipe": run.recipe,
+        "fingerprints": run.fingerprints,
+        "vocabulary": dataclasses.asdict(run.vocabulary),
+        "pairs": {name: pairs.tolist() for name, pairs in run.pairs.items()},
+    }
+    RUN_FORMAT.write(workdir, manifest)
+
+
+def write_data(workdir: epath.Path, run: Run, dataset: Dataset) -> None:
+    (workdir / "data").mkdir(exist_ok=True)
+    write_arrays(workdir / "data/inputs.npz", {name: getattr(run, name) for name in _ARRAYS})
+    for name, split in dataset.labels.splits.items():
+        if name != "train":
+            arrays = {"features": dataset.features[name], "labels": split.labels}
+            write_arrays(workdir / f"data/{name}.npz", {**arrays, "files": split.files})
+
+
+def read_run(workdir: epath.Path) -> Run:
+    manifest = RUN_FORMAT.read(workdir)
+    names = manifest["vocabulary"]
+    return Run(
+        check_settings(manifest["config"]),
+        Vocabulary(tuple(names["attributes"]), tuple(names["objects"])),
+        {name: np.array(pairs, np.int32) for name, pairs in manifest["pairs"].items()},
+        manifest["recipe"],
+        manifest["fingerprints"],
+        **read_arrays(workdir / "data/inputs.npz", _ARRAYS),
+    )
+
+
+def read_held_out(
+    workdir: epath.Path, run: Run, split: str
+) -> tuple[Float[np.ndarray, "images size"], Int[np.ndarray, "images 2"]]:
+    """A held-out split's features, as the model takes them, and its labels."""
+    arrays = read_arrays(workdir / f"data/{split}.npz", ["features", "labels"])
+    return run.scaled(arrays["features"]), arrays["labels"]

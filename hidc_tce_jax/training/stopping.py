@@ -1,0 +1,38 @@
+"""Lets SIGTERM and Ctrl-C wait until the epoch is finished and saved."""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Iterator
+
+_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+
+
+@contextlib.contextmanager
+def deferred_signals() -> Iterator[list[int]]:
+    """A list that gains the signal when one arrives. A second signal acts at once.
+
+    Leaving the block after a signal exits the process, with the status that a shell expects.
+    """
+    received: list[int] = []
+    is_main = threading.current_thread() is threading.main_thread()
+    before = {number: signal.getsignal(number) for number in _SIGNALS if is_main}
+    # A signal that the parent process told us to ignore stays ignored.
+    before = {n: handler for n, handler in before.items() if handler not in (signal.SIG_IGN, None)}
+
+    def put_back() -> None:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+    def note(number: int, _: object) -> None:
+        received.append(number)
+        put_back()
+
+    for number in before:
+        signal.signal(number, note)
+    try:
+        yield received
+    finally:
+        put_back()
+    if received:
+        raise KeyboardInterrupt if received[0] == signal.SIGINT else SystemExit(128 + received[0])

@@ -1,0 +1,84 @@
+"""Scores the validation set after each epoch, and keeps each seed's best weights."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from feature_extraction.errors import InputError, suggest
+from hidc_tce_jax.data.dataset import Dataset
+from hidc_tce_jax.data.labels import rows_of
+from hidc_tce_jax.evaluation.candidates import Candidates
+from hidc_tce_jax.evaluation.curves import best_bias
+from hidc_tce_jax.evaluation.protocols import closed_world_protocols
+from hidc_tce_jax.evaluation.results import percent
+from hidc_tce_jax.evaluation.summary import Summary, summarise
+from hidc_tce_jax.training.checkpoints import Checkpoint, Choice
+from hidc_tce_jax.training.epoch import TrainState
+from hidc_tce_jax.training.models import Model, Weights, of_seed
+from hidc_tce_jax.training.run_folder import Run
+
+Scores = dict[str, float | None]
+
+
+class Validator:
+    """It is given the validation set alone. Without one, the latest weights are the best."""
+
+    def __init__(self, model: Model, run: Run, dataset: Dataset) -> None:
+        self._model, self._select_by = model, run.settings.train.select_by
+        self._split = dataset.labels.splits.get("val")
+        if self._split is None:
+            return
+        self._features = jnp.asarray(run.scaled(dataset.features["val"]))
+        self._candidates = Candidates.for_split(run.vocabulary, run.pairs, "val", open_world=False)
+        # Which figures exist depends on the labels alone, so any scores will show it.
+        columns = rows_of(self._split.labels, self._candidates.pairs)
+        one_of_each = np.array([columns.min(), columns.max()])
+        blank = np.zeros((2, len(self._candidates.pairs)), np.float32)
+        scores = _scores(summarise([blank], one_of_each, self._candidates, 1))
+        usable = [name for name, value in scores.items() if value is not None]
+        if self._select_by not in usable:
+            raise InputError(
+                f"config.train.select_by is {self._select_by}, which this validation set cannot "
+                f"give. {suggest(self._select_by, usable)}"
+            )
+
+    def advance(self, before: Checkpoint, state: TrainState) -> tuple[Checkpoint, list[Scores]]:
+        """The checkpoint one epoch after `before`, and each seed's validation scores."""
+        epoch = before.epoch + 1
+        choices, scores = [], []
+        for position, choice in enumerate(before.choices):
+            own: Scores = {}
+            if self._split is None:
+                choice = dataclasses.replace(choice, epoch=epoch)
+            else:
+                weights, labels = of_seed(state.weights, position), self._split.labels
+                summary = self._model.summarise(
+                    weights, self._features, labels, self._candidates, 1
+                )
+                own = _scores(summary)
+                score = own[self._select_by] or 0.0
+                if choice.score is None or score > choice.score:
+                    choice = Choice(choice.seed, epoch, score, best_bias(summary, "closed_world"))
+            choices.append(choice)
+            scores.append(own)
+        improved = np.array([choice.epoch == epoch for choice in choices])
+        return Checkpoint(
+            epoch, state, _select(improved, state.weights, before.best), choices
+        ), scores
+
+
+def _scores(summary: Summary) -> Scores:
+    protocols = closed_world_protocols(summary, None)
+    return {
+        f"{protocol}.{name}": percent(figure.value)
+        for protocol in ("standard", "exact", "hidc", "tce")
+        for name, figure in protocols[protocol].items()
+    }
+
+
+@jax.jit
+def _select(improved: Any, new: Weights, old: Weights) -> Weights:
+    return jax.tree.map(lambda a, b: jax.vmap(jnp.where)(improved, a, b), new, old)
