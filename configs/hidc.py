@@ -1,9 +1,15 @@
-"""HiDC"""
+"""HiDC: Yang et al., "Learning Unseen Concepts via Hierarchical Decomposition and Composition".
+
+    python -m hidc_tce_jax.main --config=configs/hidc.py:ut_zappos_old --config.data.root=ut-zap50k
+
+docs/results.md has the scores to expect, and docs/methods.md each departure from the paper.
+A variant follows the preset after a comma, as in `hidc.py:ut_zappos_old,table2_row3`.
+"""
 
 from typing import Any
 
 from hidc_tce_jax.methods.hidc import HiDCSettings
-from hidc_tce_jax.presets import make_config
+from hidc_tce_jax.presets import Changes, make_config
 
 _COMMON = {
     "model.composition_activation": "relu",
@@ -13,9 +19,72 @@ _COMMON = {
     "optimizer.learning_rate": 3e-4,
     "optimizer.weight_decay": 5e-5,
 }
+_PRESETS: dict[str, Changes] = {
+    "demo": {"train.epochs": 60, "train.batch_size": 64, "data.standardize": True},
+    "custom": {"data.standardize": True},
+    "ut_zappos": {"data.standardize": True},
+    "ut_zappos_old": {},
+    # HiDC's paper weighs all four losses alike; TCE's paper, on the natural split, does not.
+    "mit_states": {"data.standardize": True, "model.cls_weight": 1000.0},
+    "mit_states_old": {},
+}
+
+_PAPER = {
+    "data.standardize": False,
+    "model.composition_activation": "none",
+    "model.anchor_activation": "none",
+    "model.negatives": "any",
+    "model.reconstruction": "distance",
+    "model.detach_anchor": False,
+    "model.margin": 2.0,
+    "model.cls_weight": 1.0,
+}
+_FIXED_MARGINS = {"model.adaptive_margins": False}
+_NO_RECONSTRUCTION = {"model.rec_weight": 0.0}
+_NO_COMPOSITIONS = {
+    **_FIXED_MARGINS,
+    **_NO_RECONSTRUCTION,
+    "model.comp_weight": 0.0,
+    "model.score_with": "classifiers",
+}
+
+
+def _tce_rebuild(preset: str) -> Changes:
+    """HiDC as TCE's Appendix A.2.5 describes it."""
+    by_data: Changes = {"optimizer.group_rates.attribute_embeddings": 5e-6}
+    if preset.startswith("mit_states"):
+        by_data = {"model.cls_weight": 1000.0}
+    return {
+        **_PAPER,
+        **_FIXED_MARGINS,
+        "model.subspace_activation": "relu",
+        "model.composition_activation": "relu",
+        "model.anchor_activation": "relu",
+        "optimizer.learning_rate": 1e-4,
+        "optimizer.weight_decay": 5e-5,
+        **by_data,
+    }
+
+
+_VARIANTS: dict[str, Any] = {
+    "paper": _PAPER,
+    "tce_rebuild": _tce_rebuild,
+    "table2_row1": {**_NO_COMPOSITIONS, "model.conc_weight": 0.0},
+    "table2_row2": _NO_COMPOSITIONS,
+    "table2_row3": {**_FIXED_MARGINS, **_NO_RECONSTRUCTION},
+    "table2_row4": _FIXED_MARGINS,
+    "table2_row5": _NO_RECONSTRUCTION,
+    "table2_row6": {},
+    "table3_quintuplet": {**_FIXED_MARGINS, "model.composition_loss": "quintuplet"},
+}
 
 
 def get_config(preset: str = "") -> Any:
     return make_config(
-        preset, method="hidc", model=HiDCSettings(), common=_COMMON, presets={}, variants={}
+        preset,
+        method="hidc",
+        model=HiDCSettings(),
+        common=_COMMON,
+        presets=_PRESETS,
+        variants=_VARIANTS,
     )

@@ -1,18 +1,59 @@
-"""TCE"""
+"""TCE: Huang et al., "Translational Concept Embedding for Generalized Compositional Zero-shot
+Learning".
+
+    python -m hidc_tce_jax.main --config=configs/tce.py:ut_zappos --config.data.root=ut-zap50k
+
+docs/results.md has the scores to expect, and docs/methods.md each departure from the paper.
+A variant follows the preset after a comma, as in `tce.py:ut_zappos,table3_row2`.
+"""
 
 from typing import Any
 
 from hidc_tce_jax.methods.tce import TCESettings
-from hidc_tce_jax.presets import make_config
+from hidc_tce_jax.presets import Changes, make_config
 
 _COMMON = {
+    "model.image_activation": "relu",
     "model.reconstruction": "mean_square",
     "optimizer.learning_rate": 3e-4,
     "optimizer.group_rates.attribute_embeddings": 1e-5,
+    "train.epochs": 400,
+}
+_PRESETS: dict[str, Changes] = {
+    "demo": {"train.epochs": 100, "train.batch_size": 64},
+    "mit_states": {"model.cls_weight": 1000.0},
+    "mit_states_old": {"model.cls_weight": 1000.0},
+}
+
+
+def _without(*terms: str) -> Changes:
+    return {f"model.{term}_weight": 0.0 for term in terms}
+
+
+_VARIANTS = {
+    "paper": {
+        "model.image_activation": "none",
+        "model.reconstruction": "distance",
+        "model.concept_margin": 0.5,
+        "optimizer.learning_rate": 1e-4,
+        "optimizer.group_rates.attribute_embeddings": 1e-5,
+        "train.epochs": 1200,
+    },
+    "table3_row1": _without("cls", "rec", "op", "rvc"),
+    "table3_row2": _without("rec", "op", "rvc"),
+    "table3_row3": _without("op", "rvc"),
+    "table3_row4": _without("rvc"),
+    "table3_row5": _without("cls"),
+    "table3_row6": {},
 }
 
 
 def get_config(preset: str = "") -> Any:
     return make_config(
-        preset, method="tce", model=TCESettings(), common=_COMMON, presets={}, variants={}
+        preset,
+        method="tce",
+        model=TCESettings(),
+        common=_COMMON,
+        presets=_PRESETS,
+        variants=_VARIANTS,
     )

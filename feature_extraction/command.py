@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from absl import app, flags
+from absl import logging as absl_logging
 
 from feature_extraction.errors import InputError
 
@@ -40,7 +41,7 @@ def run_command(main: Callable[[], None]) -> NoReturn:
 def _log_plainly() -> None:
     # absl turns on INFO for every library, and Orbax alone writes pages of it.
     if not flags.FLAGS["verbosity"].present:
-        flags.FLAGS.verbosity = -1
+        absl_logging.set_verbosity(absl_logging.WARNING)
     handler = logging.StreamHandler(sys.stderr)
     for package in ("feature_extraction", "hidc_tce_jax"):
         logger = logging.getLogger(package)

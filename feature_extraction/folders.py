@@ -8,7 +8,7 @@ import os
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import IO, Any
 
 import filelock
 import numpy as np
@@ -17,6 +17,8 @@ from etils import epath
 from feature_extraction.errors import InputError, first_line
 
 PathLike = str | os.PathLike[str]
+# The second kind covers members of archives, which are not IO[bytes] at run time.
+BinaryFile = IO[bytes] | io.BufferedIOBase
 
 _LOCK = ".lock"
 _PARTIAL = ".partial"

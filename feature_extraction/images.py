@@ -33,14 +33,15 @@ def find_images(folder: epath.Path) -> list[str]:
         raise InputError(f"{folder} is not a folder of images.")
     found: list[str] = []
     for parent, children, names in os.walk(folder, onerror=_raise, followlinks=True):
+        prefix = epath.Path(parent).relative_to(folder)
         # Links are followed, except those that lead back up and would never end.
-        here = epath.Path(os.path.realpath(parent))
+        above = [epath.Path(os.path.realpath(folder / step)) for step in (prefix, *prefix.parents)]
+        targets = {child: os.path.realpath(os.path.join(parent, child)) for child in children}
         children[:] = [
             child
-            for child in children
-            if not child.startswith(".") and not here.is_relative_to(os.path.realpath(here / child))
+            for child, target in targets.items()
+            if not child.startswith(".") and not any(step.is_relative_to(target) for step in above)
         ]
-        prefix = epath.Path(parent).relative_to(folder)
         found += [
             (prefix / name).as_posix()
             for name in names

@@ -1,7 +1,7 @@
 """What the files in configs/ share: the data presets, and how a preset's name becomes a config."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ml_collections import ConfigDict
@@ -55,7 +55,7 @@ def make_config(
     model: Any,
     common: Changes,
     presets: Mapping[str, Changes],
-    variants: Mapping[str, Changes],
+    variants: Mapping[str, Changes | Callable[[str], Changes]],
 ) -> ConfigDict:
     """The config for `names`: a data preset, then any variants, joined by commas.
 
@@ -65,7 +65,8 @@ def make_config(
         model: The method's default settings, a dataclass.
         common: Changes for every preset, by dotted key.
         presets: Further changes for each data preset.
-        variants: Named changes that apply last, in the order given.
+        variants: Named changes that apply last, in the order given. One that depends on the data
+            is a function of the data preset's name.
     """
     chosen = [name.strip() for name in names.split(",") if name.strip()]
     for name in chosen:
@@ -82,7 +83,8 @@ def make_config(
     for changes in (_DATA_PRESETS[preset], common, presets.get(preset, {})):
         apply_changes(config, changes)
     for name in chosen:
-        apply_changes(config, variants[name])
+        variant = variants[name]
+        apply_changes(config, variant(preset) if callable(variant) else variant)
     return config
 
 

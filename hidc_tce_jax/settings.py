@@ -10,6 +10,13 @@ from typing import Any, Literal, TypeVar
 from feature_extraction.errors import InputError, suggest
 
 T = TypeVar("T")
+_DESCRIPTIONS = {
+    int: "a whole number",
+    float: "a number",
+    bool: "True or False",
+    str: "text",
+    tuple: "a list of the right length",
+}
 
 
 def at_least(lowest: float, *, default: Any, below: float = math.inf) -> Any:
@@ -103,8 +110,8 @@ def _parse_value(hint: Any, value: Any, key: str) -> Any:
         return float(value)
     if hint in (int, bool) and type(value) is hint:
         return value
-    wanted = {int: "a whole number", float: "a number", bool: "True or False", str: "text"}
-    raise InputError(f"{key} must be {wanted.get(hint, hint)}, not {value!r}.")
+    wanted = _DESCRIPTIONS.get(origin or hint, "a section of settings")
+    raise InputError(f"{key} must be {wanted}, not {value!r}.")
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -4,7 +4,9 @@ import codecs
 import io
 import unicodedata
 from collections.abc import Iterator
-from typing import IO
+from typing import IO, cast
+
+from feature_extraction.folders import BinaryFile
 
 
 def normalise(text: str) -> str:
@@ -12,12 +14,12 @@ def normalise(text: str) -> str:
     return unicodedata.normalize("NFC", text)
 
 
-def read_lines(file: IO[bytes]) -> Iterator[tuple[int, str]]:
+def read_lines(file: BinaryFile) -> Iterator[tuple[int, str]]:
     """The numbered, stripped lines that are not blank. Takes UTF-8, UTF-16 and Windows-1252."""
     encoding = _encoding(file.read(4))
     file.seek(0)
     errors = "surrogateescape" if encoding == "utf-8" else "replace"
-    with io.TextIOWrapper(file, encoding, errors) as text:
+    with io.TextIOWrapper(cast(IO[bytes], file), encoding, errors) as text:
         for number, line in enumerate(text, start=1):
             if not line.isascii():
                 line = normalise(_repair(line)).replace("\ufeff", "").replace("\u200b", "")

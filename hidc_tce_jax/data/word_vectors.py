@@ -9,7 +9,6 @@ import re
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import IO, cast
 
 import numpy as np
 import safetensors
@@ -18,7 +17,7 @@ from etils import epath
 from jaxtyping import Float
 
 from feature_extraction.errors import InputError, first_line, name_some
-from feature_extraction.folders import as_path
+from feature_extraction.folders import BinaryFile, as_path
 from feature_extraction.hub import hub_file, is_hub_name
 from hidc_tce_jax.data.text import read_lines
 
@@ -96,13 +95,13 @@ def _from_text(
 
 
 @contextlib.contextmanager
-def _open_vectors(path: epath.Path, member: str | None) -> Iterator[IO[bytes]]:
+def _open_vectors(path: epath.Path, member: str | None) -> Iterator[BinaryFile]:
     with path.open("rb") as file:
         start = file.read(4)
         file.seek(0)
         if start.startswith(b"\x1f\x8b"):
             with gzip.open(file) as unpacked:
-                yield cast(IO[bytes], unpacked)
+                yield unpacked
         elif start == b"PK\x03\x04":
             with zipfile.ZipFile(file) as archive:
                 names = archive.namelist()
@@ -157,15 +156,16 @@ def _from_token_table(
 ) -> Float[np.ndarray, "labels size"]:
     """The mean input embedding of each label's tokens. The model itself is not run."""
     try:
-        tokenizer = tokenizers.Tokenizer.from_file(tokenizer_file)
+        editable = tokenizers.Tokenizer.from_file(tokenizer_file)
+        editable.padding = None
+        tokenizer = editable.compile()
         with safetensors.safe_open(model, framework="numpy") as tensors:
             names = [name for name in tensors.keys() if name.endswith(_TOKEN_TABLES)]  # noqa: SIM118
             table = tensors.get_tensor(names[0]) if names else None
-    except Exception as error:  # The tokenizers library raises plain Exception.
+    except (ValueError, TypeError, safetensors.SafetensorError) as error:
         raise InputError(f"The model {source} cannot be read: {first_line(error)}.") from error
     if table is None:
         raise InputError(f"{source} has no token table. {_CURE}")
-    tokenizer.no_padding()
     tokens = {
         label: tuple(
             tokenizer.encode(" ".join(_words_of(label)) or label, add_special_tokens=False).ids

@@ -2,14 +2,14 @@
 
 import zipfile
 from collections.abc import Iterator
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 from etils import epath
 from jaxtyping import Bool, Float, Int
 
 from feature_extraction.errors import InputError, first_line
-from feature_extraction.folders import NPZ_FAULTS, PathLike, as_path, read_arrays
+from feature_extraction.folders import NPZ_FAULTS, BinaryFile, PathLike, as_path, read_arrays
 from hidc_tce_jax.evaluation.candidates import Candidates
 from hidc_tce_jax.evaluation.curves import best_bias
 from hidc_tce_jax.evaluation.protocols import closed_world_protocols
@@ -88,7 +88,7 @@ def _read_labels(
 
 
 def _read_rows(
-    path: epath.Path, file: IO[bytes], expected: tuple[int, int]
+    path: epath.Path, file: BinaryFile, expected: tuple[int, int]
 ) -> Iterator[Float[np.ndarray, "_ pairs"]]:
     npy = np.lib.format
     is_first_version = npy.read_magic(file) == (1, 0)

@@ -1,6 +1,7 @@
 """One epoch as one compiled program: shuffle, sample, compose and update, for every seed."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -44,8 +45,10 @@ class Trainer:
         self.start = jax.jit(functools.partial(self._over_seeds, self._start))
         self.run_epoch = jax.jit(self._run_epoch)
 
-    def _over_seeds(self, function: Any, seeded: Any) -> Any:
-        return jax.vmap(function)(seeded) if self._vectorise else jax.lax.map(function, seeded)
+    def _over_seeds(self, function: Callable[..., Any], *seeded: Any) -> Any:
+        if self._vectorise:
+            return jax.vmap(function)(*seeded)
+        return jax.lax.map(lambda own: function(*own), seeded)
 
     def _start(self, seed: Int[Array, ""]) -> TrainState:
         weights = self._model.initial_weights(_key(seed, _INITIAL_WEIGHTS, 0))
@@ -55,7 +58,9 @@ class Trainer:
         self, state: TrainState, seeds: Int[Array, " seeds"], epoch: Int[Array, ""], data: TrainData
     ) -> tuple[TrainState, Logs, Bool[Array, " seeds"]]:
         """The new state, the epoch's mean logs, and whether all of both is finite."""
-        return self._over_seeds(lambda own: self._epoch(*own, epoch, data), (state, seeds))
+        return self._over_seeds(
+            functools.partial(self._epoch, epoch=epoch, data=data), state, seeds
+        )
 
     def _epoch(
         self, state: TrainState, seed: Int[Array, ""], epoch: Int[Array, ""], data: TrainData

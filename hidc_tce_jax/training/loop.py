@@ -46,10 +46,12 @@ def train_and_evaluate(config: Any, workdir: PathLike) -> dict[str, Any] | None:
         the data has no validation set. The test set is never scored here.
     """
     settings, folder = run_folder.check_settings(config.to_dict()), as_path(workdir)
+    # Asked first because loading may take long, and again once no other process can interfere.
+    run_folder.refuse_other_settings(folder, settings)
+    dataset = load_dataset(settings.data, find_method(settings.method).uses_word_vectors)
+    run = Run.plan(settings, dataset)
     with RUN_FORMAT.claim(folder):
         run_folder.refuse_other_settings(folder, settings)
-        dataset = load_dataset(settings.data, find_method(settings.method).uses_word_vectors)
-        run = Run.plan(settings, dataset)
         run_folder.refuse_other_data(folder, run)
         _train(folder, run, dataset)
         return evaluate_run(folder, split="val") if "val" in run.pairs else None

@@ -37,7 +37,7 @@ def of_seed(weights: Weights, position: int | Int[Array, ""]) -> Weights:
 class Model:
     def __init__(self, settings: RunSettings, task: Task) -> None:
         kind = find_method(settings.method)
-        own = parse_settings(kind.Settings, settings.model, "config.model")
+        own: Any = parse_settings(kind.Settings, settings.model, "config.model")
         self.task = task
         self._build = lambda key: kind(own, task, nnx.Rngs(key))
         # The network with shapes in place of arrays.

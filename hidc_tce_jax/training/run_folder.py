@@ -82,7 +82,9 @@ class Run:
 def check_settings(config: dict[str, Any]) -> RunSettings:
     """Settings with every key checked and filled in, the method's own included."""
     settings = parse_settings(RunSettings, config)
-    model = parse_settings(find_method(settings.method).Settings, settings.model, "config.model")
+    model: Any = parse_settings(
+        find_method(settings.method).Settings, settings.model, "config.model"
+    )
     return dataclasses.replace(settings, model=dataclasses.asdict(model))
 
 
@@ -105,6 +107,7 @@ def default_workdir(settings: RunSettings) -> str:
 
 
 def refuse_other_settings(workdir: epath.Path, settings: RunSettings) -> None:
+    RUN_FORMAT.check_usable(workdir)
     if not RUN_FORMAT.is_at(workdir):
         return
     old = _fixed_settings(check_settings(RUN_FORMAT.read(workdir)["config"]))

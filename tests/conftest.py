@@ -1,0 +1,71 @@
+import atexit
+import os
+import pathlib
+import shutil
+import subprocess
+import tempfile
+
+import pytest
+from jaxtyping import install_import_hook
+
+# These must be set before the package is imported; commands that the tests start inherit them.
+_USER_CACHE = pathlib.Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
+os.environ.setdefault("HF_HOME", str(_USER_CACHE / "huggingface"))
+os.environ["JAX_NUMPY_RANK_PROMOTION"] = "raise"
+if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = tempfile.mkdtemp(prefix="compiled-")
+    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.3"
+    atexit.register(shutil.rmtree, os.environ["JAX_COMPILATION_CACHE_DIR"], ignore_errors=True)
+install_import_hook(
+    ["hidc_tce_jax", "feature_extraction"],
+    "beartype.beartype(conf=beartype.BeartypeConf(is_pep484_tower=True))",
+)
+
+
+def pytest_configure(config):
+    # Here and not in pyproject.toml, so that they hold for an installed package too.
+    config.addinivalue_line("markers", "hub: downloads a model from the Hugging Face hub")
+    config.addinivalue_line("filterwarnings", "error")
+    # Two workers may write and read one cache entry at once; JAX then compiles it again.
+    config.addinivalue_line("filterwarnings", "ignore:Error .* persistent compilation cache")
+
+
+@pytest.fixture(autouse=True)
+def private_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+
+@pytest.fixture(scope="session")
+def reference_data():
+    if not os.environ.get("HIDC_TCE_REFERENCE_DATA"):
+        pytest.skip("HIDC_TCE_REFERENCE_DATA is not set")
+    return pathlib.Path(os.environ["HIDC_TCE_REFERENCE_DATA"]).resolve()
+
+
+@pytest.fixture(scope="session")
+def ut_zappos(reference_data):
+    from filelock import FileLock
+
+    into = _USER_CACHE / "czsl-data"
+    into.mkdir(parents=True, exist_ok=True)
+    with FileLock(into / ".lock"):
+        printed = subprocess.check_output(["bash", reference_data / "unpack", into], text=True)
+    return pathlib.Path(printed.strip())
+
+
+@pytest.fixture(scope="session")
+def toy(tmp_path_factory):
+    from .support import write_toy_benchmark
+
+    return write_toy_benchmark(tmp_path_factory.mktemp("toy"))
+
+
+@pytest.fixture(scope="session")
+def random_weights(tmp_path_factory):
+    from safetensors.numpy import save_file
+
+    from .support import random_resnet18
+
+    path = tmp_path_factory.mktemp("weights") / "random.safetensors"
+    save_file(random_resnet18(seed=0), path)
+    return path

@@ -1,0 +1,133 @@
+import json
+import shutil
+import time
+
+import numpy as np
+import pytest
+from etils import epath
+from safetensors.numpy import save_file
+
+from feature_extraction import InputError, extract, extract_features, load_features
+from feature_extraction.images import Preprocessing
+from feature_extraction.store import STORE_FORMAT
+
+from ..support import contents, random_resnet18, run, start, wait_for, write_images
+
+NAMES = ["a/1.png", "a/2.png", "b/3.png", "b/é 4.png", "c.png"]
+
+
+@pytest.fixture
+def images(tmp_path):
+    return write_images(tmp_path / "images", NAMES)
+
+
+@pytest.fixture
+def store(tmp_path):
+    return tmp_path / "store"
+
+
+@pytest.fixture
+def fill(images, store, random_weights, monkeypatch):
+    """Extracts, and gives the names of the images that were decoded for it."""
+    decode = extract.decode
+
+    def fill(images=images, store=store, weights=random_weights):
+        names = []
+        monkeypatch.setattr(extract, "decode", lambda *a: names.append(a[2]) or decode(*a))
+        extract_features(images, store, weights=weights, batch_size=2)
+        return sorted(name.removeprefix(f"{images}/") for name in names)
+
+    return fill
+
+
+def test_a_store_holds_named_arrays_and_records_its_making(fill, store, random_weights):
+    assert fill() == NAMES
+    loaded = load_features(store)
+    assert loaded.files == NAMES
+    assert loaded.features.shape == (5, 512)
+    assert len(np.unique(loaded.features, axis=0)) == 5
+    assert load_features(store, array="stage2").features.shape == (5, 128)
+    assert loaded.recipe["weights"] == str(random_weights)
+    assert loaded.recipe["preprocessing"]["crop"] == 224
+    assert json.loads((store / "store.json").read_text())["format_version"] == 1
+
+
+def test_only_new_and_changed_images_are_computed_again(fill, images, store, tmp_path):
+    fill()
+    assert fill(shutil.copytree(images, tmp_path / "copy", copy_function=shutil.copy)) == []
+    write_images(images, ["a/2.png", "a/new.png"], seed=1)
+    (images / "c.png").unlink()
+    assert fill() == ["a/2.png", "a/new.png"]
+    fill(store=tmp_path / "fresh")
+    updated, fresh = load_features(store), load_features(tmp_path / "fresh")
+    assert updated.files == fresh.files
+    np.testing.assert_array_equal(updated.features, fresh.features)
+
+
+def test_a_corrupt_image_is_named_and_earlier_work_is_kept(fill, images, store):
+    (images / "c.png").write_text("<html>")
+    with pytest.raises(InputError, match=r"c\.png is not an image"):
+        fill()
+    with pytest.raises(InputError, match="not finished"):
+        load_features(store)
+    (images / "c.png").unlink()
+    assert fill() == []
+    assert load_features(store).files == NAMES[:4]
+
+
+def test_a_store_made_for_something_else_is_left_alone(fill, store, tmp_path):
+    fill()
+    before = contents(store)
+    save_file(random_resnet18(seed=1), tmp_path / "other.safetensors")
+    with pytest.raises(InputError, match="other weights"):
+        fill(weights=tmp_path / "other.safetensors")
+    with pytest.raises(InputError, match="holds other images"):
+        fill(write_images(tmp_path / "others", ["z.png"]))
+    with STORE_FORMAT.claim(epath.Path(store)), pytest.raises(InputError, match="Another process"):
+        fill()
+    with pytest.raises(InputError, match="holds other files"):
+        fill(store=tmp_path)
+    assert contents(store) == before
+
+
+def test_a_damaged_shard_is_named_and_can_be_made_again(fill, store):
+    fill()
+    shard = store / "shards/000000.npz"
+    shard.write_bytes(shard.read_bytes()[:1000])
+    with pytest.raises(InputError, match=r"000000\.npz is damaged.*Delete that shard"):
+        load_features(store)
+    shard.unlink()
+    with pytest.raises(InputError, match="has lost the rows"):
+        load_features(store)
+    assert fill() == NAMES
+
+
+def test_decoding_runs_ahead_but_only_so_far(tmp_path, monkeypatch):
+    names = [f"{number}.png" for number in range(40)]
+    folder, decoded = epath.Path(write_images(tmp_path, names)), []
+    monkeypatch.setattr(extract, "decode", lambda *a: decoded.append(a) or 0)
+    batches = extract._decoded_batches(folder, names, Preprocessing(), 4)
+    next(batches)
+    deadline = time.monotonic() + 30
+    while len(decoded) < 12 and time.monotonic() < deadline:
+        time.sleep(0.01)
+    batches.close()
+    assert len(decoded) == 12
+
+
+def test_a_killed_command_resumes(tmp_path, store, random_weights):
+    names = [f"{number:03d}.png" for number in range(320)]
+    images = write_images(tmp_path / "many", names)
+    command = ["feature_extraction", f"--images={images}", f"--output={store}"]
+    command.append(f"--weights={random_weights}")
+    with start(*command) as process:
+        wait_for((store / "shards/000000.npz").exists, process)
+        process.kill()
+    _, log = run(*command)
+    assert "Extracting 64 of 320 images" in log
+    extract_features(images, tmp_path / "ends", weights=random_weights, files=names[::319])
+    resumed = load_features(store)
+    assert resumed.files == names
+    np.testing.assert_array_equal(
+        resumed.features[::319], load_features(tmp_path / "ends").features
+    )

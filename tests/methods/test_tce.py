@@ -1,0 +1,149 @@
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from .transcription import (
+    BATCH,
+    SEEN,
+    TASK,
+    activate,
+    assert_same_terms_and_gradients,
+    build,
+    cross_entropy,
+    d,
+    dense,
+    dense_on_concatenation,
+    hinge,
+)
+
+
+class Paper:
+    """TCE's Section 3, for one example."""
+
+    def __init__(self, params, settings):
+        self.p, self.s = params, settings
+
+    def image(self, v):
+        return activate(self.s.image_activation, dense(self.p["image_encoder"], v))
+
+    def prototype(self, o):
+        embedded = dense(self.p["prototype"], self.p["object_embeddings"][o])
+        return activate(self.s.prototype_activation, embedded)
+
+    def concept(self, a, o):
+        e_a, prototype = self.p["attribute_embeddings"][a], self.prototype(o)
+        hidden = hinge(dense_on_concatenation(self.p["translation_hidden"], e_a, prototype))
+        return prototype + dense(self.p["translation_output"], hidden)
+
+    def terms(self, v, a, o, not_o, negative):
+        p, s = self.p, self.s
+        x, concept, prototype = self.image(v), self.concept(a, o), self.prototype(o)
+        op = cross_entropy(dense(p["prototype_classifier"], prototype), o)
+        op += hinge(d(x, prototype) - d(x, self.prototype(not_o)) + s.object_margin)
+        cls = cross_entropy(dense(p["attribute_classifier"], concept), a)
+        cls += cross_entropy(dense(p["object_classifier"], concept), o)
+        tri = hinge(
+            d(x, concept) - d(x, self.concept(*divmod(int(negative), 4))) + s.concept_margin
+        )
+        rec = d(x, concept) if s.reconstruction == "distance" else jnp.mean((x - concept) ** 2)
+        return {"cls": cls, "tri": tri, "rec": rec, "op": op}
+
+    def variance(self, pairs):
+        concepts = {c: self.concept(*divmod(c, 4)) for c in np.unique(pairs).tolist()}
+        words = {c: TASK.attribute_vectors[c // 4] + TASK.object_vectors[c % 4] for c in concepts}
+        ratios = [
+            d(concepts[i], concepts[j]) / np.linalg.norm(words[i] - words[j])
+            for i, j in pairs
+            if (words[i] != words[j]).any()
+        ]
+        assert len(ratios) < len(pairs), "some pair should have coinciding word vectors"
+        mean = sum(ratios) / len(ratios)
+        return sum((ratio - mean) ** 2 for ratio in ratios) / len(ratios)
+
+
+# With 3 pairs, a step needs fewer concepts than the 16 there are, and composes only those.
+@pytest.mark.parametrize(
+    ("preset", "changes"),
+    [
+        ("ut_zappos", {"model.rvc_pairs": 12}),
+        ("mit_states,paper", {"model.rvc_pairs": 3}),
+        (
+            "ut_zappos",
+            {
+                "model.rvc": "exact",
+                "model.image_activation": "tanh",
+                "model.prototype_activation": "relu",
+                "model.object_margin": 0.3,
+                "model.tri_weight": 2,
+                "model.op_weight": 3,
+            },
+        ),
+    ],
+)
+def test_each_loss_and_its_gradient_follow_the_equations(preset, changes):
+    open_hinge = {"model.rvc_margin": 0.01, "model.rvc_weight": 5}
+    model, weights, draws = build(f"tce.py:{preset}", {**changes, **open_hinge})
+    settings = model.outline.settings
+    # Concepts 1 and 5 differ only in two attributes that share a vector.
+    draws = draws._replace(rvc_concepts=draws.rvc_concepts.at[:, 0].set(jnp.array([1, 5])))
+    pairs = draws.rvc_concepts.T.tolist()
+    if settings.rvc == "exact":
+        pairs = list(itertools.combinations(range(16), 2))
+    examples = list(zip(*BATCH[:3], *draws[:2], strict=True))
+
+    def slow_terms(params):
+        paper = Paper(params, settings)
+        terms = jax.tree.map(lambda *v: sum(v) / len(v), *(paper.terms(*e) for e in examples))
+        terms["rvc"] = hinge(paper.variance(pairs) - settings.rvc_margin)
+        return {name: getattr(settings, f"{name}_weight") * term for name, term in terms.items()}
+
+    values = assert_same_terms_and_gradients(model, weights, draws, slow_terms)
+    assert min(values.values()) > 0
+
+
+@pytest.mark.parametrize(("margin", "active"), [(0.0, True), (1000.0, False)])
+def test_the_variance_and_its_hinge_are_logged(margin, active):
+    model, weights, draws = build("tce.py:ut_zappos", {"model.rvc_margin": margin})
+    loss = model.bind(weights).loss(BATCH, draws)
+    variance = Paper(weights.params, model.outline.settings).variance(draws.rvc_concepts.T.tolist())
+    assert loss.statistics["rvc_variance"] == pytest.approx(float(variance), rel=1e-2)
+    assert loss.statistics["rvc_active"] == active == (loss.terms["rvc"] > 0)
+
+
+@pytest.mark.parametrize(
+    ("row", "terms"),
+    [
+        (1, "tri"),
+        (2, "tri cls"),
+        (3, "tri cls rec"),
+        (4, "tri cls rec op"),
+        (5, "tri rec op rvc"),
+        (6, "tri cls rec op rvc"),
+    ],
+)
+def test_the_rows_of_table_3(row, terms):
+    model, weights, draws = build(f"tce.py:ut_zappos,table3_row{row}", {"model.rvc_margin": 0})
+    loss = model.bind(weights).loss(BATCH, draws)
+    assert {name for name, term in loss.terms.items() if term.any()} == set(terms.split())
+
+
+def test_the_score_is_minus_the_distance_to_the_concept():
+    model, weights, _ = build("tce.py:ut_zappos")
+    paper = Paper(weights.params, model.outline.settings)
+    (scores,) = model.score_chunks(weights, BATCH.features, SEEN)
+    with jax.default_matmul_precision("highest"):
+        expected = [[-d(paper.image(v), paper.concept(*c)) for c in SEEN] for v in BATCH.features]
+    np.testing.assert_allclose(scores, expected, rtol=1e-4)
+
+
+def test_the_negative_concept_is_another_seen_one():
+    model, _, _ = build("tce.py:ut_zappos")
+    keys = jax.random.split(jax.random.key(0), 200)
+    draws = jax.vmap(lambda key: model.outline.sampler(TASK)(key, BATCH))(keys)
+    assert set(draws.negative_concepts[:, 0].tolist()) == {4 * a + o for a, o in SEEN[1:]}
+    assert set(draws.negative_objects[:, 0].tolist()) == {1, 2, 3}
+    assert draws.rvc_concepts.shape == (200, 2, 100)
+    assert set(draws.rvc_concepts.ravel().tolist()) == set(range(16))
