@@ -122,7 +122,7 @@ def _make_encoder(weights: Weights, preprocessing: Preprocessing) -> Encoder:
 
     @jax.jit
     def encode(
-        state: nnx.State, pixels: UInt8[Array, "batch size size 3"]
+        state: Any, pixels: UInt8[Array, "batch size size 3"]
     ) -> dict[str, Float[Array, "batch _"]]:
         # GPUs and TPUs round to fewer bits by default, which would cost the parity with PyTorch.
         with jax.default_matmul_precision("highest"):

@@ -8,7 +8,7 @@ import os
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
 import filelock
 import numpy as np
@@ -17,8 +17,10 @@ from etils import epath
 from feature_extraction.errors import InputError, first_line
 
 PathLike = str | os.PathLike[str]
-# The second kind covers members of archives, which are not IO[bytes] at run time.
-BinaryFile = IO[bytes] | io.BufferedIOBase
+if TYPE_CHECKING:
+    BinaryFile = IO[bytes] | io.BufferedIOBase
+else:  # The tests check annotations at run time, when an archive's member is no IO[bytes].
+    BinaryFile = io.IOBase
 
 _LOCK = ".lock"
 _PARTIAL = ".partial"

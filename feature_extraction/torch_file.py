@@ -10,12 +10,13 @@ import math
 import pickle
 import zipfile
 from collections.abc import Callable
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 from etils import epath
 
 from feature_extraction.errors import InputError, first_line
+from feature_extraction.folders import BinaryFile
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _STORAGE_TYPES = {
@@ -141,7 +142,7 @@ _ALLOWED: dict[str, Callable[..., Any]] = {
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, file: IO[bytes]) -> None:
+    def __init__(self, file: BinaryFile) -> None:
         # The encoding is for text pickled by Python 2, as the field's oldest files are.
         super().__init__(file, encoding="utf-8")
         self.storages: dict[str, _Storage] = {}
@@ -162,7 +163,7 @@ class _Unpickler(pickle.Unpickler):
         return self.storages.setdefault(key, _Storage(code))
 
 
-def _read_zip(file: IO[bytes]) -> Any:
+def _read_zip(file: BinaryFile) -> Any:
     with zipfile.ZipFile(file) as archive:
         members = {name.partition("/")[2]: name for name in archive.namelist()}
         if "data.pkl" not in members:
@@ -176,7 +177,7 @@ def _read_zip(file: IO[bytes]) -> Any:
     return saved
 
 
-def _read_legacy(file: IO[bytes]) -> Any:
+def _read_legacy(file: BinaryFile) -> Any:
     if file.read(1) != pickle.PROTO:
         raise ValueError("it is neither a zip archive nor a pickle")
     file.seek(0)

@@ -105,7 +105,7 @@ def test_a_damaged_shard_is_named_and_can_be_made_again(fill, store):
 def test_decoding_runs_ahead_but_only_so_far(tmp_path, monkeypatch):
     names = [f"{number}.png" for number in range(40)]
     folder, decoded = epath.Path(write_images(tmp_path, names)), []
-    monkeypatch.setattr(extract, "decode", lambda *a: decoded.append(a) or 0)
+    monkeypatch.setattr(extract, "decode", lambda *a: decoded.append(a) or np.zeros(3, np.uint8))
     batches = extract._decoded_batches(folder, names, Preprocessing(), 4)
     next(batches)
     deadline = time.monotonic() + 30
