@@ -17,7 +17,7 @@ _COMMON = {
     "model.reconstruction": "mean_square",
     "optimizer.learning_rate": 3e-4,
     "optimizer.group_rates.attribute_embeddings": 1e-5,
-    "train.epochs": 400,
+    "train.epochs": 600,
 }
 _PRESETS: dict[str, Changes] = {
     "demo": {"train.epochs": 100, "train.batch_size": 64},

@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import json
 import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -29,7 +28,7 @@ from feature_extraction.store import (
     append_shard,
     read_stamped,
     read_stamps,
-    same_recipe,
+    recipe_identity,
 )
 from feature_extraction.weights import PAPERS_WEIGHTS, Weights, find_weights
 
@@ -88,8 +87,7 @@ def _recipe(weights: Weights, preprocessing: Preprocessing) -> dict[str, Any]:
         "backbone": "resnet18",
         "weights": weights.name,
         "weights_sha256": weights.sha256,
-        # As JSON gives it back, so that it compares equal to a stored one.
-        "preprocessing": json.loads(json.dumps(dataclasses.asdict(preprocessing))),
+        "preprocessing": dataclasses.asdict(preprocessing),
     }
 
 
@@ -101,7 +99,7 @@ def _pending_files(
     if not stamps:
         return names
     stored = STORE_FORMAT.read(store)["recipe"]
-    if not same_recipe(stored, recipe):
+    if recipe_identity(stored) != recipe_identity(recipe):
         raise InputError(
             f"{store} was made with other weights or preprocessing ({stored['weights']}, sha256 "
             f"{stored['weights_sha256'][:8]}) than these ({recipe['weights']}, sha256 "

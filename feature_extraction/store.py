@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -55,9 +56,10 @@ class Features:
     recipe: dict[str, Any] | None = None
 
 
-def same_recipe(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
-    """Weights are compared by content, since a file may move."""
-    return all(one[key] == other[key] for key in ("backbone", "weights_sha256", "preprocessing"))
+def recipe_identity(recipe: Mapping[str, Any]) -> str:
+    """Equal for recipes that give the same features. Weights count by content: a file may move."""
+    parts = [recipe["backbone"], recipe["weights_sha256"], recipe["preprocessing"]]
+    return json.dumps(parts, sort_keys=True)
 
 
 def read_stamps(store: epath.Path) -> dict[str, Stamp]:

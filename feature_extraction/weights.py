@@ -50,7 +50,10 @@ def find_weights(name: str) -> Weights:
     if path.exists():
         name = str(path)
     elif is_hub_name(name):
-        cure = "Check the name and the connection, or name other weights or a local file."
+        cure = (
+            "Check the name and the connection, or name other weights or a local file "
+            "with --weights (in training, --config.data.weights)."
+        )
         path = epath.Path(hub_file(name, _HUB_FILE, cure))
     else:
         raise InputError(

@@ -15,7 +15,7 @@ from feature_extraction import Features, InputError, extract_features, load_feat
 from feature_extraction.errors import name_some
 from feature_extraction.folders import as_path, cache_folder, is_remote
 from feature_extraction.hub import is_hub_name
-from feature_extraction.store import read_stamps
+from feature_extraction.store import read_stamps, recipe_identity
 from feature_extraction.weights import PAPERS_WEIGHTS, find_weights
 from hidc_tce_jax.data.text import normalise
 
@@ -56,7 +56,7 @@ def get_features(images: epath.Path, files: list[str], source: str, weights: str
                 "Run feature_extraction on it again; only those images are computed."
             )
     # By their inputs, not their values: extraction on another device differs by rounding.
-    inputs = [loaded.recipe["weights_sha256"], *(stamps[name].digest for name in files)]
+    inputs = [recipe_identity(loaded.recipe), *(stamps[name].digest for name in files)]
     return ImageFeatures(
         values, loaded.recipe, hashlib.sha256("".join(inputs).encode()).hexdigest()
     )
@@ -88,17 +88,16 @@ def _check_weights(path: epath.Path, loaded: Features, weights: str) -> None:
     recipe = loaded.recipe
     if not weights or recipe is None:
         return
-    # A hub name that matches needs no download.
-    same_name = weights == recipe["weights"] and not as_path(weights).exists()
-    if same_name or (
-        (as_path(weights).exists() or not is_hub_name(recipe["weights"]))
-        and find_weights(weights).sha256 == recipe["weights_sha256"]
-    ):
-        return
-    raise InputError(
-        f"{path} was made with {recipe['weights']}, but data.weights is {weights}. "
-        "Leave out data.weights to use these features, or data.features to extract new ones."
-    )
+    # Two hub names can be compared without a download.
+    if is_hub_name(weights) and is_hub_name(recipe["weights"]) and not as_path(weights).exists():
+        is_same = weights == recipe["weights"]
+    else:
+        is_same = find_weights(weights).sha256 == recipe["weights_sha256"]
+    if not is_same:
+        raise InputError(
+            f"{path} was made with {recipe['weights']}, but data.weights is {weights}. "
+            "Leave out data.weights to use these features, or data.features to extract new ones."
+        )
 
 
 def _match_rows(path: epath.Path, stored: Sequence[str], wanted: Sequence[str]) -> list[int]:

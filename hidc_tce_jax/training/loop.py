@@ -30,22 +30,19 @@ from hidc_tce_jax.training.validation import Validator
 _LOG = logging.getLogger(__name__)
 
 
-class DivergedError(InputError):
-    pass
-
-
 def train_and_evaluate(config: Any, workdir: PathLike) -> dict[str, Any] | None:
     """Trains in `workdir`, going on from its checkpoint if it has one.
 
     Args:
-        config: What `load_config` gives.
+        config: What `load_config` gives, or a nested dict with the same keys.
         workdir: A new or empty folder, or the folder of the same run.
 
     Returns:
         The validation figures of each seed's best epoch, as `evaluate_run` gives them; None if
         the data has no validation set. The test set is never scored here.
     """
-    settings, folder = run_folder.check_settings(config.to_dict()), as_path(workdir)
+    settings = run_folder.check_settings(config if isinstance(config, dict) else config.to_dict())
+    folder = as_path(workdir)
     # Asked first because loading may take long, and again once no other process can interfere.
     run_folder.refuse_other_settings(folder, settings)
     dataset = load_dataset(settings.data, find_method(settings.method).uses_word_vectors)
@@ -74,12 +71,9 @@ def _train(workdir: epath.Path, run: Run, dataset: Dataset) -> None:
     start = f"Resuming {workdir} after epoch {done}" if done else f"Training in {workdir}"
     _LOG.info("%s, on %s", start, jax.devices()[0].device_kind)
 
-    with (
-        deferred_signals() as signals,
-        open_log(workdir, settings.seeds, done) as log,
-        progress_bar(settings.train.epochs, done, "epoch") as bar,
-    ):
+    with deferred_signals() as signals, open_log(workdir, settings.seeds, done) as log:
         saved, next_save = done, 0.0
+        bar = progress_bar(settings.train.epochs, done, "epoch")
         try:
             while current.epoch < settings.train.epochs and not signals:
                 following, records = epochs.run(current)
@@ -87,20 +81,15 @@ def _train(workdir: epath.Path, run: Run, dataset: Dataset) -> None:
                     log(record)
                 current = following
                 if time.monotonic() >= next_save:
+                    saved = current.epoch
                     checkpoints.save(workdir, current)
-                    saved, next_save = (
-                        current.epoch,
-                        time.monotonic() + settings.train.checkpoint_seconds,
-                    )
+                    next_save = time.monotonic() + settings.train.checkpoint_seconds
                 bar.set_postfix_str(_status(records, settings.train.select_by), refresh=False)
                 bar.update()
-        except DivergedError:
+        finally:  # Whatever ended the loop, `current` is the last good epoch.
+            bar.close()
             if current.epoch > saved:
                 checkpoints.save(workdir, current)
-            raise
-        if current.epoch > saved:
-            checkpoints.save(workdir, current)
-        bar.close()
         if signals:
             _LOG.warning("Stopped after epoch %d. The same command resumes.", current.epoch)
 
@@ -146,11 +135,11 @@ class _Epochs:
         ]
 
 
-def _diverged(before: Checkpoint, what: str) -> DivergedError:
+def _diverged(before: Checkpoint, what: str) -> InputError:
     kept = (
         f"Epoch {before.epoch} is kept as the checkpoint" if before.epoch else "Nothing was saved"
     )
-    return DivergedError(
+    return InputError(
         f"{what} became non-finite in epoch {before.epoch + 1}. {kept}.\n"
         "Try a lower config.optimizer.learning_rate in a new workdir."
     )

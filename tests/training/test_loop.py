@@ -21,7 +21,8 @@ from ..support import (
     write_toy_benchmark,
 )
 
-TWO_SEEDS = {"num_seeds": 2, "train.epochs": 12}
+# At this rate the validation score goes up and down, so the best epoch is not the last.
+TWO_SEEDS = {"num_seeds": 2, "train.epochs": 12, "optimizer.learning_rate": 0.03}
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,45 @@
+"""What a release wrote must open in every later one. Never change a sample; add a new one."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+from feature_extraction import load_features
+from feature_extraction.store import STORE_FORMAT
+from hidc_tce_jax import evaluate_run, train_and_evaluate
+from hidc_tce_jax.settings import flatten
+from hidc_tce_jax.training.run_folder import RUN_FORMAT
+
+from .support import SAMPLES, contents, read_log, write_toy_benchmark
+
+RUNS = [f"run-{n}-{m}" for n in range(1, RUN_FORMAT.version + 1) for m in ("hidc", "tce")]
+
+
+@pytest.mark.parametrize("version", range(1, STORE_FORMAT.version + 1))
+def test_a_released_store_opens(version):
+    store = SAMPLES / f"store-{version}"
+    expected = json.loads((SAMPLES / f"store-{version}.json").read_text())
+    for array, sums in expected["row_sums"].items():
+        loaded = load_features(store, array=array)
+        assert loaded.files == expected["files"]
+        np.testing.assert_allclose(loaded.features.sum(axis=1), sums, rtol=1e-5)
+    assert loaded.recipe["weights"] == "timm/resnet18.a1_in1k"
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_released_run_gives_its_figures_and_goes_on(name, tmp_path):
+    workdir = shutil.copytree(SAMPLES / name, tmp_path / "run")
+    expected, before = json.loads((SAMPLES / f"{name}.json").read_text()), contents(workdir)
+    results = flatten(evaluate_run(workdir))
+    assert {key: results[key] for key in expected} == pytest.approx(expected, abs=0.01)
+    assert contents(workdir) == before
+
+    config = json.loads((workdir / "run.json").read_text())["config"]
+    root = write_toy_benchmark(tmp_path / "data", per_pair=(4, 1, 2), size=4, word_size=2)
+    config["data"] |= {"root": root, "features": root / "features.npz"}
+    config["data"]["word_vectors"] = root / "words.txt"
+    config["train"]["epochs"] = 4
+    train_and_evaluate(config, workdir)
+    assert [record["epoch"] for record in read_log(workdir)] == [1, 1, 2, 2, 3, 3, 4, 4]
