@@ -18,15 +18,16 @@ _COMMON = {
     "model.detach_anchor": True,
     "optimizer.learning_rate": 3e-4,
     "optimizer.weight_decay": 5e-5,
+    "train.epochs": 100,
 }
+# With a validation set to choose the bias on, the paper's own free negatives do better.
+_NATURAL = {"data.standardize": True, "model.negatives": "any"}
 _PRESETS: dict[str, Changes] = {
-    "demo": {"train.epochs": 60, "train.batch_size": 64, "data.standardize": True},
+    "demo": {"data.standardize": True, "train.epochs": 60, "train.batch_size": 64},
     "custom": {"data.standardize": True},
-    "ut_zappos": {"data.standardize": True},
-    "ut_zappos_old": {},
+    "ut_zappos": _NATURAL,
     # HiDC's paper weighs all four losses alike; TCE's paper, on the natural split, does not.
-    "mit_states": {"data.standardize": True, "model.cls_weight": 1000.0},
-    "mit_states_old": {},
+    "mit_states": {**_NATURAL, "model.cls_weight": 1000.0},
 }
 
 _PAPER = {
@@ -34,9 +35,7 @@ _PAPER = {
     "model.composition_activation": "none",
     "model.anchor_activation": "none",
     "model.negatives": "any",
-    "model.reconstruction": "distance",
     "model.detach_anchor": False,
-    "model.margin": 2.0,
     "model.cls_weight": 1.0,
 }
 _FIXED_MARGINS = {"model.adaptive_margins": False}

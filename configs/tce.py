@@ -34,9 +34,7 @@ _VARIANTS = {
     "paper": {
         "model.image_activation": "none",
         "model.reconstruction": "distance",
-        "model.concept_margin": 0.5,
         "optimizer.learning_rate": 1e-4,
-        "optimizer.group_rates.attribute_embeddings": 1e-5,
         "train.epochs": 1200,
     },
     "table3_row1": _without("cls", "rec", "op", "rvc"),
