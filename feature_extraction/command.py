@@ -1,5 +1,6 @@
 """What all commands share: logs on standard error, and mistakes without a traceback."""
 
+import io
 import logging
 import signal
 import sys
@@ -23,6 +24,8 @@ def run_command(main: Callable[[], None]) -> NoReturn:
 
     def start(_: list[str]) -> None:
         _log_plainly()
+        if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+            sys.stdout.reconfigure(errors="backslashreplace")  # The locale may lack a letter.
         main()
 
     try:

@@ -40,6 +40,11 @@ def cache_folder() -> epath.Path:
     return as_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "hidc_tce_jax"
 
 
+def list_folder(folder: epath.Path) -> list[epath.Path]:
+    """The entries, or none without the folder. epath's glob would misread a path like `a[1]`."""
+    return list(folder.iterdir()) if folder.exists() else []
+
+
 def write_whole(path: epath.Path, content: bytes) -> None:
     """Writes so that a reader, even after a kill, sees all of the old file or all of the new."""
     if is_remote(path):

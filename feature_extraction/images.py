@@ -65,7 +65,7 @@ def decode(
             image = _to_rgb(ImageOps.exif_transpose(opened))
     except Image.UnidentifiedImageError:
         raise InputError(f"{name} is not an image. Replace or remove it.") from None
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+    except Exception as error:  # Pillow's decoders raise many kinds for a damaged file.
         raise InputError(
             f"{name} cannot be decoded: {first_line(error)}. Replace or remove it."
         ) from error

@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import json
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from etils import epath
 from jaxtyping import Float
 
 from feature_extraction.errors import InputError, name_some, suggest
-from feature_extraction.folders import FolderFormat, read_arrays, write_arrays
+from feature_extraction.folders import FolderFormat, list_folder, read_arrays, write_arrays
 
 STORE_FORMAT = FolderFormat("feature store", "store.json", version=1)
 _STAMP_ARRAYS = ("file_sizes", "file_times", "file_digests")
@@ -102,7 +103,7 @@ def read_store(store: epath.Path, array: str) -> Features:
 
 
 def _shard_paths(store: epath.Path) -> list[epath.Path]:
-    paths = (path for path in (store / "shards").glob("*.npz") if path.stem.isdigit())
+    paths = (p for p in list_folder(store / "shards") if re.fullmatch(r"\d+\.npz", p.name))
     return sorted(paths, key=lambda path: int(path.stem))
 
 

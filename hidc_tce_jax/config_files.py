@@ -30,7 +30,8 @@ def load_config(name: str, overrides: Mapping[str, Any] | None = None) -> Config
     if get_config is None:
         raise InputError(f"{path} is not a config: it defines no get_config().")
     config = get_config(preset) if preset else get_config()
-    if overrides.get("data.root") and config.get("data.demo") and "demo" not in preset.split(","):
+    has_data = overrides.get("data.root") or overrides.get("data.features")
+    if has_data and config.get("data.demo") and "demo" not in preset.split(","):
         _LOG.info("Data was given without a preset, so the preset is custom.")
         config = get_config(f"custom,{preset}".rstrip(","))
     apply_changes(config, {key: _convert(config, key, value) for key, value in overrides.items()})

@@ -17,6 +17,7 @@ import hidc_tce_jax
 SAMPLES = pathlib.Path(__file__).parent / "samples"
 ATTRIBUTES = ["dry", "new", "old", "red", "wet"]
 OBJECTS = ["bag", "car", "cup", "dog", "hat", "pen"]
+AWKWARD_NAME = "é [1] 100%25 #a*b"
 NATURAL_METADATA = "metadata_compositional-split-natural.t7"
 
 

@@ -141,6 +141,8 @@ def _read_vectors(
         if key not in wanted or not all(map(_is_number, numbers)):
             raise InputError(f"{path}, line {number}: expected a word and {size} finite numbers.")
         table.setdefault(key, np.array(numbers, np.float32))
+    if not size:
+        raise InputError(f"{path} is empty. {_CURE}")
     return table
 
 

@@ -57,8 +57,18 @@ def save(workdir: epath.Path, checkpoint: Checkpoint) -> None:
         best=ocp.args.StandardSave(_by_name(jax.device_get(checkpoint.best))),
         choices=ocp.args.JsonSave({"seeds": list(map(dataclasses.asdict, checkpoint.choices))}),
     )
+    # Orbax joins its packed format's parts with a glob. Under a path like `a[1]` that finds
+    # nothing, and the checkpoint is silently empty; the plain format needs no joining.
+    packed = "[" not in str(workdir)
+    handlers = {
+        name: ocp.StandardCheckpointHandler(use_ocdbt=packed) for name in ("latest", "best")
+    }
     try:
-        with ocp.CheckpointManager(workdir / _FOLDER, options=options) as manager:
+        with ocp.CheckpointManager(
+            workdir / _FOLDER,
+            options=options,
+            item_handlers={**handlers, "choices": ocp.JsonCheckpointHandler()},
+        ) as manager:
             manager.save(checkpoint.epoch, args=items, force=True)
     except ValueError as error:  # How TensorStore reports a full disk.
         raise OSError(f"Could not save a checkpoint in {workdir}: {first_line(error)}.") from error

@@ -8,7 +8,7 @@ from typing import Any
 from etils import epath
 from tensorboardX import SummaryWriter
 
-from feature_extraction.folders import write_whole
+from feature_extraction.folders import list_folder, write_whole
 
 Record = dict[str, Any]
 
@@ -22,16 +22,17 @@ def open_log(
     kept = [record for record in _read_records(path) if record["epoch"] <= epoch]
     write_whole(path, "".join(map(_as_line, kept)).encode())
     # Event files cannot be cut short, so they are written again from the records.
-    for events in (workdir / "tensorboard").glob("seed_*/events.out.tfevents.*"):
-        events.unlink()
+    folders = {seed: workdir / f"tensorboard/seed_{seed}" for seed in seeds}
+    for folder in folders.values():
+        for entry in list_folder(folder):
+            if entry.name.startswith("events.out.tfevents."):
+                entry.unlink()
 
     with contextlib.ExitStack() as stack:
         file = stack.enter_context(path.open("a"))
         boards = {
-            seed: stack.enter_context(
-                SummaryWriter(str(workdir / f"tensorboard/seed_{seed}"), flush_secs=10)
-            )
-            for seed in seeds
+            seed: stack.enter_context(SummaryWriter(str(folder), flush_secs=10))
+            for seed, folder in folders.items()
         }
 
         def draw(record: Record) -> None:

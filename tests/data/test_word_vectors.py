@@ -72,6 +72,7 @@ def test_a_label_known_only_in_part_is_named(look_up, caplog):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
+        ("", "is empty"),
         ("at 1 2\n", "no vector for wet, dry"),
         ("dry 1 2\nwet 1\n", "line 2: expected a word and 2 finite numbers"),
         ("dry 1 2\nwet 1 2 3\n", "line 2: expected a word and 2 finite numbers"),
@@ -80,7 +81,7 @@ def test_a_label_known_only_in_part_is_named(look_up, caplog):
         (gzip.compress(TEXT.encode())[:-12], "is damaged"),
         (zipped(a=TEXT, b=TEXT), "holds a, b. Unpack"),
     ],
-    ids=["unknown", "short", "long", "nan", "binary", "cut off", "two files"],
+    ids=["empty", "unknown", "short", "long", "nan", "binary", "cut off", "two files"],
 )
 def test_faults_are_explained(look_up, content, message):
     with pytest.raises(InputError, match=message):

@@ -11,7 +11,7 @@ from feature_extraction import InputError, extract, extract_features, load_featu
 from feature_extraction.images import Preprocessing
 from feature_extraction.store import STORE_FORMAT
 
-from ..support import contents, random_resnet18, run, start, wait_for, write_images
+from ..support import AWKWARD_NAME, contents, random_resnet18, run, start, wait_for, write_images
 
 NAMES = ["a/1.png", "a/2.png", "b/3.png", "b/é 4.png", "c.png"]
 
@@ -23,7 +23,7 @@ def images(tmp_path):
 
 @pytest.fixture
 def store(tmp_path):
-    return tmp_path / "store"
+    return tmp_path / AWKWARD_NAME
 
 
 @pytest.fixture

@@ -5,6 +5,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from hidc_tce_jax import load_config
+from hidc_tce_jax.methods.contract import Task
+from hidc_tce_jax.training.models import Model
+from hidc_tce_jax.training.run_folder import check_settings
+
 from .transcription import (
     BATCH,
     SEEN,
@@ -128,6 +133,19 @@ def test_the_rows_of_table_3(row, terms):
     model, weights, draws = build(f"tce.py:ut_zappos,table3_row{row}", {"model.rvc_margin": 0})
     loss = model.bind(weights).loss(BATCH, draws)
     assert {name for name, term in loss.terms.items() if term.any()} == set(terms.split())
+
+
+@pytest.mark.parametrize(("rvc", "composes_all"), [("sampled", False), ("exact", True)])
+def test_a_large_vocabulary_is_composed_whole_only_for_the_exact_form(rvc, composes_all):
+    task = Task(115, 245, 7, SEEN, np.ones((115, 5), np.float32), np.ones((245, 5), np.float32))
+    config = load_config("configs/tce.py:mit_states", {"model.rvc": rvc})
+    model = Model(check_settings(config.to_dict()), task)
+
+    def loss(key):
+        draws = model.outline.sampler(task)(key, BATCH)
+        return model.bind(model.initial_weights(key)).loss(BATCH, draws)
+
+    assert ("f32[28175,256]" in str(jax.make_jaxpr(loss)(jax.random.key(0)))) == composes_all
 
 
 def test_the_score_is_minus_the_distance_to_the_concept():

@@ -12,6 +12,7 @@ from hidc_tce_jax import InputError, evaluate_run, train_and_evaluate
 from hidc_tce_jax.training import loop
 
 from ..support import (
+    AWKWARD_NAME,
     NATURAL_METADATA,
     contents,
     read_log,
@@ -33,7 +34,7 @@ def trained(toy, tmp_path_factory):
 
 @pytest.fixture
 def copy(trained, tmp_path):
-    return shutil.copytree(trained[0], tmp_path / "run")
+    return shutil.copytree(trained[0], tmp_path / AWKWARD_NAME)
 
 
 @pytest.mark.parametrize("method", ["hidc", "tce"])
