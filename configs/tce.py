@@ -16,7 +16,6 @@ _COMMON = {
     "model.image_activation": "relu",
     "model.reconstruction": "mean_square",
     "optimizer.learning_rate": 3e-4,
-    "optimizer.group_rates.attribute_embeddings": 1e-5,
     "train.epochs": 600,
 }
 _PRESETS: dict[str, Changes] = {
@@ -35,6 +34,7 @@ _VARIANTS = {
         "model.image_activation": "none",
         "model.reconstruction": "distance",
         "optimizer.learning_rate": 1e-4,
+        "optimizer.group_rates.attribute_embeddings": 1e-5,
         "train.epochs": 1200,
     },
     "table3_row1": _without("cls", "rec", "op", "rvc"),
