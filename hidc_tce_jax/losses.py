@@ -4,6 +4,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from hidc_tce_jax.arrays import Number
+
 # Under a square root, this keeps the gradient at distance zero finite.
 _TINY = 1e-12
 # Two vectors coincide if their squared distance is below this share of their squared lengths.
@@ -11,7 +13,9 @@ _TINY = 1e-12
 _COINCIDENT = 1e-5
 
 
-def distance(x: Float[Array, "n size"], y: Float[Array, "n size"]) -> Float[Array, " n"]:
+def distance(
+    x: Float[Array, "*#rows size"], y: Float[Array, "*#rows size"]
+) -> Float[Array, "*rows"]:
     """d(x, y) = ||x - y||, row by row."""
     return jnp.sqrt(_squared_length(x - y) + _TINY)
 
@@ -29,10 +33,27 @@ def pairwise_distances(x: Float[Array, "n size"], y: Float[Array, "m size"]) -> 
 
 
 def triplet(
-    near: Float[Array, " n"], far: Float[Array, " n"], margin: float | Float[Array, " n"]
+    near: Float[Array, " n"], far: Float[Array, " n"], margin: Number | Float[Array, " n"]
 ) -> Float[Array, " n"]:
     """max(0, d(anchor, positive) - d(anchor, negative) + margin), given the two distances."""
     return jax.nn.relu(near - far + margin)
+
+
+def quintuplet(
+    positive: Float[Array, " n"],
+    other_attribute: Float[Array, " n"],
+    other_object: Float[Array, " n"],
+    negative: Float[Array, " n"],
+    margin: Number,
+) -> Float[Array, " n"]:
+    """Given four distances: the two half-right pairs are pushed away at half the strength."""
+    semi = triplet(positive, other_attribute, margin) + triplet(positive, other_object, margin)
+    return triplet(positive, negative, margin) + 0.5 * semi
+
+
+def unit(x: Float[Array, "*rows size"]) -> Float[Array, "*rows size"]:
+    """x / ||x||, so that products are cosines."""
+    return x * jax.lax.rsqrt(_squared_length(x) + _TINY)[..., None]
 
 
 def mean_square(x: Float[Array, "n size"], y: Float[Array, "n size"]) -> Float[Array, " n"]:

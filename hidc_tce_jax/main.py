@@ -28,7 +28,7 @@ def main(overrides: dict[str, str]) -> None:
     if not _CONFIG.value:
         raise InputError("Name a config, such as --config=configs/hidc.py.")
     config = load_config(_CONFIG.value, overrides)
-    settings = check_settings(config.to_dict())
+    settings = check_settings(config)
     workdir = _WORKDIR.value or default_workdir(settings)
     results = train_and_evaluate(config, workdir)
     if settings.data.demo:

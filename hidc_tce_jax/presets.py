@@ -48,14 +48,25 @@ _DATA_PRESETS: dict[str, Changes] = {
 }
 
 
+def for_mit_states(changes: Changes) -> dict[str, Changes]:
+    return {"mit_states": changes, "mit_states_old": changes}
+
+
+def for_own_data(changes: Changes) -> dict[str, Changes]:
+    """The presets `custom` and `demo`. The demo is so small that it needs small batches."""
+    custom = {"data.standardize": True, **changes}
+    return {"custom": custom, "demo": {**custom, "train.batch_size": 64}}
+
+
 def make_config(
     names: str,
     *,
     method: str,
     model: Any,
     common: Changes,
-    presets: Mapping[str, Changes],
-    variants: Mapping[str, Changes | Callable[[str], Changes]],
+    presets: Mapping[str, Changes] | None = None,
+    tuned: Mapping[str, Changes] | None = None,
+    variants: Mapping[str, Changes | Callable[[str], Changes]] | None = None,
 ) -> ConfigDict:
     """The config for `names`: a data preset, then any variants, joined by commas.
 
@@ -65,9 +76,11 @@ def make_config(
         model: The method's default settings, a dataclass.
         common: Changes for every preset, by dotted key.
         presets: Further changes for each data preset.
+        tuned: Still further changes for each data preset, which the variant `paper` leaves out.
         variants: Named changes that apply last, in the order given. One that depends on the data
             is a function of the data preset's name.
     """
+    presets, tuned, variants = presets or {}, tuned or {}, {"paper": {}, **(variants or {})}
     chosen = [name.strip() for name in names.split(",") if name.strip()]
     for name in chosen:
         if name not in _DATA_PRESETS and name not in variants:
@@ -82,6 +95,8 @@ def make_config(
     config = ConfigDict(dataclasses.asdict(defaults))
     for changes in (_DATA_PRESETS[preset], common, presets.get(preset, {})):
         apply_changes(config, changes)
+    if "paper" not in chosen:
+        apply_changes(config, tuned.get(preset, {}))
     for name in chosen:
         variant = variants[name]
         apply_changes(config, variant(preset) if callable(variant) else variant)

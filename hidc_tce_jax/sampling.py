@@ -52,3 +52,25 @@ def disjoint_pair_sampler(
         return rank + jnp.sum(jnp.asarray(allowed_before)[index] <= rank[:, None], axis=1)
 
     return draw
+
+
+def other_attribute_sampler(
+    pairs: Int[np.ndarray, "pairs 2"], num_attributes: int
+) -> Callable[[PRNGKeyArray, Int[Array, " n"]], Int[Array, " n"]]:
+    """A function that draws, for each row of `pairs`, another attribute listed with its object.
+
+    Where the object has no other, it draws any other attribute.
+    """
+    listed = np.zeros((pairs[:, 1].max() + 1, num_attributes), bool)
+    listed[pairs[:, 1], pairs[:, 0]] = True
+    is_other = np.arange(num_attributes)[None] != pairs[:, :1]
+    allowed = listed[pairs[:, 1]] & is_other
+    allowed = np.where(allowed.any(axis=1, keepdims=True), allowed, is_other)
+    running = allowed.cumsum(axis=1, dtype=np.int32)
+
+    def draw(key: PRNGKeyArray, index: Int[Array, " n"]) -> Int[Array, " n"]:
+        own = jnp.asarray(running)[index]
+        rank = jax.random.randint(key, index.shape, 0, own[:, -1])
+        return jnp.sum(own <= rank[:, None], axis=1)
+
+    return draw

@@ -1,11 +1,14 @@
 """A config as checked, typed and frozen settings. Every default is written here or in a method."""
 
+import copy
 import dataclasses
 import math
 import os
 import typing
 from collections.abc import Mapping
 from typing import Any, Literal, TypeVar
+
+import numpy as np
 
 from feature_extraction.errors import InputError, suggest
 
@@ -20,8 +23,27 @@ _DESCRIPTIONS = {
 
 
 def at_least(lowest: float, *, default: Any, below: float = math.inf) -> Any:
-    """A field whose value must lie in [lowest, below)."""
+    """A field whose value must lie in [lowest, below).
+
+    With a float default it is one of the `numbers_of` its settings.
+    """
     return dataclasses.field(default=default, metadata={"range": (lowest, below)})
+
+
+def numbers_of(settings: Any) -> dict[str, float]:
+    """The settings that a compiled program takes as arguments, so that it serves all values."""
+    return {
+        field.name: getattr(settings, field.name)
+        for field in dataclasses.fields(settings)
+        if "range" in field.metadata and isinstance(field.default, float)
+    }
+
+
+def with_numbers(settings: T, numbers: Mapping[str, Any]) -> T:
+    """A copy with traced values, or placeholders, where the fields' types say float."""
+    changed = copy.copy(settings)
+    vars(changed).update(numbers)
+    return changed
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +65,10 @@ class OptimizerSettings:
     learning_rate: float = at_least(0, default=1e-4)
     weight_decay: float = at_least(0, default=0.0)
     group_rates: dict[str, float] = dataclasses.field(default_factory=dict)
+    kind: Literal["adam", "sgd"] = "adam"
+    momentum: float = at_least(0, below=1, default=0.9)
+    rate_decay: float = at_least(0, default=1.0)
+    rate_decay_epochs: int = at_least(1, default=1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,6 +77,7 @@ class TrainSettings:
     batch_size: int = at_least(1, default=512)
     select_by: str = "standard.auc"
     checkpoint_seconds: float = at_least(0, default=20.0)
+    seed_mode: Literal["auto", "together", "in_turn"] = "auto"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,7 +109,8 @@ def parse_settings(kind: type[T], values: Mapping[str, Any], key: str = "config"
         parsed[name] = _parse_value(hints[name], value, f"{key}.{name}")
         if "range" in fields[name].metadata:
             lowest, below = fields[name].metadata["range"]
-            if not lowest <= parsed[name] < below:
+            numbers = parsed[name] if isinstance(parsed[name], tuple) else [parsed[name]]
+            if not all(lowest <= number < below for number in numbers):
                 limit = "" if below == math.inf else f" and below {below}"
                 raise InputError(f"{key}.{name} must be at least {lowest}{limit}, not {value}.")
     return kind(**parsed)
@@ -90,6 +118,8 @@ def parse_settings(kind: type[T], values: Mapping[str, Any], key: str = "config"
 
 def _parse_value(hint: Any, value: Any, key: str) -> Any:
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if isinstance(value, np.generic):  # As from a sweep over np.logspace.
+        value = value.item()
     if hint is Any:
         return value
     if origin is Literal:

@@ -12,6 +12,8 @@ from jaxtyping import install_import_hook
 _USER_CACHE = pathlib.Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
 os.environ.setdefault("HF_HOME", str(_USER_CACHE / "huggingface"))
 os.environ["JAX_NUMPY_RANK_PROMOTION"] = "raise"
+# The tests' programs are tiny, so compiling them is most of the work.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
     os.environ["JAX_COMPILATION_CACHE_DIR"] = tempfile.mkdtemp(prefix="compiled-")
     os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.3"

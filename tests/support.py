@@ -78,12 +78,21 @@ def write_toy_benchmark(root, **sizes):
     return write_benchmark(root, pairs(0, 1, 3), pairs(2), pairs(4), **sizes)
 
 
-def toy_overrides(root, changes=None):
+def small_sizes(name, most):
+    """Overrides that cut each of a config's layer sizes down."""
     return {
+        f"model.{key}": (most,) * len(value) if isinstance(value, tuple) else min(value, most)
+        for key, value in hidc_tce_jax.load_config(f"configs/{name}").model.items()
+        if "size" in key
+    }
+
+
+def toy_overrides(root, name, changes=None):
+    return {
+        **small_sizes(name, 32),
         "data.root": str(root),
         "data.features": str(root / "features.npz"),
         "data.word_vectors": str(root / "words.txt"),
-        "model.size": 32,
         "optimizer.learning_rate": 3e-3,
         "train.batch_size": 64,
         "train.epochs": 4,
@@ -92,11 +101,11 @@ def toy_overrides(root, changes=None):
 
 
 def toy_config(root, name="hidc.py:custom", changes=None):
-    return hidc_tce_jax.load_config(f"configs/{name}", toy_overrides(root, changes))
+    return hidc_tce_jax.load_config(f"configs/{name}", toy_overrides(root, name, changes))
 
 
 def train_arguments(root, workdir, name="hidc.py:custom", changes=None):
-    flags = [f"--config.{key}={value}" for key, value in toy_overrides(root, changes).items()]
+    flags = [f"--config.{key}={value}" for key, value in toy_overrides(root, name, changes).items()]
     return ["hidc_tce_jax.main", f"--config=configs/{name}", f"--workdir={workdir}", *flags]
 
 

@@ -8,7 +8,9 @@ from .support import run, train_arguments
 @pytest.mark.hub
 def test_the_demo_goes_from_pictures_to_figures_far_above_chance(tmp_path):
     for method in ("hidc", "tce"):
-        table, log = run("hidc_tce_jax.main", f"--config=configs/{method}.py", cwd=tmp_path)
+        table, log = run(
+            "hidc_tce_jax.main", f"--config=configs/{method}.py", cwd=tmp_path, XLA_FLAGS=""
+        )
         assert "timm/resnet18.a1_in1k" in table
         assert "chance" in table
         assert ("Extracting" in log) == (method == "hidc")

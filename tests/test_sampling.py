@@ -42,3 +42,12 @@ def test_a_pair_that_shares_a_part_with_all_gets_any_other():
     draw = sampling.disjoint_pair_sampler(np.array([[0, 0], [0, 1], [1, 0]]))
     assert_uniform_over(draw(KEY, jnp.full(1000, 0)), [1, 2])
     assert_uniform_over(draw(KEY, jnp.full(1000, 1)), [2])
+
+
+def test_another_attribute_of_the_same_object_is_drawn_evenly_or_else_any_other():
+    pairs = np.array([[0, 0], [1, 0], [3, 0], [2, 1]])
+    draw = sampling.other_attribute_sampler(pairs, 4)
+    for row, allowed in enumerate([(1, 3), (0, 3), (0, 1), (0, 1, 3)]):
+        shares = np.bincount(draw(jax.random.key(0), jnp.full(6000, row)), minlength=4) / 6000
+        assert tuple(np.flatnonzero(shares)) == allowed
+        np.testing.assert_allclose(shares[list(allowed)], 1 / len(allowed), atol=0.03)

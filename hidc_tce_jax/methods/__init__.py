@@ -2,14 +2,26 @@
 
 import importlib
 import pkgutil
+from typing import Any
 
 from feature_extraction.errors import InputError, suggest
 from hidc_tce_jax.methods.contract import Method
+from hidc_tce_jax.settings import RunSettings, parse_settings
+
+
+def method_names() -> list[str]:
+    return [module.name for module in pkgutil.iter_modules(__path__) if module.name != "contract"]
+
+
+def method_of(settings: RunSettings) -> tuple[type[Method], Any]:
+    """The run's method, and its `model` section as that method's settings."""
+    kind = find_method(settings.method)
+    return kind, parse_settings(kind.Settings, settings.model, "config.model")
 
 
 def find_method(name: str) -> type[Method]:
     """The `Method` defined in the module `name`: one of this package, or a dotted path."""
-    own = [module.name for module in pkgutil.iter_modules(__path__) if module.name != "contract"]
+    own = method_names()
     if name not in own and ("." not in name or name.startswith(".")):
         raise InputError(f"There is no method {name!r}. {suggest(name, own)}")
     try:

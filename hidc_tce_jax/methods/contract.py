@@ -5,11 +5,12 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
+import jax
 import numpy as np
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from hidc_tce_jax import losses
+from hidc_tce_jax import losses, sampling
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +24,22 @@ class Task:
     # These have no columns unless the method sets `uses_word_vectors`.
     attribute_vectors: Float[np.ndarray, "attributes word_size"]
     object_vectors: Float[np.ndarray, "objects word_size"]
+    # Sorted, from every split's list. A method that reads these is transductive.
+    listed_pairs: Int[np.ndarray, "listed 2"]
+    attribute_names: tuple[str, ...]
+
+    @property
+    def word_size(self) -> int:
+        return self.attribute_vectors.shape[1]
+
+
+class Examples(NamedTuple):
+    """The whole training set, on the host."""
+
+    features: Float[np.ndarray, "images feature_size"]
+    attributes: Int[np.ndarray, " images"]
+    objects: Int[np.ndarray, " images"]
+    seen_rows: Int[np.ndarray, " images"]
 
 
 class Batch(NamedTuple):
@@ -43,19 +60,61 @@ class Loss(NamedTuple):
 Sampler = Callable[[PRNGKeyArray, Batch], Any]
 
 
+class Negatives(NamedTuple):
+    attributes: Int[Array, " batch"]
+    objects: Int[Array, " batch"]
+
+
+def part_sampler(task: Task) -> Sampler:
+    """Draws another attribute and another object for each example, as `Negatives`."""
+
+    def draw(key: PRNGKeyArray, batch: Batch) -> Negatives:
+        attribute_key, object_key = jax.random.split(key)
+        return Negatives(
+            sampling.other_than(attribute_key, batch.attributes, task.num_attributes),
+            sampling.other_than(object_key, batch.objects, task.num_objects),
+        )
+
+    return draw
+
+
+def pair_sampler(task: Task) -> Sampler:
+    """Draws another seen pair for each example, as its row in `Task.seen_pairs`."""
+    return lambda key, batch: sampling.other_than(key, batch.seen_rows, len(task.seen_pairs))
+
+
 class Method(nnx.Module, abc.ABC):
-    """A network with its loss. Its top-level attributes are its parameter groups."""
+    """A network with its loss. Its top-level attributes are its parameter groups.
+
+    The float settings that are declared with `at_least` are traced, so that one compiled program
+    serves a whole sweep. Read them from `self.settings` where they are used, and branch on them
+    with `lax.cond`. In `__init__` they are None.
+    """
 
     # A frozen dataclass: the keys of config.model.
     Settings: ClassVar[type]
+    settings: Any
     uses_word_vectors: ClassVar[bool] = False
 
     @abc.abstractmethod
     def __init__(self, settings: Any, task: Task, rngs: nnx.Rngs) -> None: ...
 
-    @abc.abstractmethod
+    @classmethod
+    def needs_word_vectors(cls, settings: Any) -> bool:
+        """Override this in place of `uses_word_vectors` if it depends on the settings."""
+        return cls.uses_word_vectors
+
+    @classmethod
+    def fit(cls, settings: Any, task: Task, examples: Examples) -> dict[str, np.ndarray]:
+        """Values for top-level `Constant`s, worked out on the host, once for all seeds."""
+        return {}
+
+    def begin_epoch(self, epoch: Int[Array, ""], key: PRNGKeyArray) -> None:
+        """Updates what changes once an epoch and without a gradient. The first epoch is 0."""
+
     def sampler(self, task: Task) -> Sampler:
-        """A function that draws all that is random in one step: negatives, or a dropout key."""
+        """A function that draws all that is random in one step. By default it gives the key."""
+        return lambda key, batch: key
 
     @abc.abstractmethod
     def loss(self, batch: Batch, draws: Any) -> Loss:
@@ -70,5 +129,9 @@ class Method(nnx.Module, abc.ABC):
         """The part of scoring that depends on the candidates alone. It is computed once."""
 
     def score(self, images: Any, pairs: Any) -> Float[Array, "n pairs"]:
-        """Compares the two embeddings; higher is better. By default, minus their distance."""
+        """Compares the two embeddings; higher is better. By default, minus their distance.
+
+        n x pairs is at most 2**24. A method that needs much more memory than that for a call
+        of this or of the two above works through `arrays.in_blocks`.
+        """
         return -losses.pairwise_distances(images, pairs)

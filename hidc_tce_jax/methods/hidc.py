@@ -11,13 +11,21 @@ from typing import Any, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, Int
 from optax import softmax_cross_entropy_with_integer_labels as cross_entropy
 
 from hidc_tce_jax import sampling
 from hidc_tce_jax.layers import ACTIVATIONS, MLP, Activation, PairLinear, linear
-from hidc_tce_jax.losses import RECONSTRUCTIONS, distance, triplet
-from hidc_tce_jax.methods.contract import Batch, Loss, Method, Sampler, Task
+from hidc_tce_jax.losses import RECONSTRUCTIONS, distance, quintuplet, triplet
+from hidc_tce_jax.methods.contract import (
+    Batch,
+    Loss,
+    Method,
+    Negatives,
+    Sampler,
+    Task,
+    part_sampler,
+)
 from hidc_tce_jax.settings import at_least
 
 Points = Float[Array, "batch size"]
@@ -48,11 +56,6 @@ class HiDCSettings:
     score_with: Literal["compositions", "classifiers"] = "compositions"
 
 
-class Negatives(NamedTuple):
-    attributes: Int[Array, " batch"]
-    objects: Int[Array, " batch"]
-
-
 class _Halves(NamedTuple):
     """One subspace's points after its half of g's weights, ready to be composed."""
 
@@ -81,15 +84,8 @@ class HiDC(Method):
         self.anchor = MLP([task.feature_size, size], settings.anchor_activation, rngs)  # p_{a,o}
 
     def sampler(self, task: Task) -> Sampler:
-        def draw_any(key: PRNGKeyArray, batch: Batch) -> Negatives:
-            attribute_key, object_key = jax.random.split(key)
-            return Negatives(
-                sampling.other_than(attribute_key, batch.attributes, task.num_attributes),
-                sampling.other_than(object_key, batch.objects, task.num_objects),
-            )
-
         if self.settings.negatives == "any":
-            return draw_any
+            return part_sampler(task)
         draw_row = sampling.disjoint_pair_sampler(task.seen_pairs)
         return lambda key, batch: Negatives(
             *jnp.asarray(task.seen_pairs)[draw_row(key, batch.seen_rows)].T
@@ -143,10 +139,8 @@ class HiDC(Method):
         negative = distance(anchor, self._compose(attribute.negative, object_.negative))
 
         if self.settings.composition_loss == "quintuplet":
-            # Table 3's L_quin pushes the two half-right pairs away, as semi-negatives.
-            m = self.settings.quintuplet_margin
-            semi = triplet(positive, other_attribute, m) + triplet(positive, other_object, m)
-            return triplet(positive, negative, m) + 0.5 * semi
+            m = self.settings.quintuplet_margin  # Table 3's L_quin
+            return quintuplet(positive, other_attribute, other_object, negative, m)
 
         # The printed second term has (a, o') where the prose and the third term have (a', o').
         as_printed = self.settings.composition_loss == "as_printed"

@@ -1,25 +1,25 @@
 """One epoch as one compiled program: shuffle, sample, compose and update, for every seed."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from hidc_tce_jax import sampling
 from hidc_tce_jax.methods.contract import Batch
 from hidc_tce_jax.settings import RunSettings
 from hidc_tce_jax.training.models import Model, Weights, weights_of
-from hidc_tce_jax.training.optimizer import make_optimizer
+from hidc_tce_jax.training.optimizer import Optimizer
 
 Logs = dict[str, Array]
 
 # Each use of randomness folds its own number, and then the epoch or step, into the seed's key.
 # No key is carried along, so a resumed run draws what an unbroken one does.
-_INITIAL_WEIGHTS, _SHUFFLE, _STEP = range(3)
+_INITIAL_WEIGHTS, _SHUFFLE, _STEP, _EPOCH = range(4)
 
 
 class TrainState(NamedTuple):
@@ -32,51 +32,72 @@ class TrainData(NamedTuple):
     seen_rows: Int[Array, " images"]
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
 class Trainer:
-    """`start` and `run_epoch` take and give arrays with a leading axis of seeds."""
+    """`start` and `run_epoch` take and give arrays with a leading axis of seeds.
 
-    def __init__(self, model: Model, settings: RunSettings, vectorise: bool | None = None) -> None:
-        self._model = model
-        self._batch_size = settings.train.batch_size
-        self._optimizer = make_optimizer(settings.optimizer)
-        self._sample = model.outline.sampler(model.task)
-        # One seed keeps a CPU busy; an accelerator has room for all of them at once.
-        self._vectorise = jax.default_backend() != "cpu" if vectorise is None else vectorise
-        self.start = jax.jit(functools.partial(self._over_seeds, self._start))
-        self.run_epoch = jax.jit(self._run_epoch)
+    Trainers that differ only in numbers share their compiled programs.
+    """
 
-    def _over_seeds(self, function: Callable[..., Any], *seeded: Any) -> Any:
-        if self._vectorise:
-            return jax.vmap(function)(*seeded)
-        return jax.lax.map(lambda own: function(*own), seeded)
+    model: Model
+    optimizer: Optimizer
+    batch_size: int = dataclasses.field(metadata={"static": True})
+    together: bool = dataclasses.field(metadata={"static": True})
 
-    def _start(self, seed: Int[Array, ""]) -> TrainState:
-        weights = self._model.initial_weights(_key(seed, _INITIAL_WEIGHTS, 0))
-        return TrainState(weights, self._optimizer.init(weights.params))
+    @classmethod
+    def create(cls, model: Model, settings: RunSettings) -> "Trainer":
+        groups = weights_of(model.network.outline).params
+        optimizer = Optimizer.create(settings.optimizer, groups)
+        # One seed keeps a CPU busy; an accelerator has room for many at once.
+        mode = settings.train.seed_mode
+        together = _has_accelerator() if mode == "auto" else mode == "together"
+        return cls(model, optimizer, settings.train.batch_size, together)
 
-    def _run_epoch(
+    @jax.jit
+    def start(self, seeds: Int[Array, " seeds"], fitted: dict[str, Any]) -> TrainState:
+        """`fitted` is what the method's `fit` gave."""
+
+        def start_one(seed: Int[Array, ""]) -> TrainState:
+            params, buffers = self.model.initial_weights(_key(seed, _INITIAL_WEIGHTS, 0))
+            return TrainState(Weights(params, buffers | fitted), self.optimizer.init(params))
+
+        return _in_turn(start_one, seeds)
+
+    def outline(self, seeds: Int[Array, " seeds"]) -> TrainState:
+        """A state with shapes in place of arrays."""
+        return jax.eval_shape(self.start, seeds, {})
+
+    @jax.jit
+    def run_epoch(
         self, state: TrainState, seeds: Int[Array, " seeds"], epoch: Int[Array, ""], data: TrainData
     ) -> tuple[TrainState, Logs, Bool[Array, " seeds"]]:
         """The new state, the epoch's mean logs, and whether all of both is finite."""
-        return self._over_seeds(
-            functools.partial(self._epoch, epoch=epoch, data=data), state, seeds
-        )
+        one_seed = functools.partial(self._epoch, epoch=epoch, data=data)
+        if self.together:
+            return jax.vmap(one_seed)(state, seeds)
+        return _in_turn(one_seed, state, seeds)
 
     def _epoch(
         self, state: TrainState, seed: Int[Array, ""], epoch: Int[Array, ""], data: TrainData
     ) -> tuple[TrainState, Logs, Bool[Array, ""]]:
+        task, method = self.model.network.task, self.model.bind(state.weights)
+        method.begin_epoch(epoch, _key(seed, _EPOCH, epoch))
+        state = state._replace(weights=weights_of(method))
+        sample = method.sampler(task)
+
         count = len(data.features)
         rows, masks = sampling.shuffled_batches(
-            _key(seed, _SHUFFLE, epoch), count, min(self._batch_size, count)
+            _key(seed, _SHUFFLE, epoch), count, min(self.batch_size, count)
         )
         steps = epoch * len(rows) + jnp.arange(len(rows))
 
         def step(state: TrainState, inputs: tuple[Array, Array, Array]) -> tuple[TrainState, Logs]:
             own_rows, mask, number = inputs
             seen_rows = data.seen_rows[own_rows]
-            attributes, objects = jnp.asarray(self._model.task.seen_pairs)[seen_rows].T
+            attributes, objects = jnp.asarray(task.seen_pairs)[seen_rows].T
             batch = Batch(data.features[own_rows], attributes, objects, seen_rows, mask)
-            return self._update(state, batch, _key(seed, _STEP, number))
+            return self._update(state, batch, sample(_key(seed, _STEP, number), batch), epoch)
 
         state, logs = jax.lax.scan(step, state, (rows, masks, steps))
         logs = {name: jnp.sum(values * masks.sum(axis=1)) / count for name, values in logs.items()}
@@ -84,22 +105,29 @@ class Trainer:
         return state, logs, jnp.stack(finite).all()
 
     def _update(
-        self, state: TrainState, batch: Batch, key: PRNGKeyArray
+        self, state: TrainState, batch: Batch, draws: Any, epoch: Int[Array, ""]
     ) -> tuple[TrainState, Logs]:
-        draws = self._sample(key, batch)
-
         def objective(params: dict[Any, Any]) -> tuple[Array, tuple[Logs, dict[Any, Any]]]:
-            method = self._model.bind(state.weights._replace(params=params))
+            method = self.model.bind(state.weights._replace(params=params))
             loss = method.loss(batch, draws)
             terms = {f"loss.{name}": _mean(term, batch.mask) for name, term in loss.terms.items()}
             total = jnp.stack(list(terms.values())).sum()
             statistics = {name: _mean(value, batch.mask) for name, value in loss.statistics.items()}
             return total, ({"loss": total, **terms, **statistics}, weights_of(method).buffers)
 
-        params = state.weights.params
-        gradients, (logs, buffers) = jax.grad(objective, has_aux=True)(params)
-        updates, optimizer = self._optimizer.update(gradients, state.optimizer, params)
-        return TrainState(Weights(optax.apply_updates(params, updates), buffers), optimizer), logs
+        gradients, (logs, buffers) = jax.grad(objective, has_aux=True)(state.weights.params)
+        params, optimizer = self.optimizer.step(
+            state.weights.params, gradients, state.optimizer, epoch
+        )
+        return TrainState(Weights(params, buffers), optimizer), logs
+
+
+def _has_accelerator() -> bool:
+    return jax.default_backend() != "cpu"
+
+
+def _in_turn(function: Callable[..., Any], *seeded: Any) -> Any:
+    return jax.lax.map(lambda own: function(*own), seeded)
 
 
 def _key(seed: Int[Array, ""], use: int, number: int | Int[Array, ""]) -> PRNGKeyArray:

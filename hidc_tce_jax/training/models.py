@@ -1,10 +1,12 @@
 """A method's network as plain arrays: a structure kept once, and weights that jit can carry."""
 
+import dataclasses
 import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int, PRNGKeyArray
@@ -12,9 +14,9 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from hidc_tce_jax.data.labels import rows_of
 from hidc_tce_jax.evaluation.candidates import Candidates
 from hidc_tce_jax.evaluation.summary import Summary, rows_per_chunk, summarise
-from hidc_tce_jax.methods import find_method
+from hidc_tce_jax.methods import method_of
 from hidc_tce_jax.methods.contract import Method, Task
-from hidc_tce_jax.settings import RunSettings, parse_settings
+from hidc_tce_jax.settings import RunSettings, numbers_of, with_numbers
 
 
 class Weights(NamedTuple):
@@ -34,23 +36,48 @@ def of_seed(weights: Weights, position: int | Int[Array, ""]) -> Weights:
     return jax.tree.map(lambda stacked: stacked[position], weights)
 
 
-class Model:
-    def __init__(self, settings: RunSettings, task: Task) -> None:
-        kind = find_method(settings.method)
-        own: Any = parse_settings(kind.Settings, settings.model, "config.model")
-        self.task = task
-        self._build = lambda key: kind(own, task, nnx.Rngs(key))
+class Network:
+    """All that a compiled program depends on. Equal networks share their programs."""
+
+    def __init__(self, kind: type[Method], settings: Any, task: Task) -> None:
+        self.kind, self.task = kind, task
+        self.settings = with_numbers(settings, dict.fromkeys(numbers_of(settings)))
         # The network with shapes in place of arrays.
-        self.outline: Method = nnx.eval_shape(lambda: self._build(jax.random.key(0)))
-        self._graph, _ = nnx.split(self.outline)
-        self._embed_pairs = jax.jit(functools.partial(self._infer, _embed_pairs))
-        self._score = jax.jit(functools.partial(self._infer, _score))
+        self.outline: Method = nnx.eval_shape(lambda: self.build(jax.random.key(0)))
+        self.graph, _ = nnx.split(self.outline)
+        contents = [(np.shape(part), np.asarray(part).tobytes()) for part in vars(task).values()]
+        self._identity = (kind, repr(self.settings), *contents)
+
+    def build(self, key: PRNGKeyArray) -> Method:
+        return self.kind(self.settings, self.task, nnx.Rngs(key))
+
+    def __hash__(self) -> int:
+        return hash(self._identity)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Network) and self._identity == other._identity
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Model:
+    """A network and the numbers among its settings. Under jit, only the numbers are traced."""
+
+    network: Network = dataclasses.field(metadata={"static": True})
+    numbers: dict[str, Any]
+
+    @classmethod
+    def create(cls, settings: RunSettings, task: Task) -> "Model":
+        kind, own = method_of(settings)
+        return cls(Network(kind, own, task), jax.tree.map(jnp.float32, numbers_of(own)))
 
     def initial_weights(self, key: PRNGKeyArray) -> Weights:
-        return weights_of(self._build(key))
+        return weights_of(self.network.build(key))
 
     def bind(self, weights: Weights) -> Method:
-        return nnx.merge(self._graph, weights.params, weights.buffers, copy=True)
+        method = nnx.merge(self.network.graph, weights.params, weights.buffers, copy=True)
+        method.settings = with_numbers(self.network.settings, self.numbers)
+        return method
 
     def summarise(
         self,
@@ -70,17 +97,19 @@ class Model:
         features: Float[Array | np.ndarray, "images size"],
         pairs: Int[np.ndarray, "pairs 2"],
     ) -> Iterator[Float[Array, "_ pairs"]]:
-        embedded = self._embed_pairs(weights, pairs)
+        embedded = _infer(_embed_pairs, self, weights, pairs)
         step = rows_per_chunk(len(features), len(pairs))
         for start in range(0, len(features), step):
-            yield self._score(weights, features[start : start + step], embedded)
+            yield _infer(_score, self, weights, features[start : start + step], embedded)
 
-    def _infer(self, function: Any, weights: Weights, *inputs: Any) -> Any:
-        method = self.bind(weights)
-        method.eval()
-        # A ranking must not depend on an accelerator's reduced precision.
-        with jax.default_matmul_precision("highest"):
-            return function(method, *inputs)
+
+@functools.partial(jax.jit, static_argnames="function")
+def _infer(function: Any, model: Model, weights: Weights, *inputs: Any) -> Any:
+    method = model.bind(weights)
+    method.eval()
+    # A ranking must not depend on an accelerator's reduced precision.
+    with jax.default_matmul_precision("highest"):
+        return function(method, *inputs)
 
 
 def _embed_pairs(method: Method, pairs: Int[Array, "pairs 2"]) -> Any:

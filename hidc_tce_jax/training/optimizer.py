@@ -1,34 +1,65 @@
-"""Adam as the papers used it, with a learning rate for each parameter group."""
+"""Adam and SGD as PyTorch has them, with a learning rate for each parameter group."""
 
+import dataclasses
 from collections.abc import Collection
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import optax
+from jaxtyping import Array, Int
 
 from feature_extraction.errors import InputError, suggest
 from hidc_tce_jax.settings import OptimizerSettings
 
 
-def check_groups(settings: OptimizerSettings, groups: Collection[str]) -> None:
-    for group, rate in settings.group_rates.items():
-        key = f"config.optimizer.group_rates.{group}"
-        if group not in groups:
-            raise InputError(f"{key} names no part of this model. {suggest(group, groups)}")
-        if rate < 0:
-            raise InputError(f"{key} must be at least 0, not {rate}.")
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Optimizer:
+    """The settings as scalar arrays, so that one compiled program serves all their values."""
 
+    kind: str = dataclasses.field(metadata={"static": True})
+    rates: dict[str, Any]
+    weight_decay: Any
+    momentum: Any
+    rate_decay: Any
+    rate_decay_epochs: Any
 
-def make_optimizer(settings: OptimizerSettings) -> optax.GradientTransformation:
-    def descend(updates: dict[str, Any], _: Any) -> dict[str, Any]:
-        def scale(path: tuple, update: jax.Array) -> jax.Array:
-            return -settings.group_rates.get(path[0].key, settings.learning_rate) * update
+    @classmethod
+    def create(cls, settings: OptimizerSettings, groups: Collection[str]) -> "Optimizer":
+        for group, rate in settings.group_rates.items():
+            key = f"config.optimizer.group_rates.{group}"
+            if group not in groups:
+                cure = suggest(group, groups) if groups else "It learns nothing by gradient."
+                raise InputError(f"{key} names no part of this model. {cure}")
+            if rate < 0:
+                raise InputError(f"{key} must be at least 0, not {rate}.")
+        rates = {group: settings.group_rates.get(group, settings.learning_rate) for group in groups}
+        return cls(
+            settings.kind,
+            jax.tree.map(jnp.float32, rates),
+            jnp.float32(settings.weight_decay),
+            jnp.float32(settings.momentum),
+            jnp.float32(settings.rate_decay),
+            jnp.int32(settings.rate_decay_epochs),
+        )
 
-        return jax.tree.map_with_path(scale, updates)
+    def init(self, params: dict[str, Any]) -> Any:
+        return self._direction().init(params)
 
-    # PyTorch's weight decay is added to the gradient, before Adam. It is not AdamW.
-    return optax.named_chain(
-        ("decay", optax.add_decayed_weights(settings.weight_decay)),
-        ("adam", optax.scale_by_adam()),
-        ("rates", optax.stateless(descend)),
-    )
+    def step(
+        self, params: dict[str, Any], gradients: dict[str, Any], state: Any, epoch: Int[Array, ""]
+    ) -> tuple[dict[str, Any], Any]:
+        directions, state = self._direction().update(gradients, state, params)
+        factor = self.rate_decay ** (epoch // self.rate_decay_epochs)
+        updates = {
+            group: optax.tree.scale(-factor * self.rates[group], direction)
+            for group, direction in directions.items()
+        }
+        return optax.apply_updates(params, updates), state
+
+    def _direction(self) -> optax.GradientTransformation:
+        rule = optax.scale_by_adam() if self.kind == "adam" else optax.trace(self.momentum)
+        # PyTorch's weight decay is added to the gradient, before Adam. It is not AdamW.
+        decay = optax.add_decayed_weights(self.weight_decay)
+        return optax.named_chain(("decay", decay), (self.kind, rule))

@@ -7,6 +7,7 @@ import dataclasses
 import hashlib
 import json
 import re
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -16,9 +17,9 @@ from jaxtyping import Float, Int
 from feature_extraction.errors import InputError, name_some
 from feature_extraction.folders import FolderFormat, read_arrays, write_arrays
 from hidc_tce_jax.data.dataset import Dataset
-from hidc_tce_jax.data.labels import Vocabulary
-from hidc_tce_jax.methods import find_method
-from hidc_tce_jax.methods.contract import Task
+from hidc_tce_jax.data.labels import Vocabulary, rows_of
+from hidc_tce_jax.methods import method_of
+from hidc_tce_jax.methods.contract import Examples, Task
 from hidc_tce_jax.settings import RunSettings, flatten, parse_settings
 
 RUN_FORMAT = FolderFormat("run folder", "run.json", version=1)
@@ -28,6 +29,7 @@ _FREE_KEYS = (
     "preset",
     "train.epochs",
     "train.checkpoint_seconds",
+    "train.seed_mode",
     "data.demo",
     "data.root",
     "data.split",
@@ -70,21 +72,34 @@ class Run:
 
     @property
     def task(self) -> Task:
-        attributes, objects = len(self.vocabulary.attributes), len(self.vocabulary.objects)
-        vectors = np.split(self.word_vectors, [attributes])
-        return Task(attributes, objects, len(self.feature_mean), self.pairs["train"], *vectors)
+        attributes, objects = self.vocabulary.attributes, self.vocabulary.objects
+        attribute_vectors, object_vectors = np.split(self.word_vectors, [len(attributes)])
+        return Task(
+            len(attributes),
+            len(objects),
+            len(self.feature_mean),
+            self.pairs["train"],
+            attribute_vectors,
+            object_vectors,
+            listed_pairs=np.unique(np.concatenate(list(self.pairs.values())), axis=0),
+            attribute_names=attributes,
+        )
 
     def scaled(self, features: Float[np.ndarray, "n size"]) -> Float[np.ndarray, "n size"]:
         """The backbone's features as the model takes them."""
         return (features - self.feature_mean) / self.feature_scale
 
+    def examples(self, dataset: Dataset) -> Examples:
+        labels = dataset.labels.splits["train"].labels
+        seen_rows = rows_of(labels, self.pairs["train"])
+        features = self.scaled(dataset.features["train"])
+        return Examples(features, labels[:, 0], labels[:, 1], seen_rows)
 
-def check_settings(config: dict[str, Any]) -> RunSettings:
-    """Settings with every key checked and filled in, the method's own included."""
-    settings = parse_settings(RunSettings, config)
-    model: Any = parse_settings(
-        find_method(settings.method).Settings, settings.model, "config.model"
-    )
+
+def check_settings(config: Any) -> RunSettings:
+    """A config or nested dict with every key checked and filled in, the method's own included."""
+    settings = parse_settings(RunSettings, config if isinstance(config, dict) else config.to_dict())
+    _, model = method_of(settings)
     return dataclasses.replace(settings, model=dataclasses.asdict(model))
 
 
@@ -95,15 +110,24 @@ def _fixed_settings(settings: RunSettings) -> dict[str, Any]:
 
 
 def default_workdir(settings: RunSettings) -> str:
-    """A name that the same command finds again, and that another model or data set does not."""
+    return f"runs/{run_name(settings)}"
+
+
+def run_name(settings: RunSettings, also: Iterable[str] = (), digits: int = 6) -> str:
+    """A name that the same command finds again, and that another model or data set does not.
+
+    Keys that may change when a run resumes count only if they are named in `also`.
+    """
     # Without the keys that are at their default, so that a new key does not rename old runs.
     defaults = _fixed_settings(check_settings({"method": settings.method}))
     chosen = {k: v for k, v in _fixed_settings(settings).items() if defaults.get(k) != v}
+    flat = flatten(dataclasses.asdict(settings))
+    chosen |= {key: flat[key] for key in also if key in _FREE_KEYS}
     data = settings.data
     sources = [data.root, data.split, data.features, data.weights, data.word_vectors]
     described = json.dumps([chosen, sources], sort_keys=True)
     name = re.sub(r"\W+", "-", f"{settings.method}-{settings.preset}")
-    return f"runs/{name}-{hashlib.sha256(described.encode()).hexdigest()[:6]}"
+    return f"{name}-{hashlib.sha256(described.encode()).hexdigest()[:digits]}"
 
 
 def refuse_other_settings(workdir: epath.Path, settings: RunSettings) -> None:

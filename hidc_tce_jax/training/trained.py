@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 
 from feature_extraction.errors import InputError
@@ -33,8 +32,8 @@ def evaluate_run(workdir: PathLike, *, split: str = "test", top_k: int = 1) -> d
             f"{folder} has no {split} split to score; it has {' and '.join(held_out)}."
         )
     check_top_k(top_k, len(run.vocabulary.attributes) * len(run.vocabulary.objects))
-    model = Model(run.settings, run.task)
-    outline = jax.eval_shape(Trainer(model, run.settings).start, jnp.array(run.settings.seeds))
+    model = Model.create(run.settings, run.task)
+    outline = Trainer.create(model, run.settings).outline(jnp.array(run.settings.seeds))
     checkpoint = checkpoints.restore(folder, outline)
     inputs = {
         name: (

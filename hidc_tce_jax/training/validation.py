@@ -12,7 +12,7 @@ from hidc_tce_jax.data.dataset import Dataset
 from hidc_tce_jax.data.labels import rows_of
 from hidc_tce_jax.evaluation.candidates import Candidates
 from hidc_tce_jax.evaluation.curves import best_bias
-from hidc_tce_jax.evaluation.protocols import closed_world_protocols
+from hidc_tce_jax.evaluation.protocols import closed_world_protocols, open_world_protocols
 from hidc_tce_jax.evaluation.results import percent
 from hidc_tce_jax.evaluation.summary import Summary, summarise
 from hidc_tce_jax.training.checkpoints import Checkpoint, Choice
@@ -32,12 +32,15 @@ class Validator:
         if self._split is None:
             return
         self._features = jnp.asarray(run.scaled(dataset.features["val"]))
-        self._candidates = Candidates.for_split(run.vocabulary, run.pairs, "val", open_world=False)
+        self._open_world = self._select_by.startswith("open_world.")
+        self._candidates = Candidates.for_split(
+            run.vocabulary, run.pairs, "val", open_world=self._open_world
+        )
         # Which figures exist depends on the labels alone, so any scores will show it.
         columns = rows_of(self._split.labels, self._candidates.pairs)
         one_of_each = np.array([columns.min(), columns.max()])
         blank = np.zeros((2, len(self._candidates.pairs)), np.float32)
-        scores = _scores(summarise([blank], one_of_each, self._candidates, 1))
+        scores = self._scores(summarise([blank], one_of_each, self._candidates, 1))
         usable = [name for name, value in scores.items() if value is not None]
         if self._select_by not in usable:
             raise InputError(
@@ -58,7 +61,7 @@ class Validator:
                 summary = self._model.summarise(
                     weights, self._features, labels, self._candidates, 1
                 )
-                own = _scores(summary)
+                own = self._scores(summary)
                 score = own[self._select_by] or 0.0
                 if choice.score is None or score > choice.score:
                     choice = Choice(choice.seed, epoch, score, best_bias(summary, "closed_world"))
@@ -69,14 +72,16 @@ class Validator:
             epoch, state, _select(improved, state.weights, before.best), choices
         ), scores
 
-
-def _scores(summary: Summary) -> Scores:
-    protocols = closed_world_protocols(summary, None)
-    return {
-        f"{protocol}.{name}": percent(figure.value)
-        for protocol in ("standard", "exact", "hidc", "tce")
-        for name, figure in protocols[protocol].items()
-    }
+    def _scores(self, summary: Summary) -> Scores:
+        protocols = closed_world_protocols(summary, None)
+        if self._open_world:
+            protocols |= open_world_protocols(summary, None)
+        return {
+            f"{protocol}.{name}": percent(figure.value)
+            for protocol, figures in protocols.items()
+            if not protocol.endswith("validation_bias")
+            for name, figure in figures.items()
+        }
 
 
 @jax.jit

@@ -107,7 +107,7 @@ def test_each_loss_and_its_gradient_follow_the_equations(preset, changes):
     examples = list(zip(*BATCH[:3], *draws, strict=True))
 
     def slow_terms(params):
-        each = [Paper(params, model.outline.settings).terms(*example) for example in examples]
+        each = [Paper(params, model.bind(weights).settings).terms(*example) for example in examples]
         return jax.tree.map(lambda *values: sum(values) / len(values), *each)
 
     values = assert_same_terms_and_gradients(model, weights, draws, slow_terms)
@@ -152,7 +152,7 @@ def test_the_rows_of_table_2_and_their_scores(row, terms, adaptive, score_with):
     assert {name for name, term in loss.terms.items() if term.any()} == terms
     assert (loss.statistics["alpha_std"] > 0) == adaptive
 
-    paper = Paper(weights.params, model.outline.settings)
+    paper = Paper(weights.params, model.bind(weights).settings)
 
     def slow_score(v, a, o):
         if score_with == "compositions":
@@ -170,7 +170,7 @@ def test_the_rows_of_table_2_and_their_scores(row, terms, adaptive, score_with):
 def test_negatives_differ_in_both_parts(negatives):
     model, _, _ = build("hidc.py", {"model.negatives": negatives})
     keys = jax.random.split(jax.random.key(0), 300)
-    draws = jax.vmap(lambda key: model.outline.sampler(TASK)(key, BATCH))(keys)
+    draws = jax.vmap(lambda key: model.network.outline.sampler(TASK)(key, BATCH))(keys)
     pool = SEEN.tolist() if negatives == "seen" else np.ndindex(4, 4)
     a, o = BATCH.attributes[0], BATCH.objects[0]
     drawn = set(zip(draws.attributes[:, 0].tolist(), draws.objects[:, 0].tolist(), strict=True))

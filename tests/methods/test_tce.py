@@ -91,7 +91,7 @@ class Paper:
 def test_each_loss_and_its_gradient_follow_the_equations(preset, changes):
     open_hinge = {"model.rvc_margin": 0.01, "model.rvc_weight": 5}
     model, weights, draws = build(f"tce.py:{preset}", {**changes, **open_hinge})
-    settings = model.outline.settings
+    settings = model.bind(weights).settings
     # Concepts 1 and 5 differ only in two attributes that share a vector.
     draws = draws._replace(rvc_concepts=draws.rvc_concepts.at[:, 0].set(jnp.array([1, 5])))
     pairs = draws.rvc_concepts.T.tolist()
@@ -113,7 +113,9 @@ def test_each_loss_and_its_gradient_follow_the_equations(preset, changes):
 def test_the_variance_and_its_hinge_are_logged(margin, active):
     model, weights, draws = build("tce.py:ut_zappos", {"model.rvc_margin": margin})
     loss = model.bind(weights).loss(BATCH, draws)
-    variance = Paper(weights.params, model.outline.settings).variance(draws.rvc_concepts.T.tolist())
+    variance = Paper(weights.params, model.bind(weights).settings).variance(
+        draws.rvc_concepts.T.tolist()
+    )
     assert loss.statistics["rvc_variance"] == pytest.approx(float(variance), rel=1e-2)
     assert loss.statistics["rvc_active"] == active == (loss.terms["rvc"] > 0)
 
@@ -137,12 +139,13 @@ def test_the_rows_of_table_3(row, terms):
 
 @pytest.mark.parametrize(("rvc", "composes_all"), [("sampled", False), ("exact", True)])
 def test_a_large_vocabulary_is_composed_whole_only_for_the_exact_form(rvc, composes_all):
-    task = Task(115, 245, 7, SEEN, np.ones((115, 5), np.float32), np.ones((245, 5), np.float32))
+    vectors = np.ones((115, 5), np.float32), np.ones((245, 5), np.float32)
+    task = Task(115, 245, 7, SEEN, *vectors, SEEN, ())
     config = load_config("configs/tce.py:mit_states", {"model.rvc": rvc})
-    model = Model(check_settings(config.to_dict()), task)
+    model = Model.create(check_settings(config.to_dict()), task)
 
     def loss(key):
-        draws = model.outline.sampler(task)(key, BATCH)
+        draws = model.network.outline.sampler(task)(key, BATCH)
         return model.bind(model.initial_weights(key)).loss(BATCH, draws)
 
     assert ("f32[28175,256]" in str(jax.make_jaxpr(loss)(jax.random.key(0)))) == composes_all
@@ -150,7 +153,7 @@ def test_a_large_vocabulary_is_composed_whole_only_for_the_exact_form(rvc, compo
 
 def test_the_score_is_minus_the_distance_to_the_concept():
     model, weights, _ = build("tce.py:ut_zappos")
-    paper = Paper(weights.params, model.outline.settings)
+    paper = Paper(weights.params, model.bind(weights).settings)
     (scores,) = model.score_chunks(weights, BATCH.features, SEEN)
     with jax.default_matmul_precision("highest"):
         expected = [[-d(paper.image(v), paper.concept(*c)) for c in SEEN] for v in BATCH.features]
@@ -160,7 +163,7 @@ def test_the_score_is_minus_the_distance_to_the_concept():
 def test_the_negative_concept_is_another_seen_one():
     model, _, _ = build("tce.py:ut_zappos")
     keys = jax.random.split(jax.random.key(0), 200)
-    draws = jax.vmap(lambda key: model.outline.sampler(TASK)(key, BATCH))(keys)
+    draws = jax.vmap(lambda key: model.network.outline.sampler(TASK)(key, BATCH))(keys)
     assert set(draws.negative_concepts[:, 0].tolist()) == {4 * a + o for a, o in SEEN[1:]}
     assert set(draws.negative_objects[:, 0].tolist()) == {1, 2, 3}
     assert draws.rvc_concepts.shape == (200, 2, 100)

@@ -9,6 +9,8 @@ from hidc_tce_jax.methods.contract import Batch, Task
 from hidc_tce_jax.training.models import Model
 from hidc_tce_jax.training.run_folder import check_settings
 
+from ..support import small_sizes
+
 SEEN = np.array([[0, 0], [0, 1], [1, 1], [1, 2], [2, 0], [2, 3], [3, 2], [3, 3]])
 ROWS = np.array([0, 3, 5, 6])
 _random = np.random.RandomState(0)
@@ -20,18 +22,28 @@ BATCH = Batch(
 )
 # The first two attributes share a vector, as five of UT-Zappos's do.
 TASK = Task(
-    4, 4, 7, SEEN, np.float32(_random.randn(3, 5))[[0, 0, 1, 2]], np.float32(_random.randn(4, 5))
+    4,
+    4,
+    7,
+    SEEN,
+    np.float32(_random.randn(3, 5))[[0, 0, 1, 2]],
+    np.float32(_random.randn(4, 5)),
+    listed_pairs=np.unique(np.concatenate([SEEN, [[0, 2], [3, 1]]]), axis=0),
+    attribute_names=("dry", "new", "old", "wet"),
 )
 
 
+def small_config(name, changes=None):
+    return load_config(f"configs/{name}", {**small_sizes(name, 6), **(changes or {})})
+
+
 def build(name, changes=None):
-    """A small model with random weights, its settings, and one step's draws."""
-    config = load_config(f"configs/{name}", {"model.size": 6, **(changes or {})})
-    model = Model(check_settings(config.to_dict()), TASK)
+    """A small model, random weights for it, and one step's draws."""
+    model = Model.create(check_settings(small_config(name, changes)), TASK)
     # Doubled, so that the hinges are open for some examples and shut for others.
     weights = model.initial_weights(jax.random.key(1))
     weights = weights._replace(params=jax.tree.map(lambda x: 2 * x, weights.params))
-    return model, weights, model.outline.sampler(TASK)(jax.random.key(2), BATCH)
+    return model, weights, model.bind(weights).sampler(TASK)(jax.random.key(2), BATCH)
 
 
 def d(x, y):

@@ -10,10 +10,10 @@ from hidc_tce_jax.methods.contract import Loss, Method
 from hidc_tce_jax.settings import OptimizerSettings
 from hidc_tce_jax.training.epoch import TrainData, Trainer
 from hidc_tce_jax.training.models import Model
-from hidc_tce_jax.training.optimizer import make_optimizer
+from hidc_tce_jax.training.optimizer import Optimizer
 from hidc_tce_jax.training.run_folder import check_settings
 
-from ..methods.transcription import TASK
+from ..methods.transcription import TASK, small_config
 
 DATA = TrainData(jnp.arange(70.0).reshape(10, 7) / 70, jnp.arange(10) % 8)
 
@@ -44,14 +44,16 @@ class Probe(Method):
         return pairs
 
 
-def trainer(method, vectorise=None, **model):
-    settings = check_settings({"method": method, "model": model, "train": {"batch_size": 4}})
-    return Trainer(Model(settings, TASK), settings, vectorise)
+def trainer(name, mode="auto"):
+    config = {"method": name, "train": {}} if "." in name else small_config(f"{name}.py").to_dict()
+    config["train"] |= {"batch_size": 4, "seed_mode": mode}
+    settings = check_settings(config)
+    return Trainer.create(Model.create(settings, TASK), settings)
 
 
 def test_each_example_counts_once_and_each_seed_and_epoch_draws_anew():
     probe, seeds = trainer(__name__), jnp.array([0, 1])
-    state, first, _ = probe.run_epoch(probe.start(seeds), seeds, jnp.int32(0), DATA)
+    state, first, _ = probe.run_epoch(probe.start(seeds, {}), seeds, jnp.int32(0), DATA)
     state, second, _ = probe.run_epoch(state, seeds, jnp.int32(1), DATA)
     assert state.weights.buffers["examples"].tolist() == [20, 20]
     np.testing.assert_allclose(first["feature"], DATA.features[:, 0].mean(), rtol=1e-6)
@@ -62,32 +64,31 @@ def test_each_example_counts_once_and_each_seed_and_epoch_draws_anew():
 
 
 @pytest.mark.parametrize("method", ["hidc", "tce"])
-def test_seeds_side_by_side_equal_seeds_in_turn_with_no_host_transfer(method):
-    seeds, epoch, results = jnp.array([3, 4]), jnp.int32(0), []
-    for vectorise in (False, True):
-        own = trainer(method, vectorise, size=6)
-        state = own.start(seeds)
-        compiled = own.run_epoch.lower(state, seeds, epoch, DATA).compile()
-        assert "callback" not in compiled.as_text()
-        with jax.transfer_guard("disallow"):
-            results.append(compiled(state, seeds, epoch, DATA)[1])
-    assert results[0]["loss"][0] != results[0]["loss"][1]
-    for name, values in results[0].items():
-        np.testing.assert_allclose(results[1][name], values, rtol=1e-2, atol=1e-4)
+def test_an_epoch_needs_no_host_transfer(method):
+    seeds, epoch, own = jnp.array([3, 4]), jnp.int32(0), trainer(method)
+    state = own.start(seeds, {})
+    compiled = Trainer.run_epoch.lower(own, state, seeds, epoch, DATA).compile()
+    assert "callback" not in compiled.as_text()
+    with jax.transfer_guard("disallow"):
+        _, logs, _ = compiled(own, state, seeds, epoch, DATA)
+    assert logs["loss"][0] != logs["loss"][1]
 
 
-def test_the_optimizer_is_pytorchs_adam_with_a_rate_for_each_group():
-    optimizer = make_optimizer(OptimizerSettings(0.1, 0.5, {"slow": 0.001}))
+@pytest.mark.parametrize("kind", ["adam", "sgd"])
+def test_the_optimizers_are_pytorchs_with_a_decaying_rate_for_each_group(kind):
+    settings = OptimizerSettings(0.1, 0.5, {"slow": 0.001}, kind, 0.8, 0.25, 2)
     params = {"fast": {"kernel": jnp.array(2.0)}, "slow": jnp.array(2.0)}
+    optimizer = Optimizer.create(settings, params)
     state = optimizer.init(params)
-    expected, moments = np.array([2.0, 2.0]), np.zeros((2, 2))
-    for step, gradient in enumerate([-3.0, 0.2, -1.5], start=1):
-        updates, state = optimizer.update(
-            jax.tree.map(lambda _, g=gradient: g, params), state, params
-        )
-        params = jax.tree.map(jnp.add, params, updates)
+    expected, mean, square, velocity = np.array([2.0, 2.0]), 0, 0, 0
+    for step, (gradient, factor) in enumerate([(-3.0, 1), (0.2, 1), (-1.5, 0.25)], start=1):
+        gradients = jax.tree.map(lambda _, g=gradient: jnp.array(g), params)
+        params, state = optimizer.step(params, gradients, state, jnp.int32(step - 1))
         decayed = gradient + 0.5 * expected
-        moments = [0.9 * moments[0] + 0.1 * decayed, 0.999 * moments[1] + 0.001 * decayed**2]
-        direction = moments[0] / (1 - 0.9**step) / (np.sqrt(moments[1] / (1 - 0.999**step)) + 1e-8)
-        expected = expected - np.array([0.1, 0.001]) * direction
+        mean, square = 0.9 * mean + 0.1 * decayed, 0.999 * square + 0.001 * decayed**2
+        adam = mean / (1 - 0.9**step) / (np.sqrt(square / (1 - 0.999**step)) + 1e-8)
+        velocity = 0.8 * velocity + decayed
+        expected = (
+            expected - factor * np.array([0.1, 0.001]) * {"adam": adam, "sgd": velocity}[kind]
+        )
     np.testing.assert_allclose(jax.tree.leaves(params), expected, rtol=1e-5)

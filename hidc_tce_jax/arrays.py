@@ -1,0 +1,56 @@
+"""Ways to get the result of a plain array expression with less work or less memory."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+# A setting's value: a float, or a traced scalar inside a compiled program.
+Number = float | Float[Array, ""]
+# Small enough for a block's values to stay in a CPU's cache.
+_FLOATS_PER_BLOCK = 2**21
+
+
+def in_blocks(function: Callable[[Any], Array], rows: Any, floats_per_row: int) -> Array:
+    """function(rows), for a function that treats each row by itself, in bounded memory.
+
+    `rows` is an array or a tree of them, and `floats_per_row` the size of the widest layer.
+    """
+    count, size = len(jax.tree.leaves(rows)[0]), max(1, _FLOATS_PER_BLOCK // floats_per_row)
+    if count <= size:
+        return function(rows)
+    blocks = -(-count // size)
+    positions = jnp.arange(blocks * -(-count // blocks)).reshape(blocks, -1) % count
+    results = jax.lax.map(lambda own: function(jax.tree.map(lambda x: x[own], rows)), positions)
+    return results.reshape(-1, *results.shape[2:])[:count]
+
+
+def embed_rows(
+    embed: Callable[[Array], Array], table: Int[Array, "rows 2"], wanted: Int[Array, "*shape"]
+) -> Float[Array, "*shape size"]:
+    """embed(table[wanted]). A table shorter than `wanted` is embedded once, and then indexed."""
+    if len(table) <= wanted.size:
+        return embed(table)[wanted]
+    return embed(table[wanted.ravel()]).reshape(*wanted.shape, -1)
+
+
+def apply_by_group(
+    matrices: Float[Array, "groups outputs inputs"],
+    groups: Int[Array, " n"],
+    x: Float[Array, "n inputs"],
+) -> Float[Array, "n outputs"]:
+    """matrices[groups[i]] @ x[i] for each i, copying a matrix for each block of rows, not each row.
+
+    The rows are sorted by group, and each group is filled up with zeros to whole blocks.
+    """
+    size = -(-len(x) // len(matrices))
+    blocks = len(x) // size + min(len(matrices), len(x))
+    membership = jax.nn.one_hot(groups, len(matrices), dtype=jnp.int32)
+    rank = membership.cumsum(axis=0)[jnp.arange(len(x)), groups] - 1
+    blocks_per_group = -(-membership.sum(axis=0) // size)
+    block = (blocks_per_group.cumsum() - blocks_per_group)[groups] + rank // size
+    owners = jnp.zeros(blocks, groups.dtype).at[block].set(groups)
+    packed = jnp.zeros((blocks, size, x.shape[1]), x.dtype).at[block, rank % size].set(x)
+    return jnp.einsum("boi,bri->bro", matrices[owners], packed)[block, rank % size]
