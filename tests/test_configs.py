@@ -4,21 +4,9 @@ from hidc_tce_jax import InputError, load_config
 from hidc_tce_jax.config_files import split_overrides
 from hidc_tce_jax.training.run_folder import check_settings, default_workdir
 
-PRESETS = ["demo", "custom", "ut_zappos", "ut_zappos_old", "mit_states", "mit_states_old"]
-
 
 def settings(name, overrides=None):
     return check_settings(load_config(f"configs/{name}", overrides).to_dict())
-
-
-@pytest.mark.parametrize("preset", PRESETS)
-@pytest.mark.parametrize("method", ["hidc", "tce"])
-def test_every_preset_loads_from_any_folder(method, preset, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    loaded = settings(f"{method}.py:{preset}")
-    assert (loaded.method, loaded.preset) == (method, preset)
-    assert loaded.data.weights == ("timm/resnet18.a1_in1k" if preset == "demo" else "")
-    assert (loaded.data.split == "old") == preset.endswith("_old")
 
 
 @pytest.mark.parametrize(("preset", "cls_weight"), [("ut_zappos", 1), ("mit_states", 1000)])

@@ -23,13 +23,13 @@ HEADLINES = (
     "hidc.h_mean",
     "tce.all_hm",
 )
+_BY_SEED = ("standard.auc", "standard.best_hm", "hidc.closed", "hidc.open", "hidc.h_mean")
 
 
 def format_results(results: Mapping[str, Any], only: Sequence[str] | None = None) -> str:
     """A row for each figure that the split can give, or for those named in `only`."""
     values, spreads, chances = flatten(results), flatten(results["std"]), flatten(results["chance"])
-    lines = [_heading(results)]
-    lines += [_describe_seed(seed) for seed in results["seeds"]]
+    lines = [_heading(results), *_seed_table(results["seeds"])]
     protocol = None
     for key, candidates in flatten(results["candidates"]).items():
         if values[key] is None or (only is not None and key not in only):
@@ -61,6 +61,31 @@ def _heading(results: Mapping[str, Any]) -> str:
     )
 
 
-def _describe_seed(seed: Mapping[str, Any]) -> str:
-    bias = "" if seed["bias"] is None else f", validation bias {seed['bias']:.4g}"
-    return f"seed {seed['seed']}: epoch {seed['epoch']}{bias}"
+def _seed_table(seeds: Sequence[Mapping[str, Any]]) -> list[str]:
+    """Each seed's best epoch, its validation bias and its main figures."""
+    if not seeds:
+        return []
+    flat = [flatten(seed) for seed in seeds]
+    formats = {"seed": "d", "epoch": "d", "bias": ".4g", **dict.fromkeys(_BY_SEED, ".2f")}
+    keys = [key for key in formats if flat[0][key] is not None]
+    rows = [[format(seed[key], formats[key]) for key in keys] for seed in flat]
+    return ["", *_align([keys, *rows])]
+
+
+def format_sweep(ranking: Mapping[str, Any]) -> str:
+    rows = [
+        [f"val {ranking['ranked_by']}", *ranking["runs"][0]["values"], "best epochs", "workdir"]
+    ]
+    for run in ranking["runs"]:
+        score, epochs = "diverged" if run["error"] else "none", ""
+        if run["score"] is not None:
+            score = f"{run['score']:.2f}" + ("" if run["std"] is None else f" +- {run['std']:.2f}")
+            best = " ".join(str(seed["epoch"]) for seed in run["validation"]["seeds"])
+            epochs = f"{best} of {run['validation']['epochs']}"
+        rows.append([score, *map(str, run["values"].values()), epochs, run["workdir"]])
+    return "\n".join(_align(rows))
+
+
+def _align(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

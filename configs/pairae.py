@@ -1,0 +1,30 @@
+r"""PairAE (GenModel): Nan et al., AAAI 2019. A reconstruction.
+
+    python -m hidc_tce_jax.main --config=configs/pairae.py:ut_zappos \
+        --config.data.root=ut-zap50k
+
+docs/baselines.md has the score to expect, and each departure from the paper.
+"""
+
+from typing import Any
+
+from hidc_tce_jax.methods.pairae import PairAESettings
+from hidc_tce_jax.presets import Changes, for_own_data, make_config
+
+# Not confirmed against the paper.
+_COMMON: Changes = {
+    "optimizer.learning_rate": 1e-4,
+    "optimizer.rate_decay": 0.9,
+    "optimizer.rate_decay_epochs": 2,
+    "train.batch_size": 128,
+    "train.epochs": 60,
+}
+_TUNED: dict[str, Changes] = for_own_data(
+    {"optimizer.learning_rate": 3e-4, "optimizer.rate_decay": 1.0}
+)
+
+
+def get_config(preset: str = "") -> Any:
+    return make_config(
+        preset, method="pairae", model=PairAESettings(), common=_COMMON, tuned=_TUNED
+    )

@@ -1,0 +1,105 @@
+"""AnalogousAttr: Chen and Grauman, "Inferring Analogous Attributes", CVPR 2014.
+
+Each seen pair gets an SVM. Their weights are the known rows of a tensor, and completing it gives
+a classifier for every other pair. An epoch is one sweep of the Gibbs sampler.
+"""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from hidc_tce_jax.factorisation import Factors, gibbs_sweep, reconstruct
+from hidc_tce_jax.layers import Constant
+from hidc_tce_jax.losses import mean_square
+from hidc_tce_jax.methods.contract import Batch, Examples, Loss, Method, Task
+from hidc_tce_jax.settings import at_least
+from hidc_tce_jax.svm import SVMSettings, fit_svms
+
+Calibrated = tuple[Float[Array, "pairs feature_size"], Float[Array, " pairs"]]
+
+
+@dataclasses.dataclass(frozen=True)
+class AnalogousAttrSettings(SVMSettings):
+    size: int = at_least(1, default=100)  # The rank.
+    samples: int = at_least(1, default=50)
+    clip: float = at_least(0, default=2.0)
+
+
+class AnalogousAttr(Method):
+    Settings = AnalogousAttrSettings
+
+    def __init__(self, settings: AnalogousAttrSettings, task: Task, rngs: nnx.Rngs) -> None:
+        self.settings = settings
+        self.seen_pairs = Constant(jnp.asarray(task.seen_pairs))
+        seen = len(task.seen_pairs)
+        self.weights = Constant(jnp.zeros((seen, task.feature_size)))
+        self.slopes, self.offsets = Constant(jnp.zeros(seen)), Constant(jnp.zeros(seen))
+        self.known = Constant(jnp.zeros(seen))  # 0 for a seen pair without an image.
+
+        def samples(rows: int, mean: float) -> Constant:
+            start = mean + 0.1 * rngs.normal((1, rows, settings.size))
+            return Constant(jnp.repeat(start, settings.samples, axis=0))
+
+        # The latest samples of U, V and T, the newest first.
+        self.attribute_factors = samples(task.num_attributes, 0.1)
+        self.object_factors = samples(task.num_objects, 0.1)
+        self.feature_factors = samples(task.feature_size, 0.0)
+        self.sweeps = Constant(jnp.zeros((), jnp.int32))
+
+    @classmethod
+    def fit(cls, settings: SVMSettings, task: Task, examples: Examples) -> dict[str, np.ndarray]:
+        svms = fit_svms(examples.features, examples.seen_rows, len(task.seen_pairs), settings)
+        return {**svms._asdict(), "known": svms.weights.any(axis=1).astype(np.float32)}
+
+    def begin_epoch(self, epoch: Int[Array, ""], key: PRNGKeyArray) -> None:
+        known = self.seen_pairs[...], self.weights[...], self.known[...]
+        drawn = gibbs_sweep(key, self._sample(0), *known)
+        for kept, new in zip(self._factors(), drawn, strict=True):
+            kept[...] = jnp.concatenate([new[None], kept[:-1]])
+        self.sweeps[...] = epoch + 1
+
+    def loss(self, batch: Batch, draws: PRNGKeyArray) -> Loss:
+        """Only for the log: how well the newest sample fits the known classifiers."""
+        errors = mean_square(reconstruct(self._sample(0), self.seen_pairs[...]), self.weights[...])
+        return Loss({"fit": errors[batch.seen_rows]}, {})
+
+    def _factors(self) -> tuple[Constant, Constant, Constant]:
+        return self.attribute_factors, self.object_factors, self.feature_factors
+
+    def _sample(self, age: int | Int[Array, ""]) -> Factors:
+        return Factors(*(kept[...][age] for kept in self._factors()))
+
+    def embed_images(self, features: Float[Array, "n size"]) -> Float[Array, "n size"]:
+        return features
+
+    def embed_pairs(self, pairs: Int[Array, "pairs 2"]) -> Calibrated:
+        # The mean of the latest samples. The first half of a short chain is burn-in.
+        count = jnp.clip(self.sweeps[...] // 2, 1, self.settings.samples)
+        total = jax.lax.fori_loop(
+            0,
+            count,
+            lambda age, total: total + reconstruct(self._sample(age), pairs),
+            jnp.zeros((len(pairs), self.weights.shape[1])),
+        )
+        completed = jnp.clip(total / count, -self.settings.clip, self.settings.clip)
+
+        # A seen pair keeps its own SVM. Any other has no image to calibrate on, so it takes the
+        # mean slope and offset of the seen pairs, from the row added at the end.
+        known = self.known[...] > 0
+        slopes, offsets = (
+            jnp.append(part[...], part[...].mean(where=known))
+            for part in (self.slopes, self.offsets)
+        )
+        rows = jnp.full((self.attribute_factors.shape[1], self.object_factors.shape[1]), -1)
+        rows = rows.at[*self.seen_pairs[...].T].set(jnp.where(known, jnp.arange(len(known)), -1))
+        own = rows[*pairs.T]
+        weights = jnp.where(own[:, None] >= 0, self.weights[...][own], completed)
+        return slopes[own, None] * weights, offsets[own]
+
+    def score(self, images: Float[Array, "n size"], pairs: Calibrated) -> Float[Array, "n pairs"]:
+        weights, offsets = pairs
+        return jax.nn.sigmoid(images @ weights.T + offsets[None])

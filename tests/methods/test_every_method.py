@@ -1,0 +1,153 @@
+"""What must hold for each method. A new file in methods/ and configs/ is found by itself."""
+
+import pathlib
+import runpy
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from etils import epath
+
+import hidc_tce_jax
+from hidc_tce_jax import evaluate_run, load_config, train_and_evaluate
+from hidc_tce_jax.evaluation.summary import rows_per_chunk
+from hidc_tce_jax.methods import method_names, method_of
+from hidc_tce_jax.methods.contract import Examples, Task
+from hidc_tce_jax.training import checkpoints, models
+from hidc_tce_jax.training.epoch import TrainData, Trainer
+from hidc_tce_jax.training.models import Model, of_seed
+from hidc_tce_jax.training.run_folder import check_settings, read_run
+
+from ..support import read_log, toy_config, write_toy_benchmark
+from .transcription import BATCH, SEEN, TASK, build, small_config
+
+PRESETS = ["demo", "custom", "ut_zappos", "ut_zappos_old", "mit_states", "mit_states_old"]
+_PACKAGE = pathlib.Path(hidc_tce_jax.__file__).parent
+CONFIGS = next(
+    path for path in (_PACKAGE / "shipped_configs", _PACKAGE.parent / "configs") if path.is_dir()
+)
+each_method = pytest.mark.parametrize("method", method_names())
+
+
+@pytest.fixture(scope="module")
+def wide_toy(tmp_path_factory):
+    """Some methods' spaces have the size of the word vectors."""
+    return write_toy_benchmark(tmp_path_factory.mktemp("toy"), word_size=24)
+
+
+def test_each_method_has_one_config():
+    assert sorted(path.stem for path in CONFIGS.glob("*.py")) == method_names()
+
+
+@each_method
+def test_every_preset_and_variant_fits_the_method(method, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    variants = {"paper", *runpy.run_path(str(CONFIGS / f"{method}.py")).get("_VARIANTS", {})}
+    networks = set()
+    for preset in PRESETS:
+        for name in (preset, *(f"{preset},{variant}" for variant in variants)):
+            settings = check_settings(load_config(f"configs/{method}.py:{name}"))
+            assert (settings.method, settings.preset) == (method, name)
+            assert settings.data.weights == ("timm/resnet18.a1_in1k" if preset == "demo" else "")
+            assert (settings.data.split == "old") == preset.endswith("_old")
+            if (groups := tuple(settings.optimizer.group_rates)) not in networks:
+                networks.add(groups)
+                Trainer.create(Model.create(settings, TASK), settings)  # Refuses a wrong group.
+
+
+@each_method
+def test_it_learns_unseen_pairs_and_survives_a_checkpoint(method, wide_toy, tmp_path):
+    def train(workdir, epochs):
+        config = toy_config(wide_toy, f"{method}.py:custom", {"train.epochs": epochs})
+        return train_and_evaluate(config, tmp_path / workdir)
+
+    def saved(workdir):
+        folder = epath.Path(tmp_path / workdir)
+        run = read_run(folder)
+        trainer = Trainer.create(Model.create(run.settings, run.task), run.settings)
+        checkpoint = checkpoints.restore(folder, trainer.outline(jnp.array([0])))
+        return checkpoint.latest, checkpoint.best
+
+    unbroken = train("unbroken", 30)
+    train("resumed", 12)
+    assert train("resumed", 30) == unbroken
+    assert read_log(tmp_path / "resumed") == read_log(tmp_path / "unbroken")
+    jax.tree.map(np.testing.assert_array_equal, saved("resumed"), saved("unbroken"))
+    # What was restored scores what the weights in memory scored.
+    logged = [record["val"]["standard.auc"] for record in read_log(tmp_path / "resumed")]
+    assert unbroken["standard"]["auc"] == pytest.approx(max(logged))
+
+    results = evaluate_run(tmp_path / "resumed")
+    assert results["hidc"]["closed"] > 3 * results["chance"]["hidc"]["closed"]
+    assert results["standard"]["auc"] > 25 * results["chance"]["standard"]["auc"]
+
+
+@each_method
+def test_gradients_are_finite_even_where_all_points_coincide(method):
+    model, weights, draws = build(f"{method}.py:mit_states")
+
+    @jax.jit
+    @jax.value_and_grad
+    def loss(params, features):
+        method = model.bind(weights._replace(params=params))
+        terms = method.loss(BATCH._replace(features=features), draws).terms
+        return sum(term.mean() for term in terms.values())
+
+    value, gradients = loss(weights.params, BATCH.features)
+    assert np.isfinite(value)
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(gradients))
+    assert not gradients or any(np.any(leaf) for leaf in jax.tree.leaves(gradients))
+    # An operator of zeros has no inverse, so those stay as they are.
+    zeros = jax.tree.map(jnp.zeros_like, weights.params)
+    zeros |= {name: weights.params[name] for name in zeros.keys() & {"operators"}}
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(loss(zeros, 0 * BATCH.features)))
+
+
+@each_method
+def test_a_seed_gives_one_model_together_in_turn_or_alone(method):
+    """After 20 steps. Later, training itself makes rounding errors grow."""
+    rows = np.arange(160) % len(SEEN)
+    features = np.random.RandomState(0).randn(160, 7).astype(np.float32)
+    data = TrainData(jnp.asarray(features), jnp.asarray(rows))
+
+    def scores(mode, seeds):
+        changes = {"train.seed_mode": mode, "train.batch_size": 16}
+        settings = check_settings(small_config(f"{method}.py:custom", changes))
+        model, seeds = Model.create(settings, TASK), jnp.array(seeds)
+        trainer, (kind, own) = Trainer.create(model, settings), method_of(settings)
+        assert trainer.together == (mode == "together")
+        fitted = kind.fit(own, TASK, Examples(features, *SEEN[rows].T, rows))
+        state = trainer.start(seeds, fitted)
+        with jax.default_matmul_precision("highest"):
+            for epoch in range(2):
+                state, _, _ = trainer.run_epoch(state, seeds, jnp.int32(epoch), data)
+        return [
+            next(model.score_chunks(of_seed(state.weights, position), features, TASK.listed_pairs))
+            for position in range(len(seeds))
+        ]
+
+    (third, fourth), (in_turn, _) = scores("together", [3, 4]), scores("in_turn", [4, 5])
+    np.testing.assert_allclose(fourth, in_turn, atol=1e-3 * np.ptp(in_turn))
+    is_random = method != "visprod_svm"
+    assert (np.abs(third - fourth).max() > 1e-2 * np.ptp(in_turn)) == is_random
+
+
+@each_method
+def test_scoring_at_mit_states_size_needs_little_memory(method):
+    """By the compiler's own account, for the largest chunks of the open and the closed world."""
+    pairs = np.indices((115, 245), np.int32).reshape(2, -1).T
+    vectors = np.ones((115, 300), np.float32), np.ones((245, 300), np.float32)
+    task = Task(115, 245, 512, pairs[:1262], *vectors, pairs[:1962], ())
+    model = Model.create(check_settings(load_config(f"configs/{method}.py:mit_states")), task)
+    weights = models.weights_of(model.network.outline)
+    calls = [(models._embed_pairs, model, weights, pairs)]
+    for candidates in (pairs, task.listed_pairs):
+        embedded = models._infer.eval_shape(models._embed_pairs, model, weights, candidates)
+        features = jax.ShapeDtypeStruct((rows_per_chunk(12995, len(candidates)), 512), np.float32)
+        calls.append((models._score, model, weights, features, embedded))
+    for call in calls:
+        used = models._infer.lower(*call).compile().memory_analysis()
+        assert (
+            used.argument_size_in_bytes + used.temp_size_in_bytes + used.output_size_in_bytes < 1e9
+        )
