@@ -14,9 +14,8 @@ def hold_out(labels: Labels, share: float, seed: int) -> Labels:
 
     Every attribute and object stays in training. A twentieth of each remaining pair's images is
     held out too, so that the validation set has a seen-unseen curve.
+    It takes the place of any validation set that the data has.
     """
-    if "val" in labels.splits:
-        raise InputError("data.holdout is for data without a validation set, like the old split.")
     train = labels.splits["train"]
     rows = rows_of(train.labels, train.pairs)
     sizes = np.bincount(rows, minlength=len(train.pairs))

@@ -111,5 +111,10 @@ def test_holding_out_divides_the_training_images_alone(toy, seed):
 def test_holding_out_says_why_it_cannot(toy):
     with pytest.raises(InputError, match=r"Raise data\.holdout"):
         hold_out(read_benchmark(epath.Path(toy), "old"), 0.01, 0)
-    with pytest.raises(InputError, match="without a validation set"):
-        hold_out(read_benchmark(epath.Path(toy), "natural"), 0.2, 0)
+
+
+def test_held_out_pairs_replace_a_natural_validation_set(toy):
+    whole = read_benchmark(epath.Path(toy), "natural")
+    held = hold_out(whole, 0.2, 0).splits
+    assert sorted(held["train"].files + held["val"].files) == sorted(whole.splits["train"].files)
+    assert held["test"].files == whole.splits["test"].files
