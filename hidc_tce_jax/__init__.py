@@ -3,7 +3,15 @@
 from feature_extraction import InputError
 from hidc_tce_jax.config_files import load_config
 from hidc_tce_jax.evaluation.score_files import evaluate_scores
+from hidc_tce_jax.sweeps import run_sweep
 from hidc_tce_jax.training.loop import train_and_evaluate
 from hidc_tce_jax.training.trained import evaluate_run
 
-__all__ = ["InputError", "evaluate_run", "evaluate_scores", "load_config", "train_and_evaluate"]
+__all__ = [
+    "InputError",
+    "evaluate_run",
+    "evaluate_scores",
+    "load_config",
+    "run_sweep",
+    "train_and_evaluate",
+]

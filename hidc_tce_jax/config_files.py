@@ -1,6 +1,7 @@
 """Loads a config file, and applies `--config.key=value` arguments to it."""
 
 import ast
+import contextlib
 import logging
 import pathlib
 import runpy
@@ -14,7 +15,6 @@ from hidc_tce_jax.presets import apply_changes, locate
 
 _LOG = logging.getLogger(__name__)
 _PACKAGE = pathlib.Path(__file__).parent
-_PREFIX = "--config."
 
 
 def load_config(name: str, overrides: Mapping[str, Any] | None = None) -> ConfigDict:
@@ -38,22 +38,31 @@ def load_config(name: str, overrides: Mapping[str, Any] | None = None) -> Config
     return config
 
 
-def split_overrides(argv: Sequence[str]) -> tuple[list[str], dict[str, str]]:
+def split_overrides(argv: Sequence[str], flag: str = "config") -> tuple[list[str], dict[str, str]]:
     """Separates `--config.key=value`, `--config.key value` and `--[no]config.key` from the rest."""
     rest, overrides = [], {}
     waiting = list(argv)
     while waiting:
         argument = waiting.pop(0)
-        if argument.startswith("--noconfig."):
-            overrides[argument.removeprefix("--noconfig.")] = "False"
-        elif argument.startswith(_PREFIX):
-            key, equals, value = argument.removeprefix(_PREFIX).partition("=")
+        if argument.startswith(f"--no{flag}."):
+            overrides[argument.removeprefix(f"--no{flag}.")] = "False"
+        elif argument.startswith(f"--{flag}."):
+            key, equals, value = argument.removeprefix(f"--{flag}.").partition("=")
             if not equals:
                 value = waiting.pop(0) if waiting and not waiting[0].startswith("--") else "True"
             overrides[key] = value
         else:
             rest.append(argument)
     return rest, overrides
+
+
+def parse_values(config: ConfigDict, key: str, text: str) -> list[Any]:
+    """A sweep's values for one key: a Python list, or single values between commas."""
+    if text.lstrip().startswith("["):
+        with contextlib.suppress(ValueError, SyntaxError):
+            return list(ast.literal_eval(text.strip()))
+    parts = [part.strip() for part in text.split(",")]
+    return [_convert(config, key, part) for part in parts if part]
 
 
 def _find(name: str) -> pathlib.Path:
