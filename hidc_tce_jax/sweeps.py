@@ -45,6 +45,7 @@ def run_sweep(config: Any, grid: Mapping[str, Sequence[Any]], workdir: PathLike)
     points, folder, inputs = _expand(config, grid), as_path(workdir), Inputs()
     SWEEP_FORMAT.check_usable(folder)
     _check_validation(points[0].settings, inputs)
+    named = _by_name(points)
     runs: list[dict[str, Any]] = []
     ranking = {"ranked_by": ranked_by, "runs": runs}
     with SWEEP_FORMAT.claim(folder):
@@ -52,8 +53,9 @@ def run_sweep(config: Any, grid: Mapping[str, Sequence[Any]], workdir: PathLike)
             SWEEP_FORMAT.read(folder)  # Refuses a newer release's folder.
         else:
             SWEEP_FORMAT.write(folder, ranking)
-        for number, (name, point) in enumerate(_by_name(points).items(), start=1):
-            _LOG.info("\nRun %d: %s", number, json.dumps(point.values, ensure_ascii=False))
+        for number, (name, point) in enumerate(named.items(), start=1):
+            values = json.dumps(point.values, ensure_ascii=False)
+            _LOG.info("\nRun %d of %d: %s", number, len(named), values)
             _check_validation(point.settings, inputs)
             runs.append(_train(point, folder / name, inputs, ranked_by))
             runs.sort(key=lambda run: 1.0 if run["score"] is None else -run["score"])

@@ -3,15 +3,21 @@
 import json
 import shutil
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from feature_extraction import load_features
 from feature_extraction.store import STORE_FORMAT
 from hidc_tce_jax import evaluate_run, train_and_evaluate
+from hidc_tce_jax.methods import method_names
 from hidc_tce_jax.settings import flatten
-from hidc_tce_jax.training.run_folder import RUN_FORMAT
+from hidc_tce_jax.training import checkpoints
+from hidc_tce_jax.training.epoch import Trainer
+from hidc_tce_jax.training.models import Model
+from hidc_tce_jax.training.run_folder import RUN_FORMAT, check_settings
 
+from .methods.transcription import TASK, small_config
 from .support import SAMPLES, contents, read_log, write_toy_benchmark
 
 RUNS = [f"run-{n}-{m}" for n in range(1, RUN_FORMAT.version + 1) for m in ("hidc", "tce")]
@@ -43,3 +49,16 @@ def test_a_released_run_gives_its_figures_and_goes_on(name, tmp_path):
     config["train"]["epochs"] = 4
     train_and_evaluate(config, workdir)
     assert [record["epoch"] for record in read_log(workdir)] == [1, 1, 2, 2, 3, 3, 4, 4]
+
+
+def saved_arrays(method):
+    settings = check_settings(small_config(f"{method}.py:custom"))
+    state = Trainer.create(Model.create(settings, TASK), settings).outline(jnp.arange(1))
+    named = checkpoints._by_name(state.weights)
+    return " ".join(f"{name}:{'x'.join(map(str, leaf.shape))}" for name, leaf in named.items())
+
+
+@pytest.mark.parametrize("method", method_names())
+def test_each_method_still_has_the_arrays_that_its_released_checkpoints_hold(method):
+    released = json.loads((SAMPLES / "run-1-arrays.json").read_text())
+    assert saved_arrays(method).split() == released[method].split()

@@ -37,6 +37,13 @@ class AttrAsOpSettings:
     antonym_weight: float = at_least(0, default=0.0)
     antonyms: tuple[tuple[str, str], ...] = ()
 
+    def __post_init__(self) -> None:
+        if self.antonym_weight and not self.antonyms:
+            raise InputError(
+                "config.model.antonym_weight needs pairs of attributes, such as "
+                "--config.model.antonyms=\"[('wet', 'dry')]\"."
+            )
+
 
 class Draws(NamedTuple):
     negative_pairs: Int[Array, "batch 2"]

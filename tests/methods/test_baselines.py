@@ -218,6 +218,8 @@ def test_attr_as_op_starts_at_the_identity_and_checks_its_antonyms():
     assert (model.initial_weights(jax.random.key(0)).params["operators"] == np.eye(5)[None]).all()
     with pytest.raises(InputError, match=r"'wett', which is no attribute\. Did you mean wet"):
         build("attr_as_op.py", {"model.antonyms": [("dry", "wett")]})
+    with pytest.raises(InputError, match="antonym_weight needs pairs"):
+        build("attr_as_op.py", {"model.antonym_weight": 1})
 
 
 @pytest.mark.parametrize("negatives", [3, 600])
