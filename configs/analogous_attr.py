@@ -14,7 +14,7 @@ from hidc_tce_jax.presets import Changes, for_mit_states, make_config
 _PUBLISHED: Changes = {"train.epochs": 500}
 _PRESETS: dict[str, Changes] = for_mit_states({"model.size": 30, "model.clip": 1.0})
 _TUNED: dict[str, Changes] = {
-    "ut_zappos": {"model.svm_cost": 0.01, "train.epochs": 400},
+    "ut_zappos": {"model.svm_cost": 0.01, "train.epochs": 300},
     "custom": {"model.size": 30, "train.epochs": 200},
     "demo": {"model.size": 30, "train.epochs": 200},
 }

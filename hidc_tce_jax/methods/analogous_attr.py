@@ -39,6 +39,8 @@ class AnalogousAttr(Method):
         self.weights = Constant(jnp.zeros((seen, task.feature_size)))
         self.slopes, self.offsets = Constant(jnp.zeros(seen)), Constant(jnp.zeros(seen))
         self.known = Constant(jnp.zeros(seen))  # 0 for a seen pair without an image.
+        self.feature_mean = Constant(jnp.zeros(task.feature_size))
+        self.feature_covariance = Constant(jnp.eye(task.feature_size))
 
         def samples(rows: int, mean: float) -> Constant:
             start = mean + 0.1 * rngs.normal((1, rows, settings.size))
@@ -53,7 +55,12 @@ class AnalogousAttr(Method):
     @classmethod
     def fit(cls, settings: SVMSettings, task: Task, examples: Examples) -> dict[str, np.ndarray]:
         svms = fit_svms(examples.features, examples.seen_rows, len(task.seen_pairs), settings)
-        return {**svms._asdict(), "known": svms.weights.any(axis=1).astype(np.float32)}
+        return {
+            **svms._asdict(),
+            "known": svms.weights.any(axis=1).astype(np.float32),
+            "feature_mean": examples.features.mean(axis=0),
+            "feature_covariance": np.atleast_2d(np.cov(examples.features.T)).astype(np.float32),
+        }
 
     def begin_epoch(self, epoch: Int[Array, ""], key: PRNGKeyArray) -> None:
         known = self.seen_pairs[...], self.weights[...], self.known[...]
@@ -87,18 +94,32 @@ class AnalogousAttr(Method):
         )
         completed = jnp.clip(total / count, -self.settings.clip, self.settings.clip)
 
-        # A seen pair keeps its own SVM. Any other has no image to calibrate on, so it takes the
-        # mean slope and offset of the seen pairs, from the row added at the end.
-        known = self.known[...] > 0
-        slopes, offsets = (
-            jnp.append(part[...], part[...].mean(where=known))
-            for part in (self.slopes, self.offsets)
-        )
+        weights, offsets = self._calibrate(completed)
+
+        # A seen pair keeps its own SVM.
+        own_rows = jnp.where(self.known[...] > 0, jnp.arange(len(self.known)), -1)
         rows = jnp.full((self.attribute_factors.shape[1], self.object_factors.shape[1]), -1)
-        rows = rows.at[*self.seen_pairs[...].T].set(jnp.where(known, jnp.arange(len(known)), -1))
-        own = rows[*pairs.T]
-        weights = jnp.where(own[:, None] >= 0, self.weights[...][own], completed)
-        return slopes[own, None] * weights, offsets[own]
+        own = rows.at[*self.seen_pairs[...].T].set(own_rows)[*pairs.T]
+        return (
+            jnp.where(own[:, None] >= 0, self.slopes[own][:, None] * self.weights[own], weights),
+            jnp.where(own >= 0, self.offsets[own], offsets),
+        )
+
+    def _calibrate(self, completed: Float[Array, "pairs feature_size"]) -> Calibrated:
+        """An unseen pair has no image to calibrate on. Its logits get the mean and deviation,
+        over the training images, that a seen pair's have on average.
+        """
+
+        def moments(weights: Float[Array, "n size"]) -> tuple[Array, Array]:
+            variances = jnp.sum((weights @ self.feature_covariance[...]) * weights, axis=1)
+            return weights @ self.feature_mean[...], jnp.sqrt(variances.clip(1e-20))
+
+        known = self.known[...] > 0
+        seen_means, seen_deviations = moments(self.slopes[...][:, None] * self.weights[...])
+        means, deviations = moments(completed)
+        slopes = seen_deviations.mean(where=known) / deviations
+        offsets = (seen_means + self.offsets[...]).mean(where=known) - slopes * means
+        return slopes[:, None] * completed, offsets
 
     def score(self, images: Float[Array, "n size"], pairs: Calibrated) -> Float[Array, "n pairs"]:
         weights, offsets = pairs

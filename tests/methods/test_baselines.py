@@ -457,6 +457,8 @@ def test_analogous_attr_keeps_seen_svms_and_completes_the_rest():
     shapes = {"weights": (8, 7), "slopes": (8,), "offsets": (8,), "feature_factors": (5, 7, 6)}
     shapes |= dict.fromkeys(["attribute_factors", "object_factors"], (5, 4, 6))
     b = {name: np.float32(random.randn(*shape)) for name, shape in shapes.items()}
+    trained_on = np.float32(random.rand(30, 7))
+    b |= {"feature_mean": trained_on.mean(axis=0), "feature_covariance": np.cov(trained_on.T)}
     changes = {"model.samples": 5, "model.clip": 0.7}
     case = Case("analogous_attr.py", changes, **b, known=known, sweeps=np.int32(6))
 
@@ -466,8 +468,10 @@ def test_analogous_attr_keeps_seen_svms_and_completes_the_rest():
             return sigmoid(b["slopes"][row] * (b["weights"][row] @ x) + b["offsets"][row])
         u, v, t = (b[f"{part}_factors"][:3] for part in ("attribute", "object", "feature"))
         completed = np.einsum("sr,sr,sjr->sj", u[:, a], v[:, o], t).mean(axis=0).clip(-0.7, 0.7)
-        slope, offset = b["slopes"][known > 0].mean(), b["offsets"][known > 0].mean()
-        return sigmoid(slope * (completed @ x) + offset)
+        seen_logits = (b["slopes"] * (trained_on @ b["weights"].T) + b["offsets"])[:, known > 0]
+        values = trained_on @ completed
+        z = (completed @ x - values.mean()) / values.std(ddof=1)
+        return sigmoid(seen_logits.mean() + z * seen_logits.std(axis=0, ddof=1).mean())
 
     case.assert_scores(score)
 
