@@ -1,7 +1,9 @@
 import atexit
+import gc
 import os
 import pathlib
 import shutil
+import signal
 import subprocess
 import tempfile
 
@@ -13,11 +15,15 @@ _USER_CACHE = pathlib.Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expan
 os.environ.setdefault("HF_HOME", str(_USER_CACHE / "huggingface"))
 os.environ["JAX_NUMPY_RANK_PROMOTION"] = "raise"
 # The tests' programs are tiny, so compiling them is most of the work.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+gc.set_threshold(50_000)  # Tracing makes many objects, and few cycles.
 if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
     os.environ["JAX_COMPILATION_CACHE_DIR"] = tempfile.mkdtemp(prefix="compiled-")
     os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.3"
     atexit.register(shutil.rmtree, os.environ["JAX_COMPILATION_CACHE_DIR"], ignore_errors=True)
+# A background job ignores Ctrl-C, and the commands that the tests start would inherit that.
+if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 install_import_hook(
     ["hidc_tce_jax", "feature_extraction"],
     "beartype.beartype(conf=beartype.BeartypeConf(is_pep484_tower=True))",
@@ -28,6 +34,8 @@ def pytest_configure(config):
     # Here and not in pyproject.toml, so that they hold for an installed package too.
     config.addinivalue_line("markers", "hub: downloads a model from the Hugging Face hub")
     config.addinivalue_line("filterwarnings", "error")
+    # One library's use of another's deprecated names is not ours to mend.
+    config.addinivalue_line("filterwarnings", "ignore::DeprecationWarning:(orbax|flax|optax).*")
     # Two workers may write and read one cache entry at once; JAX then compiles it again.
     config.addinivalue_line("filterwarnings", "ignore:Error .* persistent compilation cache")
 

@@ -1,5 +1,6 @@
 """Made-up data, and ways to run the commands."""
 
+import contextlib
 import hashlib
 import json
 import os
@@ -109,9 +110,10 @@ def train_arguments(root, workdir, name="hidc.py:custom", changes=None):
     return ["hidc_tce_jax.main", f"--config=configs/{name}", f"--workdir={workdir}", *flags]
 
 
+@contextlib.contextmanager
 def start(module, *arguments, cwd=None, **variables):
     package_parent = str(pathlib.Path(hidc_tce_jax.__file__).parents[1])
-    return subprocess.Popen(
+    process = subprocess.Popen(
         [sys.executable, "-m", module, *map(str, arguments)],
         cwd=cwd,
         env={**os.environ, "PYTHONPATH": package_parent, **variables},
@@ -119,6 +121,11 @@ def start(module, *arguments, cwd=None, **variables):
         stderr=subprocess.PIPE,
         encoding="utf-8",
     )
+    with process:
+        try:
+            yield process
+        finally:
+            process.kill()  # A failed test must not wait for an endless run.
 
 
 def run(module, *arguments, status=0, **options):

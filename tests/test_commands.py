@@ -1,21 +1,20 @@
-import json
-
 import pytest
+
+from hidc_tce_jax import evaluate_run
 
 from .support import run, train_arguments
 
 
 @pytest.mark.hub
 def test_the_demo_goes_from_pictures_to_figures_far_above_chance(tmp_path):
+    as_a_user = {"cwd": tmp_path, "JAX_DISABLE_MOST_OPTIMIZATIONS": "0"}
     for method in ("hidc", "tce"):
-        table, log = run(
-            "hidc_tce_jax.main", f"--config=configs/{method}.py", cwd=tmp_path, XLA_FLAGS=""
-        )
+        table, log = run("hidc_tce_jax.main", f"--config=configs/{method}.py", **as_a_user)
         assert "timm/resnet18.a1_in1k" in table
         assert "chance" in table
         assert ("Extracting" in log) == (method == "hidc")
         (workdir,) = tmp_path.glob(f"runs/{method}-demo-*")
-        results = json.loads(run("hidc_tce_jax.evaluate", f"--workdir={workdir}", "--json")[0])
+        results = evaluate_run(workdir)
         assert f"{results['standard']['auc']:.2f}" in table
         assert results["standard"]["auc"] > 30 * results["chance"]["standard"]["auc"]
         assert results["hidc"]["closed"] > 3 * results["chance"]["hidc"]["closed"]

@@ -78,7 +78,7 @@ def softmax(x):
 
 
 def ce(logits, label):
-    return -np.log(softmax(np.float64(logits))[label])
+    return np.logaddexp.reduce(np.float64(logits)) - logits[label]
 
 
 def cosine(x, y):
@@ -339,8 +339,8 @@ def test_symnet_and_its_group_axioms():
 
     def example(i):
         f, a, b, o = part("image_encoder", X[i]), A[i], case.draws[i], O[i]
-        still_there = softmax(np.float64(part("attribute_classifier", d(a, f))))[a]
-        attribute = ce(part("attribute_classifier", f), a) - np.log1p(-still_there)
+        chances = softmax(np.float64(part("attribute_classifier", d(a, f))))
+        attribute = ce(part("attribute_classifier", f), a) - np.log(np.delete(chances, a).sum())
         attribute += ce(-moves(f)[0], a) + ce(moves(f)[1], a)
         object_ = sum(ce(part("object_classifier", x), o) for x in (f, d(a, f), c(b, f)))
         closure = norm(d(a, c(a, f)) - d(a, f)) + norm(c(b, d(b, f)) - c(b, f))

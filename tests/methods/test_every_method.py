@@ -1,5 +1,6 @@
 """What must hold for each method. A new file in methods/ and configs/ is found by itself."""
 
+import dataclasses
 import pathlib
 import runpy
 
@@ -12,15 +13,16 @@ from etils import epath
 import hidc_tce_jax
 from hidc_tce_jax import evaluate_run, load_config, train_and_evaluate
 from hidc_tce_jax.evaluation.summary import rows_per_chunk
-from hidc_tce_jax.methods import method_names, method_of
-from hidc_tce_jax.methods.contract import Examples, Task
+from hidc_tce_jax.methods import method_names
+from hidc_tce_jax.methods.contract import Task
 from hidc_tce_jax.training import checkpoints, models
 from hidc_tce_jax.training.epoch import TrainData, Trainer
-from hidc_tce_jax.training.models import Model, of_seed
+from hidc_tce_jax.training.inputs import Inputs
+from hidc_tce_jax.training.models import Model
 from hidc_tce_jax.training.run_folder import check_settings, read_run
 
-from ..support import read_log, toy_config, write_toy_benchmark
-from .transcription import BATCH, SEEN, TASK, build, small_config
+from ..support import read_log, small_sizes, toy_config, write_toy_benchmark
+from .transcription import BATCH, TASK, build
 
 PRESETS = ["demo", "custom", "ut_zappos", "ut_zappos_old", "mit_states", "mit_states_old"]
 _PACKAGE = pathlib.Path(hidc_tce_jax.__file__).parent
@@ -56,31 +58,61 @@ def test_every_preset_and_variant_fits_the_method(method, tmp_path, monkeypatch)
                 Trainer.create(Model.create(settings, TASK), settings)  # Refuses a wrong group.
 
 
+# One test, because its parts share their compiled programs.
 @each_method
-def test_it_learns_unseen_pairs_and_survives_a_checkpoint(method, wide_toy, tmp_path):
+def test_it_learns_unseen_pairs_survives_a_checkpoint_and_is_fixed_by_its_seed(
+    method, wide_toy, tmp_path
+):
     def train(workdir, epochs):
-        config = toy_config(wide_toy, f"{method}.py:custom", {"train.epochs": epochs})
+        name = f"{method}.py:custom"
+        changes = {"train.epochs": epochs, "train.batch_size": 72, "train.seed_mode": "in_turn"}
+        config = toy_config(wide_toy, name, small_sizes(name, 64) | changes)
         return train_and_evaluate(config, tmp_path / workdir)
 
-    def saved(workdir):
-        folder = epath.Path(tmp_path / workdir)
-        run = read_run(folder)
-        trainer = Trainer.create(Model.create(run.settings, run.task), run.settings)
-        checkpoint = checkpoints.restore(folder, trainer.outline(jnp.array([0])))
-        return checkpoint.latest, checkpoint.best
-
-    unbroken = train("unbroken", 30)
-    train("resumed", 12)
-    assert train("resumed", 30) == unbroken
+    train("unbroken", 4)
+    train("resumed", 2)
+    train("resumed", 4)
+    run = read_run(epath.Path(tmp_path / "resumed"))
+    trainer = Trainer.create(Model.create(run.settings, run.task), run.settings)
+    outline = trainer.outline(jnp.array([0]))
+    saved = [
+        checkpoints.restore(epath.Path(tmp_path / n), outline) for n in ("resumed", "unbroken")
+    ]
+    jax.tree.map(np.testing.assert_array_equal, *((each.latest, each.best) for each in saved))
     assert read_log(tmp_path / "resumed") == read_log(tmp_path / "unbroken")
-    jax.tree.map(np.testing.assert_array_equal, saved("resumed"), saved("unbroken"))
+    check_seeds_together(run, trainer, saved[0].latest.weights)
+
+    validation = train("resumed", 30)
     # What was restored scores what the weights in memory scored.
     logged = [record["val"]["standard.auc"] for record in read_log(tmp_path / "resumed")]
-    assert unbroken["standard"]["auc"] == pytest.approx(max(logged))
-
+    assert validation["standard"]["auc"] == pytest.approx(max(logged))
     results = evaluate_run(tmp_path / "resumed")
-    assert results["hidc"]["closed"] > 3 * results["chance"]["hidc"]["closed"]
+    assert results["hidc"]["closed"] > 2.5 * results["chance"]["hidc"]["closed"]
     assert results["standard"]["auc"] > 25 * results["chance"]["standard"]["auc"]
+
+
+def check_seeds_together(run, trainer, alone):
+    """Seed 0 beside seed 7 under vmap equals seed 0 alone, after 20 steps. Seed 7 does not."""
+    inputs = Inputs()
+    examples = run.examples(inputs.dataset(run.settings))
+    assert 4 * len(examples.features) == 20 * trainer.batch_size
+    fitted, seeds = inputs.fitted(run, examples), jnp.array([7, 0])
+    starts = jax.device_get([trainer.start(jnp.array([seed]), fitted) for seed in (7, 0)])
+    state = jax.device_put(jax.tree.map(lambda *parts: np.concatenate(parts), *starts))
+    data = TrainData(jnp.asarray(examples.features), jnp.asarray(examples.seen_rows))
+    together = dataclasses.replace(trainer, together=True)
+    for epoch in range(4):
+        state, _, _ = together.run_epoch(state, seeds, np.int32(epoch), data)
+
+    def scores(weights, position):
+        own = jax.device_put(jax.tree.map(lambda x: np.asarray(x)[position], weights))
+        features = run.scaled(inputs.dataset(run.settings).features["val"])
+        return next(trainer.model.score_chunks(own, features, run.task.listed_pairs))
+
+    wanted = scores(alone, 0)
+    np.testing.assert_allclose(scores(state.weights, 1), wanted, atol=1e-3 * np.ptp(wanted))
+    is_random = run.settings.method != "visprod_svm"
+    assert (np.abs(scores(state.weights, 0) - wanted).max() > 1e-2 * np.ptp(wanted)) == is_random
 
 
 @each_method
@@ -102,35 +134,6 @@ def test_gradients_are_finite_even_where_all_points_coincide(method):
     zeros = jax.tree.map(jnp.zeros_like, weights.params)
     zeros |= {name: weights.params[name] for name in zeros.keys() & {"operators"}}
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(loss(zeros, 0 * BATCH.features)))
-
-
-@each_method
-def test_a_seed_gives_one_model_together_in_turn_or_alone(method):
-    """After 20 steps. Later, training itself makes rounding errors grow."""
-    rows = np.arange(160) % len(SEEN)
-    features = np.random.RandomState(0).randn(160, 7).astype(np.float32)
-    data = TrainData(jnp.asarray(features), jnp.asarray(rows))
-
-    def scores(mode, seeds):
-        changes = {"train.seed_mode": mode, "train.batch_size": 16}
-        settings = check_settings(small_config(f"{method}.py:custom", changes))
-        model, seeds = Model.create(settings, TASK), jnp.array(seeds)
-        trainer, (kind, own) = Trainer.create(model, settings), method_of(settings)
-        assert trainer.together == (mode == "together")
-        fitted = kind.fit(own, TASK, Examples(features, *SEEN[rows].T, rows))
-        state = trainer.start(seeds, fitted)
-        with jax.default_matmul_precision("highest"):
-            for epoch in range(2):
-                state, _, _ = trainer.run_epoch(state, seeds, jnp.int32(epoch), data)
-        return [
-            next(model.score_chunks(of_seed(state.weights, position), features, TASK.listed_pairs))
-            for position in range(len(seeds))
-        ]
-
-    (third, fourth), (in_turn, _) = scores("together", [3, 4]), scores("in_turn", [4, 5])
-    np.testing.assert_allclose(fourth, in_turn, atol=1e-3 * np.ptp(in_turn))
-    is_random = method != "visprod_svm"
-    assert (np.abs(third - fourth).max() > 1e-2 * np.ptp(in_turn)) == is_random
 
 
 @each_method

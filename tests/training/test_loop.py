@@ -37,12 +37,9 @@ def copy(trained, tmp_path):
     return shutil.copytree(trained[0], tmp_path / AWKWARD_NAME)
 
 
-@pytest.mark.parametrize("method", ["hidc", "tce"])
-def test_unseen_pairs_are_learned_and_the_run_stands_alone(method, tmp_path):
+def test_a_run_is_evaluated_without_its_data_and_after_a_move(tmp_path):
     root = write_toy_benchmark(tmp_path / "data")
-    train_and_evaluate(
-        toy_config(root, f"{method}.py:custom", {"train.epochs": 40}), tmp_path / "run"
-    )
+    train_and_evaluate(toy_config(root, changes={"train.epochs": 40}), tmp_path / "run")
     shutil.rmtree(root)
     results = evaluate_run((tmp_path / "run").rename(tmp_path / "moved"))
     assert results["hidc"]["closed"] > 80

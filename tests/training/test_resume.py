@@ -55,7 +55,7 @@ def test_a_resumed_run_equals_an_unbroken_one(toy, tmp_path, unbroken, number, s
         if not seconds:
             wait_for(lambda: any(tmp_path.glob("checkpoints/*tmp*")), process)
         process.send_signal(number)
-        _, log = process.communicate()
+        _, log = process.communicate(timeout=120)
     assert process.returncode == status, log
     if number == signal.SIGKILL:
         with (tmp_path / "metrics.jsonl").open("a") as file:
