@@ -5,6 +5,7 @@ python -m feature_extraction --images=DIR --output=STORE [--weights=HUB_NAME_OR_
 
 from absl import flags
 
+from feature_extraction import hosts
 from feature_extraction.command import run_command
 from feature_extraction.errors import InputError
 from feature_extraction.extract import extract_features
@@ -15,17 +16,22 @@ _OUTPUT = flags.DEFINE_string("output", "", "The feature store to make, resume o
 _WEIGHTS = flags.DEFINE_string(
     "weights", PAPERS_WEIGHTS, "A hub name, or a safetensors or torch.save file."
 )
-_BATCH_SIZE = flags.DEFINE_integer("batch_size", None, "Default: 8 on a CPU, else 128.")
+_BATCH_SIZE = flags.DEFINE_integer("batch_size", None, "Default: 8 on a CPU, else 128 a device.")
 
 
 def main() -> None:
     if not _IMAGES.value or not _OUTPUT.value:
         raise InputError("Give both --images=DIR and --output=STORE.")
     extract_features(
-        _IMAGES.value, _OUTPUT.value, weights=_WEIGHTS.value, batch_size=_BATCH_SIZE.value
+        _IMAGES.value,
+        _OUTPUT.value,
+        weights=_WEIGHTS.value,
+        batch_size=_BATCH_SIZE.value,
+        across_hosts=True,
     )
-    print(_OUTPUT.value)
+    if hosts.everyone().is_first:
+        print(_OUTPUT.value)
 
 
 if __name__ == "__main__":
-    run_command(main)
+    run_command(main, across_hosts=True)

@@ -1,20 +1,37 @@
-"""What all commands share: logs on standard error, and mistakes without a traceback."""
+"""What commands share: plain logs, mistakes without a traceback, and kept compiled programs."""
 
 import io
 import logging
+import os
 import signal
 import sys
 from collections.abc import Callable
 from typing import NoReturn
 
+import jax
 from absl import app, flags
 from absl import logging as absl_logging
 
+from feature_extraction import hosts
 from feature_extraction.errors import InputError
+from feature_extraction.folders import cache_folder
+
+_PACKAGES = ("feature_extraction", "hidc_tce_jax")
+_MOST_CACHED_BYTES = 10**9
 
 
-def run_command(main: Callable[[], None]) -> NoReturn:
-    """Parses the flags, calls `main` and exits."""
+def run_command(main: Callable[[], None], *, across_hosts: bool = False) -> NoReturn:
+    """Parses the flags, calls `main` and exits. `across_hosts` adds the flags that join a job."""
+    if across_hosts:
+        own = {"module_name": sys.argv[0]}  # So that --help lists them.
+        flags.DEFINE_string(
+            "coordinator",
+            "",
+            "For several processes: the first one's HOST:PORT, or auto on a TPU pod or in Slurm.",
+            **own,
+        )
+        flags.DEFINE_integer("num_processes", None, "How many processes the job has.", **own)
+        flags.DEFINE_integer("process_id", None, "This one's number, from 0.", **own)
 
     def parse(argv: list[str]) -> list[str]:
         stray = flags.FLAGS(argv)[1:]
@@ -26,6 +43,12 @@ def run_command(main: Callable[[], None]) -> NoReturn:
         _log_plainly()
         if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
             sys.stdout.reconfigure(errors="backslashreplace")  # The locale may lack a letter.
+        _keep_compiled_programs()
+        if across_hosts:
+            hosts.join(flags.FLAGS.coordinator, flags.FLAGS.num_processes, flags.FLAGS.process_id)
+            if not hosts.everyone().is_first:
+                for package in _PACKAGES:
+                    logging.getLogger(package).setLevel(logging.WARNING)
         main()
 
     try:
@@ -41,12 +64,26 @@ def run_command(main: Callable[[], None]) -> NoReturn:
         sys.exit(128 + signal.SIGINT)
 
 
+def _keep_compiled_programs() -> None:
+    """Turns on JAX's persistent cache, unless the user has set it up or switched it off."""
+    if "JAX_COMPILATION_CACHE_DIR" in os.environ:
+        return
+    folder = cache_folder() / "compiled"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError:  # Without a home that can be written to, each start compiles.
+        return
+    jax.config.update("jax_compilation_cache_dir", str(folder))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    jax.config.update("jax_compilation_cache_max_size", _MOST_CACHED_BYTES)
+
+
 def _log_plainly() -> None:
     # absl turns on INFO for every library, and Orbax alone writes pages of it.
     if not flags.FLAGS["verbosity"].present:
         absl_logging.set_verbosity(absl_logging.WARNING)
     handler = logging.StreamHandler(sys.stderr)
-    for package in ("feature_extraction", "hidc_tce_jax"):
+    for package in _PACKAGES:
         logger = logging.getLogger(package)
         logger.setLevel(logging.INFO)
         logger.addHandler(handler)

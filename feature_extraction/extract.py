@@ -2,40 +2,40 @@
 
 import collections
 import dataclasses
+import itertools
 import logging
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from etils import epath
-from flax import nnx
-from jaxtyping import Array, Float, UInt8
+from jaxtyping import UInt8
 from tqdm import tqdm
 
+from feature_extraction import hosts
 from feature_extraction.backbones.resnet import OUTPUT_SIZES
 from feature_extraction.backbones.resnet_weights import convert_resnet18
+from feature_extraction.encoder import Encoder, Pooled, choose_batch_size
 from feature_extraction.errors import InputError, name_some
-from feature_extraction.folders import PathLike, as_path
+from feature_extraction.folders import PathLike, as_path, is_remote
 from feature_extraction.images import Preprocessing, decode, find_images
 from feature_extraction.progress import progress_bar
 from feature_extraction.store import (
     STORE_FORMAT,
     Stamp,
-    append_shard,
+    next_shard_number,
     read_stamped,
     read_stamps,
     recipe_identity,
+    write_shard,
 )
 from feature_extraction.weights import PAPERS_WEIGHTS, Weights, find_weights
 
 _LOG = logging.getLogger(__name__)
 _SHARD_SIZE = 256
-
-Encoder = Callable[[UInt8[np.ndarray, "batch size size 3"]], dict[str, Float[Array, "batch _"]]]
 
 
 def extract_features(
@@ -45,6 +45,7 @@ def extract_features(
     weights: PathLike = PAPERS_WEIGHTS,
     files: Sequence[str] | None = None,
     batch_size: int | None = None,
+    across_hosts: bool = False,
 ) -> None:
     """Brings the store `output` up to date with the folder `images`.
 
@@ -56,30 +57,54 @@ def extract_features(
         weights: A hub name, or a safetensors or `torch.save` file.
         files: Paths relative to `images`. By default, every image below it.
         batch_size: Images for each call of the network. By default, chosen for the device.
+        across_hosts: Shares the work among the processes of `jax.distributed`, which must all
+            make this call. Each process uses all its devices in either case.
     """
-    folder, store = as_path(images), as_path(output)
-    if batch_size is None:
-        batch_size = 8 if jax.default_backend() == "cpu" else 128
-    if batch_size < 1:
-        raise InputError(f"The batch size must be at least 1, not {batch_size}.")
-    names = find_images(folder) if files is None else list(dict.fromkeys(files))
-    if absent := [name for name in names if not (folder / name).exists()]:
-        raise InputError(f"{len(absent)} images are missing from {folder}: {name_some(absent)}.")
-    STORE_FORMAT.check_usable(store)
-    found, preprocessing = find_weights(os.fspath(weights)), Preprocessing()
-    encode = _make_encoder(found, preprocessing)
-    manifest = {"recipe": _recipe(found, preprocessing), "arrays": OUTPUT_SIZES}
+    job = hosts.everyone() if across_hosts else hosts.ALONE
+    with job.in_step():
+        folder, store = as_path(images), as_path(output)
+        if batch_size is not None and batch_size < 1:
+            raise InputError(f"The batch size must be at least 1, not {batch_size}.")
+        names = _list_images(folder, files)
+        STORE_FORMAT.check_usable(store)
+        found, preprocessing = find_weights(os.fspath(weights)), Preprocessing()
+        encode = Encoder(convert_resnet18(found.read(), found.name), preprocessing)
+    recipe = _recipe(found, preprocessing)
 
-    with STORE_FORMAT.claim(store):
-        pending = _pending_files(store, manifest["recipe"], folder, names)
+    def write_manifest(listed: list[str] | None) -> None:
+        with job.in_step():
+            if job.is_first:
+                fields = {"recipe": recipe, "arrays": OUTPUT_SIZES, "files": listed}
+                STORE_FORMAT.write(store, fields)
+        job.require_shared(STORE_FORMAT, store)
+
+    with job.claim(STORE_FORMAT, store):
+        with job.in_step():
+            pending = _pending_files(store, recipe, folder, names)
+            first_shard = next_shard_number(store)
+        job.require_equal({"weights": found.sha256, "images": [names, pending, first_shard]})
         if pending:
             _LOG.info("Extracting %d of %d images with %s", len(pending), len(names), found.name)
-            STORE_FORMAT.write(store, {**manifest, "files": None})
-            batches = _decoded_batches(folder, pending, preprocessing, batch_size)
-            done = len(names) - len(pending)
-            with progress_bar(len(names), done, "image") as bar:
-                _fill(store, batches, encode, bar)
-        STORE_FORMAT.write(store, {**manifest, "files": names})
+            write_manifest(None)
+            # The processes take turns, at the images and at the shards' numbers.
+            own = pending[job.index :: job.count]
+            numbers = itertools.count(first_shard + job.index, job.count)
+            batches = _decoded_batches(folder, own, preprocessing, choose_batch_size(batch_size))
+            done = (len(names) - len(pending)) // job.count
+            with job.in_step(), progress_bar(done + len(own), done, "image") as bar:
+                _fill(store, numbers, batches, encode, bar)
+        write_manifest(names)
+
+
+def _list_images(folder: epath.Path, files: Sequence[str] | None) -> list[str]:
+    if is_remote(folder):
+        raise InputError(f"The images must be in a local folder. Copy or mount {folder}.")
+    if files is None:
+        return find_images(folder)
+    names = list(dict.fromkeys(files))
+    if absent := [name for name in names if not (folder / name).exists()]:
+        raise InputError(f"{len(absent)} images are missing from {folder}: {name_some(absent)}.")
+    return names
 
 
 def _recipe(weights: Weights, preprocessing: Preprocessing) -> dict[str, Any]:
@@ -113,22 +138,6 @@ def _pending_files(
     return [name for name in names if name not in stamps or name in changed]
 
 
-def _make_encoder(weights: Weights, preprocessing: Preprocessing) -> Encoder:
-    graph, state = nnx.split(convert_resnet18(weights.read(), weights.name))
-    mean = np.reshape(preprocessing.mean, (1, 1, 1, 3))
-    std = np.reshape(preprocessing.std, (1, 1, 1, 3))
-
-    @jax.jit
-    def encode(
-        state: Any, pixels: UInt8[Array, "batch size size 3"]
-    ) -> dict[str, Float[Array, "batch _"]]:
-        # GPUs and TPUs round to fewer bits by default, which would cost the parity with PyTorch.
-        with jax.default_matmul_precision("highest"):
-            return nnx.merge(graph, state)((pixels.astype(jnp.float32) / 255 - mean) / std)
-
-    return lambda pixels: encode(state, pixels)
-
-
 def _decoded_batches(
     folder: epath.Path, names: list[str], preprocessing: Preprocessing, batch_size: int
 ) -> Iterator[tuple[dict[str, Stamp], UInt8[np.ndarray, "batch size size 3"]]]:
@@ -152,23 +161,27 @@ def _decoded_batches(
 
 def _fill(
     store: epath.Path,
+    numbers: Iterator[int],
     batches: Iterator[tuple[dict[str, Stamp], np.ndarray]],
     encode: Encoder,
     bar: tqdm,
 ) -> None:
-    waiting: list[tuple[dict[str, Stamp], dict[str, np.ndarray]]] = []
+    waiting: list[tuple[dict[str, Stamp], Pooled]] = []
 
     def flush() -> None:
         done = waiting.copy()
         waiting.clear()
         if done:
             stamps = {name: stamp for batch, _ in done for name, stamp in batch.items()}
-            arrays = {n: np.concatenate([a[n][: len(s)] for s, a in done]) for n in OUTPUT_SIZES}
-            append_shard(store, stamps, arrays)
+            parts = [{n: np.asarray(a[n])[: len(s)] for n in OUTPUT_SIZES} for s, a in done]
+            arrays = {name: np.concatenate([part[name] for part in parts]) for name in OUTPUT_SIZES}
+            write_shard(store, next(numbers), stamps, arrays)
 
     try:
         for stamps, pixels in batches:
-            waiting.append((stamps, jax.device_get(encode(pixels))))
+            waiting.append((stamps, encode(pixels)))
+            # One batch is queued behind the one that runs, so the devices never wait for Python.
+            jax.block_until_ready([pooled for _, pooled in waiting[-2:-1]])
             bar.update(len(stamps))
             if len(waiting) * len(pixels) >= _SHARD_SIZE:
                 flush()

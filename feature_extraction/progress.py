@@ -4,8 +4,17 @@ import sys
 
 from tqdm import tqdm
 
+from feature_extraction import hosts
+
 
 def progress_bar(total: int, done: int, unit: str) -> tqdm:
-    """A bar on standard error. In a log file it is redrawn seldom."""
+    """A bar on standard error. In a log file it is redrawn seldom. A job has only one."""
     interval = 0.2 if sys.stderr.isatty() else 30
-    return tqdm(total=total, initial=done, unit=unit, mininterval=interval, maxinterval=60)
+    return tqdm(
+        total=total,
+        initial=done,
+        unit=unit,
+        mininterval=interval,
+        maxinterval=60,
+        disable=not hosts.everyone().is_first,
+    )

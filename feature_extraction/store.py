@@ -72,11 +72,14 @@ def read_stamps(store: epath.Path) -> dict[str, Stamp]:
     return stamps
 
 
-def append_shard(
-    store: epath.Path, stamps: Mapping[str, Stamp], arrays: Mapping[str, np.ndarray]
-) -> None:
+def next_shard_number(store: epath.Path) -> int:
     paths = _shard_paths(store)
-    number = int(paths[-1].stem) + 1 if paths else 0
+    return int(paths[-1].stem) + 1 if paths else 0
+
+
+def write_shard(
+    store: epath.Path, number: int, stamps: Mapping[str, Stamp], arrays: Mapping[str, np.ndarray]
+) -> None:
     columns = dict(zip(_STAMP_ARRAYS, zip(*stamps.values(), strict=True), strict=True))
     (store / "shards").mkdir(exist_ok=True)
     write_arrays(store / f"shards/{number:06d}.npz", {"files": list(stamps), **columns, **arrays})

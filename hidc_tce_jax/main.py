@@ -13,6 +13,7 @@ import sys
 
 from absl import flags
 
+from feature_extraction import hosts
 from feature_extraction.command import run_command
 from hidc_tce_jax import InputError, evaluate_run, load_config, train_and_evaluate
 from hidc_tce_jax.config_files import split_overrides
@@ -31,6 +32,8 @@ def main(overrides: dict[str, str]) -> None:
     settings = check_settings(config)
     workdir = _WORKDIR.value or default_workdir(settings)
     results = train_and_evaluate(config, workdir)
+    if not hosts.everyone().is_first:
+        return
     if settings.data.demo:
         results = evaluate_run(workdir)
     if results is None:
@@ -44,4 +47,4 @@ def main(overrides: dict[str, str]) -> None:
 
 if __name__ == "__main__":
     sys.argv[:], given = split_overrides(sys.argv)
-    run_command(lambda: main(given))
+    run_command(lambda: main(given), across_hosts=True)

@@ -78,6 +78,11 @@ class TrainSettings:
     select_by: str = "standard.auc"
     checkpoint_seconds: float = at_least(0, default=20.0)
     seed_mode: Literal["auto", "together", "in_turn"] = "auto"
+    validate_every: int = at_least(1, default=1)
+    precision: Literal["float32", "tensorfloat32", "bfloat16"] = "float32"
+    across_devices: Literal["auto", "seeds", "batches", "none"] = "auto"
+    feature_gigabytes: float = at_least(0, default=0.0)
+    profile: bool = False
 
 
 @dataclasses.dataclass(frozen=True)

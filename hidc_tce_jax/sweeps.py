@@ -7,6 +7,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax
 from etils import epath
 from ml_collections import ConfigDict
 
@@ -41,6 +42,8 @@ def run_sweep(config: Any, grid: Mapping[str, Sequence[Any]], workdir: PathLike)
         over seeds), `std`, and all its `validation` figures; or an `error` if it diverged. The test
         set is never scored here.
     """
+    if jax.process_count() > 1:
+        raise InputError("A sweep runs in one process. Give each host a sweep of its own.")
     ranked_by = check_settings(config).train.select_by
     points, folder, inputs = _expand(config, grid), as_path(workdir), Inputs()
     SWEEP_FORMAT.check_usable(folder)

@@ -2,6 +2,7 @@
 
 One checkpoint holds the latest state and each seed's best weights, so the two are saved together
 or not at all. Arrays are saved from the host, so any number of devices can restore them.
+The first process of a job saves what all have gathered, and each process restores by itself.
 """
 
 import dataclasses
@@ -51,7 +52,10 @@ def save(workdir: epath.Path, checkpoint: Checkpoint) -> None:
         preservation_policy=ocp.checkpoint_managers.LatestN(1),
         cleanup_tmp_directories=True,
         enable_async_checkpointing=False,
+        multiprocessing_options=_alone(),
+        create=False,
     )
+    (workdir / _FOLDER).mkdir(exist_ok=True)
     items = ocp.args.Composite(
         latest=ocp.args.StandardSave(_by_name(jax.device_get(checkpoint.latest))),
         best=ocp.args.StandardSave(_by_name(jax.device_get(checkpoint.best))),
@@ -61,7 +65,8 @@ def save(workdir: epath.Path, checkpoint: Checkpoint) -> None:
     # nothing, and the checkpoint is silently empty; the plain format needs no joining.
     packed = "[" not in str(workdir)
     handlers = {
-        name: ocp.StandardCheckpointHandler(use_ocdbt=packed) for name in ("latest", "best")
+        name: ocp.StandardCheckpointHandler(use_ocdbt=packed, multiprocessing_options=_alone())
+        for name in ("latest", "best")
     }
     try:
         with ocp.CheckpointManager(
@@ -86,7 +91,9 @@ def restore(workdir: epath.Path, outline: TrainState) -> Checkpoint:
     )
     path = workdir / _FOLDER / str(epoch)
     try:
-        with ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as reader:
+        with ocp.Checkpointer(
+            ocp.CompositeCheckpointHandler(), multiprocessing_options=_alone()
+        ) as reader:
             saved = reader.restore(path, args=items)
         choices = [Choice(**choice) for choice in saved.choices["seeds"]]
     except Exception as error:  # TensorStore's faults arrive as plain Exception.
@@ -96,6 +103,12 @@ def restore(workdir: epath.Path, outline: TrainState) -> Checkpoint:
     return Checkpoint(
         epoch, _from_names(outline, saved.latest), _from_names(outline.weights, saved.best), choices
     )
+
+
+def _alone() -> ocp.options.MultiprocessingOptions:
+    """Keeps Orbax from waiting for the job's other processes."""
+    own = jax.process_index()
+    return ocp.options.MultiprocessingOptions(primary_host=own, active_processes={own})
 
 
 def _by_name(tree: Any) -> dict[str, Any]:

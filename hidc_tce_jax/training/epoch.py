@@ -1,4 +1,4 @@
-"""One epoch as one compiled program: shuffle, sample, compose and update, for every seed."""
+"""Epochs as one compiled program: shuffle, sample, compose and update, for every seed."""
 
 import dataclasses
 import functools
@@ -12,6 +12,8 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from hidc_tce_jax import sampling
 from hidc_tce_jax.methods.contract import Batch
 from hidc_tce_jax.settings import RunSettings
+from hidc_tce_jax.training import devices
+from hidc_tce_jax.training.devices import Layout
 from hidc_tce_jax.training.models import Model, Weights, weights_of
 from hidc_tce_jax.training.optimizer import Optimizer
 
@@ -20,6 +22,8 @@ Logs = dict[str, Array]
 # Each use of randomness folds its own number, and then the epoch or step, into the seed's key.
 # No key is carried along, so a resumed run draws what an unbroken one does.
 _INITIAL_WEIGHTS, _SHUFFLE, _STEP, _EPOCH = range(4)
+_STATIC = {"static": True}
+_PRECISIONS = {"float32": "highest", "tensorfloat32": "high", "bfloat16": "BF16_BF16_F32"}
 
 
 class TrainState(NamedTuple):
@@ -28,31 +32,48 @@ class TrainState(NamedTuple):
 
 
 class TrainData(NamedTuple):
-    features: Float[Array, "images size"]
-    seen_rows: Int[Array, " images"]
+    features: Float[Array, "*seeds images size"]
+    seen_rows: Int[Array, "*seeds images"]
+
+
+class Steps(NamedTuple):
+    rows: Int[Array, "*steps batch"]  # In the `TrainData` that goes with them.
+    mask: Bool[Array, "*steps batch"]
+    number: Int[Array, "*steps"]  # Counted from the start of the run.
+
+
+class Progress(NamedTuple):
+    state: TrainState  # After the last epoch that was finite.
+    epochs: Int[Array, ""]  # How many were. If fewer than asked for, the next one was not.
+    logs: dict[str, Float[Array, "most_epochs seeds"]]
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Trainer:
-    """`start` and `run_epoch` take and give arrays with a leading axis of seeds.
+    """Its compiled methods take and give arrays with a leading axis of seeds.
 
     Trainers that differ only in numbers share their compiled programs.
     """
 
     model: Model
     optimizer: Optimizer
-    batch_size: int = dataclasses.field(metadata={"static": True})
-    together: bool = dataclasses.field(metadata={"static": True})
+    batch_size: int = dataclasses.field(metadata=_STATIC)
+    most_epochs: int = dataclasses.field(metadata=_STATIC)  # In one call.
+    precision: str = dataclasses.field(metadata=_STATIC)
+    together: bool = dataclasses.field(metadata=_STATIC)
+    layout: Layout = dataclasses.field(metadata=_STATIC, default_factory=Layout)
 
     @classmethod
     def create(cls, model: Model, settings: RunSettings) -> "Trainer":
-        groups = weights_of(model.network.outline).params
+        train, groups = settings.train, weights_of(model.network.outline).params
         optimizer = Optimizer.create(settings.optimizer, groups)
         # One seed keeps a CPU busy; an accelerator has room for many at once.
-        mode = settings.train.seed_mode
-        together = _has_accelerator() if mode == "auto" else mode == "together"
-        return cls(model, optimizer, settings.train.batch_size, together)
+        mode = train.seed_mode
+        together = devices.has_accelerator() if mode == "auto" else mode == "together"
+        return cls(
+            model, optimizer, train.batch_size, train.validate_every, train.precision, together
+        )
 
     @jax.jit
     def start(self, seeds: Int[Array, " seeds"], fitted: dict[str, Any]) -> TrainState:
@@ -68,41 +89,85 @@ class Trainer:
         """A state with shapes in place of arrays."""
         return jax.eval_shape(self.start, seeds, {})
 
-    @jax.jit
-    def run_epoch(
-        self, state: TrainState, seeds: Int[Array, " seeds"], epoch: Int[Array, ""], data: TrainData
-    ) -> tuple[TrainState, Logs, Bool[Array, " seeds"]]:
-        """The new state, the epoch's mean logs, and whether all of both is finite."""
-        one_seed = functools.partial(self._epoch, epoch=epoch, data=data)
-        if self.together:
-            return jax.vmap(one_seed)(state, seeds)
-        return _in_turn(one_seed, state, seeds)
+    @functools.partial(jax.jit, donate_argnames="state")
+    def run_epochs(
+        self,
+        state: TrainState,
+        seeds: Int[Array, " seeds"],
+        first: Int[Array, ""],
+        count: Int[Array, ""],
+        data: TrainData,
+    ) -> Progress:
+        """Up to `most_epochs` epochs. The state is donated, so the caller cannot use it again."""
 
-    def _epoch(
-        self, state: TrainState, seed: Int[Array, ""], epoch: Int[Array, ""], data: TrainData
-    ) -> tuple[TrainState, Logs, Bool[Array, ""]]:
-        task, method = self.model.network.task, self.model.bind(state.weights)
-        method.begin_epoch(epoch, _key(seed, _EPOCH, epoch))
-        state = state._replace(weights=weights_of(method))
-        sample = method.sampler(task)
+        def advance(carry: tuple[Progress, Array]) -> tuple[Progress, Array]:
+            (before, done, table), _ = carry
+            after, logs = self._run_epoch(before, seeds, first + done, data)
+            after, finite = keep_if_finite(before, after, logs)
+            table = {name: table[name].at[done].set(logs[name]) for name in logs}
+            return Progress(after, done + finite, table), finite
 
-        count = len(data.features)
-        rows, masks = sampling.shuffled_batches(
-            _key(seed, _SHUFFLE, epoch), count, min(self.batch_size, count)
+        _, logs = jax.eval_shape(Trainer._run_epoch, self, state, seeds, first, data)
+        table = {name: jnp.zeros((self.most_epochs, len(seeds))) for name in logs}
+        progress, _ = jax.lax.while_loop(
+            lambda carry: carry[1] & (carry[0].epochs < count),
+            advance,
+            (Progress(state, jnp.int32(0), table), jnp.bool(True)),
         )
-        steps = epoch * len(rows) + jnp.arange(len(rows))
+        return progress
 
-        def step(state: TrainState, inputs: tuple[Array, Array, Array]) -> tuple[TrainState, Logs]:
-            own_rows, mask, number = inputs
-            seen_rows = data.seen_rows[own_rows]
+    @jax.jit  # So that it is traced once, for its shapes and for the loop.
+    def _run_epoch(
+        self, state: TrainState, seeds: Int[Array, " seeds"], epoch: Int[Array, ""], data: TrainData
+    ) -> tuple[TrainState, Logs]:
+        def one_seed(state: TrainState, seed: Int[Array, ""]) -> tuple[TrainState, Logs]:
+            state, steps = self.begin_epoch(state, seed, epoch, len(data.features))
+            state, sums = self.take_steps(state, seed, epoch, steps, data)
+            return state, {name: total / len(data.features) for name, total in sums.items()}
+
+        return self.each_seed(one_seed, state, seeds)
+
+    def each_seed(self, function: Callable[..., Any], *seeded: Any) -> Any:
+        """Maps a function of one seed over all, on their devices and at the run's precision."""
+        mapped = jax.vmap(function) if self.together else functools.partial(_in_turn, function)
+        with jax.default_matmul_precision(_PRECISIONS[self.precision]):
+            return self.layout.over_seeds(mapped, *seeded)
+
+    def begin_epoch(
+        self, state: TrainState, seed: Int[Array, ""], epoch: Int[Array, ""], images: int
+    ) -> tuple[TrainState, Steps]:
+        """For one seed: the method's own update, and the epoch's shuffled batches."""
+        method = self.model.bind(state.weights)
+        method.begin_epoch(epoch, _key(seed, _EPOCH, epoch))
+        rows, masks = sampling.shuffled_batches(
+            _key(seed, _SHUFFLE, epoch), images, min(self.batch_size, images)
+        )
+        steps = Steps(rows, masks, epoch * len(rows) + jnp.arange(len(rows)))
+        return state._replace(weights=weights_of(method)), steps
+
+    def take_steps(
+        self,
+        state: TrainState,
+        seed: Int[Array, ""],
+        epoch: Int[Array, ""],
+        steps: Steps,
+        data: TrainData,
+    ) -> tuple[TrainState, Logs]:
+        """For one seed: the state after the steps, and the logs summed over their examples."""
+        task = self.model.network.task
+        sample = self.model.bind(state.weights).sampler(task)
+
+        def take(state: TrainState, step: Steps) -> tuple[TrainState, Logs]:
+            rows, mask = self.layout.over_batch((step.rows, step.mask))
+            seen_rows = data.seen_rows[rows]
             attributes, objects = jnp.asarray(task.seen_pairs)[seen_rows].T
-            batch = Batch(data.features[own_rows], attributes, objects, seen_rows, mask)
-            return self._update(state, batch, sample(_key(seed, _STEP, number), batch), epoch)
+            batch = Batch(data.features[rows], attributes, objects, seen_rows, mask)
+            batch = self.layout.over_batch(batch)
+            return self._update(state, batch, sample(_key(seed, _STEP, step.number), batch), epoch)
 
-        state, logs = jax.lax.scan(step, state, (rows, masks, steps))
-        logs = {name: jnp.sum(values * masks.sum(axis=1)) / count for name, values in logs.items()}
-        finite = [jnp.isfinite(leaf).all() for leaf in jax.tree.leaves((state, logs))]
-        return state, logs, jnp.stack(finite).all()
+        state, logs = jax.lax.scan(take, state, steps)
+        sizes = steps.mask.sum(axis=1)
+        return state, {name: jnp.sum(values * sizes) for name, values in logs.items()}
 
     def _update(
         self, state: TrainState, batch: Batch, draws: Any, epoch: Int[Array, ""]
@@ -122,8 +187,12 @@ class Trainer:
         return TrainState(Weights(params, buffers), optimizer), logs
 
 
-def _has_accelerator() -> bool:
-    return jax.default_backend() != "cpu"
+def keep_if_finite(
+    before: TrainState, after: TrainState, logs: Logs
+) -> tuple[TrainState, Bool[Array, ""]]:
+    """Undoes an epoch for all seeds if it left a NaN or an infinity in any."""
+    finite = jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves((after, logs))]).all()
+    return jax.tree.map(functools.partial(jnp.where, finite), after, before), finite
 
 
 def _in_turn(function: Callable[..., Any], *seeded: Any) -> Any:

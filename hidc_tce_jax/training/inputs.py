@@ -1,5 +1,6 @@
 """The slow inputs of a run, kept for the next one: a sweep's runs mostly share them."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from hidc_tce_jax.data.dataset import Dataset, load_dataset
 from hidc_tce_jax.methods import method_of
-from hidc_tce_jax.methods.contract import Examples
+from hidc_tce_jax.methods.contract import Method
 from hidc_tce_jax.settings import RunSettings
 from hidc_tce_jax.training.run_folder import Run
 
@@ -23,10 +24,12 @@ class Inputs:
         source = settings.data, kind.needs_word_vectors(own)
         return self._reuse("dataset", source, lambda: load_dataset(*source))
 
-    def fitted(self, run: Run, examples: Examples) -> dict[str, np.ndarray]:
+    def fitted(self, run: Run) -> dict[str, np.ndarray]:
         kind, own = method_of(run.settings)
-        source = kind, own, run.settings.data
-        return self._reuse("fitted", source, lambda: kind.fit(own, run.task, examples))
+        if inspect.getattr_static(kind, "fit") is inspect.getattr_static(Method, "fit"):
+            return {}  # It fits nothing, so a scaled copy of the features is spared.
+        source, dataset = (kind, own, run.settings.data), self.dataset(run.settings)
+        return self._reuse("fitted", source, lambda: kind.fit(own, run.task, run.examples(dataset)))
 
     def _reuse(self, name: str, source: Any, make: Callable[[], T]) -> T:
         if name not in self._latest or self._latest[name][0] != source:

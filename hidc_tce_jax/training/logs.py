@@ -1,56 +1,90 @@
-"""The training log: JSON Lines, and the same numbers for TensorBoard."""
+"""The training log: JSON Lines, the same numbers for TensorBoard, and profiler traces."""
 
 import contextlib
 import json
-from collections.abc import Callable, Iterator, Sequence
+import pathlib
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+import jax
 from etils import epath
 from tensorboardX import SummaryWriter
 
-from feature_extraction.folders import list_folder, write_whole
+from feature_extraction.folders import is_remote, list_folder, write_whole
 
 Record = dict[str, Any]
 
+_RECORDS = "metrics.jsonl"
 
-@contextlib.contextmanager
-def open_log(
-    workdir: epath.Path, seeds: Sequence[int], epoch: int
-) -> Iterator[Callable[[Record], None]]:
-    """A function that logs one seed's epoch. What a killed run logged after `epoch` is dropped."""
-    path = workdir / "metrics.jsonl"
-    kept = [record for record in _read_records(path) if record["epoch"] <= epoch]
-    write_whole(path, "".join(map(_as_line, kept)).encode())
-    # Event files cannot be cut short, so they are written again from the records.
-    folders = {seed: workdir / f"tensorboard/seed_{seed}" for seed in seeds}
-    for folder in folders.values():
-        for entry in list_folder(folder):
-            if entry.name.startswith("events.out.tfevents."):
-                entry.unlink()
 
-    with contextlib.ExitStack() as stack:
-        file = stack.enter_context(path.open("a"))
-        boards = {
-            seed: stack.enter_context(SummaryWriter(str(folder), flush_secs=10))
-            for seed, folder in folders.items()
-        }
+class Log:
+    """It keeps nothing unless it is opened, as only one process of a job may do.
 
-        def draw(record: Record) -> None:
+    A bucket's files cannot be appended to, so there the log grows in a local folder, and `upload`
+    copies it.
+    """
+
+    def __init__(self, workdir: epath.Path, seeds: Sequence[int]) -> None:
+        self._workdir, self._seeds = workdir, seeds
+        self._local = pathlib.Path()
+        self._boards: dict[int, SummaryWriter] = {}
+        self._uploaded: dict[pathlib.Path, int] = {}
+
+    @contextlib.contextmanager
+    def opened(self, epoch: int) -> Iterator[None]:
+        """What a killed run logged after `epoch` is dropped."""
+        kept = [r for r in _read_records(self._workdir / _RECORDS) if r["epoch"] <= epoch]
+        # Event files cannot be cut short, so they are written again from the records.
+        folders = {seed: f"tensorboard/seed_{seed}" for seed in self._seeds}
+        for folder in folders.values():
+            for entry in list_folder(self._workdir / folder):
+                if entry.name.startswith("events.out.tfevents."):
+                    entry.unlink()
+
+        with contextlib.ExitStack() as stack:
+            self._local = pathlib.Path(
+                stack.enter_context(tempfile.TemporaryDirectory())
+                if is_remote(self._workdir)
+                else self._workdir
+            )
+            write_whole(epath.Path(self._local / _RECORDS), "".join(map(_as_line, kept)).encode())
+            stack.callback(self.upload)  # After the writers are closed, so that all is there.
+            for seed, folder in folders.items():
+                board = SummaryWriter(str(self._local / folder), flush_secs=10)
+                self._boards[seed] = stack.enter_context(board)
+            stack.callback(self._boards.clear)
+            self._draw(kept)
+            yield
+
+    def add(self, records: Sequence[Record]) -> None:
+        if self._boards:
+            with (self._local / _RECORDS).open("a") as file:
+                file.writelines(map(_as_line, records))
+            self._draw(records)
+
+    def tracing(self, is_wanted: bool) -> contextlib.AbstractContextManager[Any]:
+        if not (is_wanted and self._boards):
+            return contextlib.nullcontext()
+        return jax.profiler.trace(self._local / "tensorboard/profile")
+
+    def _draw(self, records: Iterable[Record]) -> None:
+        for record in records:
+            board = self._boards[record["seed"]]
             for section in ("train", "val"):
                 for name, value in record[section].items():
                     if value is not None:
-                        boards[record["seed"]].add_scalar(
-                            f"{section}/{name}", value, record["epoch"]
-                        )
+                        board.add_scalar(f"{section}/{name}", value, record["epoch"])
 
-        def log(record: Record) -> None:
-            file.write(_as_line(record))
-            file.flush()
-            draw(record)
-
-        for record in kept:
-            draw(record)
-        yield log
+    def upload(self) -> None:
+        """Called before each checkpoint, so that a bucket's log is never behind it."""
+        if not is_remote(self._workdir):
+            return
+        for path in self._local.rglob("*"):
+            if path.is_file() and path.stat().st_size != self._uploaded.get(path):
+                content = path.read_bytes()
+                write_whole(self._workdir / path.relative_to(self._local).as_posix(), content)
+                self._uploaded[path] = len(content)
 
 
 def _as_line(record: Record) -> str:

@@ -1,32 +1,25 @@
-"""The host's side of training: one compiled call an epoch, then validation, logs and saving."""
+"""The host's side of training: it claims the folder, and logs and saves as the run advances."""
 
-import dataclasses
+import contextlib
 import logging
 import time
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from etils import epath
 
+from feature_extraction import hosts
 from feature_extraction.errors import InputError
 from feature_extraction.folders import PathLike, as_path
 from feature_extraction.progress import progress_bar
-from hidc_tce_jax.data.dataset import Dataset
-from hidc_tce_jax.evaluation.summary import NonFiniteScoresError
-from hidc_tce_jax.methods.contract import Examples
 from hidc_tce_jax.settings import RunSettings
 from hidc_tce_jax.training import checkpoints, run_folder
-from hidc_tce_jax.training.checkpoints import Checkpoint, Choice
-from hidc_tce_jax.training.epoch import TrainData, Trainer, TrainState
 from hidc_tce_jax.training.inputs import Inputs
-from hidc_tce_jax.training.logs import Record, open_log
-from hidc_tce_jax.training.models import Model
+from hidc_tce_jax.training.logs import Log, Record
 from hidc_tce_jax.training.run_folder import RUN_FORMAT, Run
+from hidc_tce_jax.training.runner import Runner
 from hidc_tce_jax.training.stopping import deferred_signals
 from hidc_tce_jax.training.trained import evaluate_run
-from hidc_tce_jax.training.validation import Validator
 
 _LOG = logging.getLogger(__name__)
 
@@ -50,126 +43,113 @@ def train_and_evaluate(config: Any, workdir: PathLike) -> dict[str, Any] | None:
 
 
 def train_run(settings: RunSettings, folder: epath.Path, inputs: Inputs) -> dict[str, Any] | None:
-    # Asked first because loading may take long, and again once no other process can interfere.
-    run_folder.refuse_other_settings(folder, settings)
-    run = Run.plan(settings, inputs.dataset(settings))
-    with RUN_FORMAT.claim(folder):
+    job = hosts.everyone()
+    with job.in_step():
+        # Asked first because loading may take long, and again once no other job can interfere.
         run_folder.refuse_other_settings(folder, settings)
-        run_folder.refuse_other_data(folder, run)
+        run = Run.plan(settings, inputs.dataset(settings))
+    job.require_equal(run_folder.shared_by_processes(run))
+    with job.claim(RUN_FORMAT, folder):
+        with job.in_step():
+            run_folder.refuse_other_settings(folder, settings)
+            run_folder.refuse_other_data(folder, run)
         _train(folder, run, inputs)
-        return evaluate_run(folder, split="val") if "val" in run.pairs else None
+        with job.in_step():
+            return evaluate_run(folder, split="val") if "val" in run.pairs else None
 
 
 def _train(workdir: epath.Path, run: Run, inputs: Inputs) -> None:
-    settings, done = run.settings, checkpoints.latest_epoch(workdir)
+    job, settings, done = hosts.everyone(), run.settings, checkpoints.latest_epoch(workdir)
+    job.require_equal({"the epochs saved": done})
     if done >= settings.train.epochs:
         _LOG.info("%s has %d epochs already; to go on, raise config.train.epochs.", workdir, done)
         return
     dataset = inputs.dataset(settings)
-    examples = run.examples(dataset)
-    epochs = _Epochs(run, dataset, examples)
-    current = epochs.resume(workdir) if done else epochs.start(inputs.fitted(run, examples))
-
-    # Only now, with every input checked, is anything written.
-    run_folder.write_manifest(workdir, run)
-    if not done:
-        run_folder.write_data(workdir, run, dataset)
-    start = f"Resuming {workdir} after epoch {done}" if done else f"Training in {workdir}"
-    _LOG.info("%s, on %s", start, jax.devices()[0].device_kind)
-
-    with deferred_signals() as signals, open_log(workdir, settings.seeds, done) as log:
-        saved, next_save = done, 0.0
-        bar = progress_bar(settings.train.epochs, done, "epoch")
-        try:
-            while current.epoch < settings.train.epochs and not signals:
-                following, records = epochs.run(current)
-                for record in records:
-                    log(record)
-                current = following
-                if time.monotonic() >= next_save:
-                    saved = current.epoch
-                    checkpoints.save(workdir, current)
-                    next_save = time.monotonic() + settings.train.checkpoint_seconds
-                bar.set_postfix_str(_status(records, settings.train.select_by), refresh=False)
-                bar.update()
-        finally:  # Whatever ended the loop, `current` is the last good epoch.
-            bar.close()
-            if current.epoch > saved:
-                checkpoints.save(workdir, current)
-        if signals:
-            _LOG.warning("Stopped after epoch %d. The same command resumes.", current.epoch)
+    with contextlib.ExitStack() as stack:
+        log = Log(workdir, settings.seeds)
+        with job.in_step():
+            runner = Runner(run, dataset)
+            if done:
+                runner.resume(workdir)
+            else:
+                runner.start(inputs.fitted(run))
+            # Only now, with every input checked, is anything written.
+            if job.is_first:
+                run_folder.write_manifest(workdir, run)
+                if not done:
+                    run_folder.write_data(workdir, run, dataset)
+                stack.enter_context(log.opened(done))
+        job.require_shared(RUN_FORMAT, workdir)
+        start = f"Resuming {workdir} after epoch {done}" if done else f"Training in {workdir}"
+        streamed = ", with the features streamed" if runner.is_streamed else ""
+        _LOG.info("%s, on %s%s", start, runner.layout.describe(), streamed)
+        _Loop(workdir, settings, runner, log).run()
 
 
-class _Epochs:
-    """Takes a run from one checkpoint's worth of state to the next."""
+class _Loop:
+    def __init__(
+        self, workdir: epath.Path, settings: RunSettings, runner: Runner, log: Log
+    ) -> None:
+        self._workdir, self._train, self._runner, self._log = workdir, settings.train, runner, log
+        self._saved, self._next_save = runner.epoch, 0.0
+        self._job = hosts.everyone()
 
-    def __init__(self, run: Run, dataset: Dataset, examples: Examples) -> None:
-        model = Model.create(run.settings, run.task)
-        self._trainer = Trainer.create(model, run.settings)
-        self._may_separate = run.settings.train.seed_mode == "auto" and run.settings.num_seeds > 1
-        self._validator = Validator(model, run, dataset)
-        self._seeds = jnp.array(run.settings.seeds)
-        self._data = TrainData(jnp.asarray(examples.features), jnp.asarray(examples.seen_rows))
-
-    def start(self, fitted: dict[str, np.ndarray]) -> Checkpoint:
-        state = self._trainer.start(self._seeds, fitted)
-        return Checkpoint(0, state, state.weights, list(map(Choice, self._seeds.tolist())))
-
-    def resume(self, workdir: epath.Path) -> Checkpoint:
-        return checkpoints.restore(workdir, self._trainer.outline(self._seeds))
-
-    def _train(self, before: Checkpoint) -> tuple[TrainState, dict[str, np.ndarray], np.ndarray]:
-        try:
-            state, *report = self._trainer.run_epoch(
-                before.latest, self._seeds, np.int32(before.epoch), self._data
-            )
-            return state, *jax.device_get(report)
-        except jax.errors.JaxRuntimeError as error:
-            if not any(sign in str(error) for sign in ("RESOURCE_EXHAUSTED", "Out of memory")):
+    def run(self) -> None:
+        runner = self._runner
+        with deferred_signals() as signals:
+            try:
+                self._advance_until_stopped(signals)
+            except BaseException:
+                if self._job.count == 1:  # Saving needs the others, which may not know.
+                    self._save()
                 raise
-            if not (self._may_separate and self._trainer.together):
-                cure = "Lower config.train.batch_size in a new workdir"
-                if self._trainer.together and len(self._seeds) > 1:
-                    cure = "Set config.train.seed_mode=in_turn"
-                raise InputError(
-                    f"Training does not fit in the device's memory. {cure}."
-                ) from error
-        _LOG.info("The seeds do not fit in the device's memory together, so they take turns.")
-        self._trainer = dataclasses.replace(self._trainer, together=False)
-        return self._train(before)
+            self._save()
+            if signals:
+                _LOG.warning("Stopped after epoch %d. The same command resumes.", self._saved)
+        if runner.fault:
+            kept = f"Epoch {self._saved} is kept as the checkpoint"
+            raise DivergedError(
+                f"{runner.fault}. {kept if self._saved else 'Nothing was saved'}.\n"
+                "Try a lower config.optimizer.learning_rate in a new workdir."
+            )
 
-    def run(self, before: Checkpoint) -> tuple[Checkpoint, list[Record]]:
-        state, logs, finite = self._train(before)
-        if not finite.all():
-            broken = [name for name, values in logs.items() if not np.isfinite(values).all()]
-            raise _diverged(before, "The loss" if "loss" in broken else "The weights")
-        try:
-            after, scores = self._validator.advance(before, state)
-        except NonFiniteScoresError:
-            raise _diverged(before, "The validation scores") from None
-        return after, [
-            {
-                "epoch": after.epoch,
-                "seed": choice.seed,
-                "train": {name: float(values[position]) for name, values in logs.items()},
-                "val": scores[position],
-            }
-            for position, choice in enumerate(after.choices)
-        ]
+    def _advance_until_stopped(self, signals: list[int]) -> None:
+        runner, train = self._runner, self._train
+        # The first call compiles, so the second is traced if there is one.
+        traced = min(runner.epoch + train.validate_every, train.epochs - 1) if train.profile else -1
+        with progress_bar(train.epochs, runner.epoch, "epoch") as bar:
+            while runner.epoch < train.epochs and not runner.fault:
+                before = runner.epoch
+                is_traced = before // train.validate_every == traced // train.validate_every
+                with self._log.tracing(is_traced):
+                    records = runner.advance()
+                with self._job.in_step():
+                    self._log.add(records)
+                if records:
+                    bar.set_postfix_str(_status(records, train.select_by), refresh=False)
+                    bar.update(runner.epoch - before)
+                # The processes' clocks differ, and a signal may reach only one.
+                reports = self._job.gather((time.monotonic() >= self._next_save, signals[:1]))
+                if received := [number for _, own in reports for number in own]:
+                    signals.extend(received)
+                    return
+                if reports[0][0]:
+                    self._save()
 
-
-def _diverged(before: Checkpoint, what: str) -> DivergedError:
-    kept = (
-        f"Epoch {before.epoch} is kept as the checkpoint" if before.epoch else "Nothing was saved"
-    )
-    return DivergedError(
-        f"{what} became non-finite in epoch {before.epoch + 1}. {kept}.\n"
-        "Try a lower config.optimizer.learning_rate in a new workdir."
-    )
+    def _save(self) -> None:
+        if self._runner.epoch == self._saved or not (checkpoint := self._runner.checkpoint()):
+            return
+        self._saved = checkpoint.epoch  # A failed save is not tried again.
+        with self._job.in_step():
+            if self._job.is_first:
+                self._log.upload()
+                checkpoints.save(self._workdir, checkpoint)
+        self._next_save = time.monotonic() + self._train.checkpoint_seconds
 
 
 def _status(records: list[Record], select_by: str) -> str:
-    status = f"loss {np.mean([record['train']['loss'] for record in records]):.3f}"
-    if records[0]["val"]:
-        status += f", val {select_by} {np.mean([r['val'][select_by] for r in records]):.1f}"
+    latest = [record for record in records if record["epoch"] == records[-1]["epoch"]]
+    status = f"loss {np.mean([record['train']['loss'] for record in latest]):.3f}"
+    if latest[0]["val"]:
+        status += f", val {select_by} {np.mean([r['val'][select_by] for r in latest]):.1f}"
     return status

@@ -30,6 +30,9 @@ _FREE_KEYS = (
     "train.epochs",
     "train.checkpoint_seconds",
     "train.seed_mode",
+    "train.across_devices",
+    "train.feature_gigabytes",
+    "train.profile",
     "data.demo",
     "data.root",
     "data.split",
@@ -56,7 +59,10 @@ class Run:
         train = dataset.features["train"]
         mean, scale = np.zeros(train.shape[1]), np.ones(train.shape[1])
         if settings.data.standardize:
-            mean, spread = train.mean(0, dtype=np.float64), train.std(0, dtype=np.float64)
+            mean = train.mean(0, dtype=np.float64)
+            # In blocks, because `std` would hold all the deviations in float64.
+            blocks = np.array_split(train, -(-len(train) // 4096))
+            spread = np.sqrt(sum(np.sum((x - mean) ** 2, axis=0) for x in blocks) / len(train))
             # A feature that hardly varies in training must not be blown up elsewhere.
             scale = np.maximum(spread, 0.01 * spread.mean() or 1.0)
         return cls(
@@ -87,13 +93,17 @@ class Run:
 
     def scaled(self, features: Float[np.ndarray, "n size"]) -> Float[np.ndarray, "n size"]:
         """The backbone's features as the model takes them."""
-        return (features - self.feature_mean) / self.feature_scale
+        scaled = features - self.feature_mean
+        scaled /= self.feature_scale
+        return scaled
+
+    def seen_rows(self, dataset: Dataset) -> Int[np.ndarray, " images"]:
+        return rows_of(dataset.labels.splits["train"].labels, self.pairs["train"])
 
     def examples(self, dataset: Dataset) -> Examples:
         labels = dataset.labels.splits["train"].labels
-        seen_rows = rows_of(labels, self.pairs["train"])
         features = self.scaled(dataset.features["train"])
-        return Examples(features, labels[:, 0], labels[:, 1], seen_rows)
+        return Examples(features, labels[:, 0], labels[:, 1], self.seen_rows(dataset))
 
 
 def check_settings(config: Any) -> RunSettings:
@@ -154,6 +164,12 @@ def refuse_other_data(workdir: epath.Path, run: Run) -> None:
             f"{workdir} holds a run on other data: the {' and '.join(changes)} differ. "
             "Name another --workdir."
         )
+
+
+def shared_by_processes(run: Run) -> dict[str, Any]:
+    """What must be the same in every process of a job. Paths may differ."""
+    train = flatten(dataclasses.asdict(run.settings.train), "train.")
+    return _fixed_settings(run.settings) | train | run.fingerprints
 
 
 def write_manifest(workdir: epath.Path, run: Run) -> None:

@@ -1,4 +1,4 @@
-"""Scores the validation set after each epoch, and keeps each seed's best weights."""
+"""Scores the validation set as training goes, and keeps each seed's best weights."""
 
 import dataclasses
 from typing import Any
@@ -16,7 +16,6 @@ from hidc_tce_jax.evaluation.protocols import closed_world_protocols, open_world
 from hidc_tce_jax.evaluation.results import percent
 from hidc_tce_jax.evaluation.summary import Summary, summarise
 from hidc_tce_jax.training.checkpoints import Checkpoint, Choice
-from hidc_tce_jax.training.epoch import TrainState
 from hidc_tce_jax.training.models import Model, Weights, of_seed
 from hidc_tce_jax.training.run_folder import Run
 
@@ -26,12 +25,14 @@ Scores = dict[str, float | None]
 class Validator:
     """It is given the validation set alone. Without one, the latest weights are the best."""
 
-    def __init__(self, model: Model, run: Run, dataset: Dataset) -> None:
+    def __init__(self, model: Model, run: Run, dataset: Dataset, room: int) -> None:
+        """`room` is how many bytes of features the device may hold."""
         self._model, self._select_by = model, run.settings.train.select_by
         self._split = dataset.labels.splits.get("val")
         if self._split is None:
             return
-        self._features = jnp.asarray(run.scaled(dataset.features["val"]))
+        features = run.scaled(dataset.features["val"])
+        self._features = jnp.asarray(features) if features.nbytes <= room // 4 else features
         self._open_world = self._select_by.startswith("open_world.")
         self._candidates = Candidates.for_split(
             run.vocabulary, run.pairs, "val", open_world=self._open_world
@@ -48,16 +49,18 @@ class Validator:
                 f"give. {suggest(self._select_by, usable)}"
             )
 
-    def advance(self, before: Checkpoint, state: TrainState) -> tuple[Checkpoint, list[Scores]]:
-        """The checkpoint one epoch after `before`, and each seed's validation scores."""
-        epoch = before.epoch + 1
+    def advance(
+        self, before: Checkpoint, epoch: int, latest: Weights
+    ) -> tuple[Weights, list[Choice], list[Scores]]:
+        """Each seed's best weights and choice, now that `latest` is known, and its scores."""
+        latest = jax.device_put(latest)
         choices, scores = [], []
         for position, choice in enumerate(before.choices):
             own: Scores = {}
             if self._split is None:
                 choice = dataclasses.replace(choice, epoch=epoch)
             else:
-                weights, labels = of_seed(state.weights, position), self._split.labels
+                weights, labels = of_seed(latest, position), self._split.labels
                 summary = self._model.summarise(
                     weights, self._features, labels, self._candidates, 1
                 )
@@ -68,9 +71,7 @@ class Validator:
             choices.append(choice)
             scores.append(own)
         improved = np.array([choice.epoch == epoch for choice in choices])
-        return Checkpoint(
-            epoch, state, _select(improved, state.weights, before.best), choices
-        ), scores
+        return _select(improved, latest, before.best), choices, scores
 
     def _scores(self, summary: Summary) -> Scores:
         protocols = closed_world_protocols(summary, None)

@@ -96,13 +96,12 @@ def check_seeds_together(run, trainer, alone):
     inputs = Inputs()
     examples = run.examples(inputs.dataset(run.settings))
     assert 4 * len(examples.features) == 20 * trainer.batch_size
-    fitted, seeds = inputs.fitted(run, examples), jnp.array([7, 0])
+    fitted, seeds = inputs.fitted(run), jnp.array([7, 0])
     starts = jax.device_get([trainer.start(jnp.array([seed]), fitted) for seed in (7, 0)])
     state = jax.device_put(jax.tree.map(lambda *parts: np.concatenate(parts), *starts))
     data = TrainData(jnp.asarray(examples.features), jnp.asarray(examples.seen_rows))
-    together = dataclasses.replace(trainer, together=True)
-    for epoch in range(4):
-        state, _, _ = together.run_epoch(state, seeds, np.int32(epoch), data)
+    together = dataclasses.replace(trainer, together=True, most_epochs=4)
+    state, _, _ = together.run_epochs(state, seeds, np.int32(0), np.int32(4), data)
 
     def scores(weights, position):
         own = jax.device_put(jax.tree.map(lambda x: np.asarray(x)[position], weights))

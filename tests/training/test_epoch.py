@@ -16,6 +16,7 @@ from hidc_tce_jax.training.run_folder import check_settings
 from ..methods.transcription import TASK, small_config
 
 DATA = TrainData(jnp.arange(70.0).reshape(10, 7) / 70, jnp.arange(10) % 8)
+ZERO, TWO = jnp.int32(0), jnp.int32(2)
 
 
 class Probe(Method):
@@ -44,34 +45,58 @@ class Probe(Method):
         return pairs
 
 
-def trainer(name, mode="auto"):
+def trainer(name, **train):
     config = {"method": name, "train": {}} if "." in name else small_config(f"{name}.py").to_dict()
-    config["train"] |= {"batch_size": 4, "seed_mode": mode}
+    config["train"] |= {"batch_size": 4, "validate_every": 3, **train}
     settings = check_settings(config)
     return Trainer.create(Model.create(settings, TASK), settings)
 
 
 def test_each_example_counts_once_and_each_seed_and_epoch_draws_anew():
     probe, seeds = trainer(__name__), jnp.array([0, 1])
-    state, first, _ = probe.run_epoch(probe.start(seeds, {}), seeds, jnp.int32(0), DATA)
-    state, second, _ = probe.run_epoch(state, seeds, jnp.int32(1), DATA)
+    state, done, logs = probe.run_epochs(probe.start(seeds, {}), seeds, ZERO, TWO, DATA)
+    assert done == 2
     assert state.weights.buffers["examples"].tolist() == [20, 20]
-    np.testing.assert_allclose(first["feature"], DATA.features[:, 0].mean(), rtol=1e-6)
-    np.testing.assert_allclose(
-        first["object"], TASK.seen_pairs[DATA.seen_rows, 1].mean(), rtol=1e-6
-    )
-    assert len({*first["draw"].tolist(), *second["draw"].tolist()}) == 4
+    np.testing.assert_allclose(logs["feature"][:2], DATA.features[:, 0].mean(), rtol=1e-6)
+    objects = TASK.seen_pairs[DATA.seen_rows, 1]
+    np.testing.assert_allclose(logs["object"][:2], objects.mean(), rtol=1e-6)
+    assert len(np.unique(logs["draw"][:2])) == 4
 
 
 @pytest.mark.parametrize("method", ["hidc", "tce"])
-def test_an_epoch_needs_no_host_transfer(method):
-    seeds, epoch, own = jnp.array([3, 4]), jnp.int32(0), trainer(method)
+def test_epochs_take_the_state_over_and_need_no_host_transfer(method):
+    seeds, own = jnp.array([3, 4]), trainer(method)
     state = own.start(seeds, {})
-    compiled = Trainer.run_epoch.lower(own, state, seeds, epoch, DATA).compile()
+    compiled = Trainer.run_epochs.lower(own, state, seeds, ZERO, TWO, DATA).compile()
     assert "callback" not in compiled.as_text()
     with jax.transfer_guard("disallow"):
-        _, logs, _ = compiled(own, state, seeds, epoch, DATA)
-    assert logs["loss"][0] != logs["loss"][1]
+        _, _, logs = compiled(own, state, seeds, ZERO, TWO, DATA)
+    assert len(np.unique(logs["loss"][:2])) == 4
+    assert all(leaf.is_deleted() for leaf in jax.tree.leaves(state))
+
+
+@pytest.mark.parametrize(("method", "precision"), [("hidc", "bfloat16"), ("tce", "float32")])
+def test_training_lowers_for_gpu_and_tpu(method, precision):
+    seeds, own = jnp.array([3, 4]), trainer(method, precision=precision, seed_mode="together")
+    call = jax.jit(lambda state, data: own.run_epochs(state, seeds, ZERO, TWO, data))
+    exported = jax.export.export(call, platforms=["cuda", "tpu"])(own.outline(seeds), DATA)
+    assert exported.platforms == ("cuda", "tpu")
+    text = exported.mlir_module()
+    assert "custom_call" not in text  # No kernel that only a CPU has.
+    products = [line for line in text.splitlines() if "dot_general" in line and " = stable" in line]
+    rounded = [line for line in products if "lhs_precision_type = bf16" in line]
+    assert bool(rounded) == (precision == "bfloat16")
+    assert all("HIGHEST" in line for line in set(products) - set(rounded))
+
+
+def test_bfloat16_rounds_the_products_and_keeps_the_weights_in_float32():
+    def train(precision):
+        seeds, own = jnp.array([0]), trainer("tce", precision=precision)
+        state, _, logs = own.run_epochs(own.start(seeds, {}), seeds, ZERO, TWO, DATA)
+        assert {leaf.dtype.name for leaf in jax.tree.leaves(state.weights)} == {"float32"}
+        return logs["loss"][0, 0]
+
+    assert 1e-6 < abs(train("bfloat16") / train("float32") - 1) < 1e-2
 
 
 @pytest.mark.parametrize("kind", ["adam", "sgd"])

@@ -9,7 +9,7 @@ from tensorboardX.proto.event_pb2 import Event
 
 from feature_extraction.torch_file import read_torch_file
 from hidc_tce_jax import InputError, evaluate_run, train_and_evaluate
-from hidc_tce_jax.training import loop
+from hidc_tce_jax.training.runner import Runner
 
 from ..support import (
     AWKWARD_NAME,
@@ -160,16 +160,17 @@ def test_a_mistake_leaves_the_workdir_free(toy, tmp_path, changes, message):
 def test_a_non_finite_loss_stops_the_run_and_keeps_the_last_good_epoch(
     trained, toy, tmp_path, monkeypatch
 ):
-    run_epoch = loop._Epochs.run
+    advance = Runner.advance
 
-    def spoil_the_fourth(self, before):
-        if before.epoch == 3:
-            self._data = self._data._replace(features=self._data.features.at[5].set(np.nan))
-        return run_epoch(self, before)
+    def spoil_the_fourth(self):
+        if self.epoch == 3:
+            data = self._feed.data
+            self._feed.data = data._replace(features=data.features.at[5].set(np.nan))
+        return advance(self)
 
     config = toy_config(toy, changes=TWO_SEEDS)
     with monkeypatch.context() as patch:
-        patch.setattr(loop._Epochs, "run", spoil_the_fourth)
+        patch.setattr(Runner, "advance", spoil_the_fourth)
         with pytest.raises(
             InputError, match=r"loss became non-finite in epoch 4\. Epoch 3 is kept"
         ):

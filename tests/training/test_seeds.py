@@ -56,7 +56,7 @@ def test_seeds_that_do_not_fit_together_take_turns(toy, tmp_path, monkeypatch, c
         train("together", "first")
     in_turn = train("in_turn", "first")
     caplog.set_level("INFO", "hidc_tce_jax")
-    monkeypatch.setattr("hidc_tce_jax.training.epoch._has_accelerator", lambda: True)
+    monkeypatch.setattr("hidc_tce_jax.training.devices.has_accelerator", lambda: True)
     assert train("auto", "second") == in_turn
     assert "they take turns" in caplog.text
 

@@ -1,0 +1,48 @@
+"""The backbone as one compiled function, with each batch split over this process's devices."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Array, Float, UInt8
+
+from feature_extraction.images import Preprocessing
+
+Pooled = dict[str, Float[Array, "batch _"]]
+
+
+class Encoder:
+    def __init__(self, backbone: nnx.Module, preprocessing: Preprocessing) -> None:
+        mesh = Mesh(np.array(jax.local_devices()), ("images",), axis_types=(AxisType.Auto,))
+        self._split = NamedSharding(mesh, PartitionSpec("images"))
+        self._graph, state = nnx.split(backbone)
+        self._state = jax.device_put(state, NamedSharding(mesh, PartitionSpec()))
+        self._preprocessing = preprocessing
+
+    def __call__(self, pixels: UInt8[np.ndarray, "batch size size 3"]) -> Pooled:
+        """Returns at once; the devices work on. The batch is a multiple of their number."""
+        placed = jax.device_put(pixels, self._split)
+        return encode(self._graph, self._preprocessing, self._state, placed)
+
+
+@functools.partial(jax.jit, static_argnames=("graph", "preprocessing"))
+def encode(
+    graph: Any, preprocessing: Preprocessing, state: Any, pixels: UInt8[Array, "batch size size 3"]
+) -> Pooled:
+    mean = np.reshape(preprocessing.mean, (1, 1, 1, 3))
+    std = np.reshape(preprocessing.std, (1, 1, 1, 3))
+    # GPUs and TPUs round to fewer bits by default, which would cost the parity with PyTorch.
+    with jax.default_matmul_precision("highest"):
+        return nnx.merge(graph, state)((pixels.astype(jnp.float32) / 255 - mean) / std)
+
+
+def choose_batch_size(wanted: int | None) -> int:
+    """Rounded up, so that every device gets as many images."""
+    devices = jax.local_device_count()
+    if wanted is None:
+        return devices * (8 if jax.default_backend() == "cpu" else 128)
+    return devices * -(-wanted // devices)
