@@ -5,6 +5,7 @@ import dataclasses
 import io
 import json
 import os
+import re
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
@@ -14,6 +15,7 @@ import filelock
 import numpy as np
 from etils import epath
 
+from feature_extraction.buckets import BucketPath
 from feature_extraction.errors import InputError, first_line
 
 PathLike = str | os.PathLike[str]
@@ -33,7 +35,11 @@ def is_remote(path: PathLike) -> bool:
 
 def as_path(path: PathLike) -> epath.Path:
     """Expands `~`, which a shell leaves alone after `--flag=`, and makes a local path absolute."""
-    return epath.Path(path if is_remote(path) else os.path.abspath(os.path.expanduser(path)))
+    if not is_remote(path):
+        return epath.Path(os.path.abspath(os.path.expanduser(path)))
+    if not re.match(r"gs://[^/]", str(path)):
+        raise InputError(f"{path} is neither a local path nor of the form gs://BUCKET/NAME.")
+    return BucketPath(path)
 
 
 def cache_folder() -> epath.Path:
@@ -66,10 +72,13 @@ def write_arrays(path: epath.Path, arrays: Mapping[str, Any]) -> None:
 
 def read_arrays(path: epath.Path, names: Iterable[str]) -> dict[str, np.ndarray]:
     """Reads the named arrays of an `.npz` file."""
-    if not path.exists() or path.is_dir():
-        raise InputError(f"There is no file {path}.")
     try:
-        with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
+        # Fetched whole: an archive takes many seeks, and zipfile reports a lost one as damage.
+        file = io.BytesIO(path.read_bytes()) if is_remote(path) else path.open("rb")
+    except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
+        raise InputError(f"There is no file {path}.") from None
+    try:
+        with file, np.lib.npyio.NpzFile(file) as archive:
             held = archive.files
             arrays = {name: archive[name] if name in held else None for name in names}
     except NPZ_FAULTS as error:
@@ -118,6 +127,8 @@ class FolderFormat:
 
     def check_usable(self, folder: epath.Path) -> None:
         """Refuses a path that holds something other than a folder of this kind."""
+        if isinstance(folder, BucketPath):
+            folder.check_bucket()
         if not folder.exists() or self.is_at(folder):
             return
         ours = (_LOCK, self.manifest + _PARTIAL, ".DS_Store")
@@ -128,7 +139,10 @@ class FolderFormat:
 
     @contextlib.contextmanager
     def claim(self, folder: epath.Path) -> Iterator[None]:
-        """Makes this process the folder's only writer. The system frees the lock on any exit."""
+        """Makes this process the folder's only writer. The system frees the lock on any exit.
+
+        A bucket has no such lock, so there a second writer is not refused.
+        """
         self.check_usable(folder)
         folder.mkdir(parents=True, exist_ok=True)
         if is_remote(folder):

@@ -3,9 +3,17 @@
 One checkpoint holds the latest state and each seed's best weights, so the two are saved together
 or not at all. Arrays are saved from the host, so any number of devices can restore them.
 The first process of a job saves what all have gathered, and each process restores by itself.
+
+Orbax only ever sees local folders. A bucket cannot rename, so its checkpoint is copied file by
+file, and counts only once its marker is there.
 """
 
+import contextlib
 import dataclasses
+import pathlib
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -13,11 +21,13 @@ import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 
+from feature_extraction.buckets import BucketPath
 from feature_extraction.errors import InputError, first_line
 from hidc_tce_jax.training.epoch import TrainState
 from hidc_tce_jax.training.models import Weights
 
 _FOLDER = "checkpoints"
+_MARKER = "commit_success.txt"  # Orbax writes it last, in a local folder too.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,11 +53,27 @@ class Checkpoint:
 def latest_epoch(workdir: epath.Path) -> int:
     """The epoch of the newest whole checkpoint, or 0."""
     folder = workdir / _FOLDER
+    if isinstance(folder, BucketPath):
+        whole = (path.parent.name for path in folder.files() if _is_marker(path, folder))
+        return max((int(name) for name in whole if name.isdecimal()), default=0)
     return max(ocp.utils.checkpoint_steps(folder), default=0) if folder.exists() else 0
 
 
 def save(workdir: epath.Path, checkpoint: Checkpoint) -> None:
     """Saves, and only then deletes the checkpoint before. The caller holds the folder's lock."""
+    folder = workdir / _FOLDER
+    try:
+        if isinstance(folder, BucketPath):
+            with tempfile.TemporaryDirectory() as staging:
+                _save_locally(epath.Path(staging), checkpoint)
+                _upload(pathlib.Path(staging, str(checkpoint.epoch)), folder)
+        else:
+            _save_locally(folder, checkpoint)
+    except ValueError as error:  # How TensorStore reports a full disk.
+        raise OSError(f"Could not save a checkpoint in {workdir}: {first_line(error)}.") from error
+
+
+def _save_locally(folder: epath.Path, checkpoint: Checkpoint) -> None:
     options = ocp.CheckpointManagerOptions(
         preservation_policy=ocp.checkpoint_managers.LatestN(1),
         cleanup_tmp_directories=True,
@@ -55,7 +81,7 @@ def save(workdir: epath.Path, checkpoint: Checkpoint) -> None:
         multiprocessing_options=_alone(),
         create=False,
     )
-    (workdir / _FOLDER).mkdir(exist_ok=True)
+    folder.mkdir(exist_ok=True)
     items = ocp.args.Composite(
         latest=ocp.args.StandardSave(_by_name(jax.device_get(checkpoint.latest))),
         best=ocp.args.StandardSave(_by_name(jax.device_get(checkpoint.best))),
@@ -63,20 +89,17 @@ def save(workdir: epath.Path, checkpoint: Checkpoint) -> None:
     )
     # Orbax joins its packed format's parts with a glob. Under a path like `a[1]` that finds
     # nothing, and the checkpoint is silently empty; the plain format needs no joining.
-    packed = "[" not in str(workdir)
+    packed = "[" not in str(folder)
     handlers = {
         name: ocp.StandardCheckpointHandler(use_ocdbt=packed, multiprocessing_options=_alone())
         for name in ("latest", "best")
     }
-    try:
-        with ocp.CheckpointManager(
-            workdir / _FOLDER,
-            options=options,
-            item_handlers={**handlers, "choices": ocp.JsonCheckpointHandler()},
-        ) as manager:
-            manager.save(checkpoint.epoch, args=items, force=True)
-    except ValueError as error:  # How TensorStore reports a full disk.
-        raise OSError(f"Could not save a checkpoint in {workdir}: {first_line(error)}.") from error
+    with ocp.CheckpointManager(
+        folder,
+        options=options,
+        item_handlers={**handlers, "choices": ocp.JsonCheckpointHandler()},
+    ) as manager:
+        manager.save(checkpoint.epoch, args=items, force=True)
 
 
 def restore(workdir: epath.Path, outline: TrainState) -> Checkpoint:
@@ -91,10 +114,12 @@ def restore(workdir: epath.Path, outline: TrainState) -> Checkpoint:
     )
     path = workdir / _FOLDER / str(epoch)
     try:
-        with ocp.Checkpointer(
-            ocp.CompositeCheckpointHandler(), multiprocessing_options=_alone()
-        ) as reader:
-            saved = reader.restore(path, args=items)
+        handler = ocp.CompositeCheckpointHandler()
+        with (
+            _local_copy(path) as local,
+            ocp.Checkpointer(handler, multiprocessing_options=_alone()) as reader,
+        ):
+            saved = reader.restore(local, args=items)
         choices = [Choice(**choice) for choice in saved.choices["seeds"]]
     except Exception as error:  # TensorStore's faults arrive as plain Exception.
         if latest_epoch(workdir) > epoch:  # The run is still training, and has replaced it.
@@ -103,6 +128,54 @@ def restore(workdir: epath.Path, outline: TrainState) -> Checkpoint:
     return Checkpoint(
         epoch, _from_names(outline, saved.latest), _from_names(outline.weights, saved.best), choices
     )
+
+
+def _is_marker(path: epath.Path, folder: epath.Path) -> bool:
+    """Each item has a file of the same name, one level down."""
+    return path.name == _MARKER and path.parent.parent == folder
+
+
+def _upload(staged: pathlib.Path, folder: BucketPath) -> None:
+    """Wherever this stops, each marker in `folder` stands for a whole checkpoint."""
+    target, before = folder / staged.name, folder.files()
+
+    def delete(paths: list[BucketPath]) -> None:
+        _for_each(BucketPath.unlink, (path for path in paths if _is_marker(path, folder)))
+        _for_each(BucketPath.unlink, (path for path in paths if not _is_marker(path, folder)))
+
+    def send(name: str) -> None:
+        (target / name).write_bytes((staged / name).read_bytes())
+
+    names = {path.relative_to(staged).as_posix() for path in staged.rglob("*") if path.is_file()}
+    delete([path for path in before if target in path.parents])  # Left by a killed upload.
+    _for_each(send, sorted(names - {_MARKER}))
+    send(_MARKER)
+    others = (path for path in before if target not in path.parents)
+    delete([path for path in others if path.relative_to(folder).parts[0].isdecimal()])
+
+
+@contextlib.contextmanager
+def _local_copy(source: epath.Path) -> Iterator[epath.Path]:
+    if not isinstance(source, BucketPath):
+        yield source
+        return
+    with tempfile.TemporaryDirectory() as staging:
+
+        def fetch(path: BucketPath) -> None:
+            local = pathlib.Path(staging, path.relative_to(source))
+            local.parent.mkdir(parents=True, exist_ok=True)
+            local.write_bytes(path.read_bytes())
+
+        # The marker last: it is deleted first, so if it is still there, no file was missed.
+        _for_each(fetch, source.files())
+        fetch(source / _MARKER)
+        yield epath.Path(staging)
+
+
+def _for_each(request: Callable[[Any], None], items: Iterable[Any]) -> None:
+    """Several at a time, because the files are small and the time goes in waiting."""
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(request, items))
 
 
 def _alone() -> ocp.options.MultiprocessingOptions:
