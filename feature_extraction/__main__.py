@@ -20,8 +20,10 @@ _BATCH_SIZE = flags.DEFINE_integer("batch_size", None, "Default: 8 on a CPU, els
 
 
 def main() -> None:
-    if not _IMAGES.value or not _OUTPUT.value:
-        raise InputError("Give both --images=DIR and --output=STORE.")
+    job = hosts.everyone()
+    with job.in_step():
+        if not _IMAGES.value or not _OUTPUT.value:
+            raise InputError("Give both --images=DIR and --output=STORE.")
     extract_features(
         _IMAGES.value,
         _OUTPUT.value,
@@ -29,7 +31,7 @@ def main() -> None:
         batch_size=_BATCH_SIZE.value,
         across_hosts=True,
     )
-    if hosts.everyone().is_first:
+    if job.is_first:
         print(_OUTPUT.value)
 
 

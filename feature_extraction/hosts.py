@@ -5,7 +5,9 @@ import dataclasses
 import hashlib
 import ipaddress
 import json
+import os
 import re
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -51,7 +53,19 @@ def join(coordinator: str, num_processes: int | None, process_id: int | None) ->
             coordinator_bind_address=coordinator if _is_one_interface(address[1]) else None,
         )
     # The first exchange has a short timeout, so it is made while all are here.
-    everyone().gather(None)
+    with _without_standard_output():  # Gloo greets there, among the command's results.
+        everyone().gather(None)
+
+
+@contextlib.contextmanager
+def _without_standard_output() -> Iterator[None]:
+    sys.stdout.flush()
+    with open(os.dup(1), "wb") as kept, open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), 1)
+        try:
+            yield
+        finally:
+            os.dup2(kept.fileno(), 1)
 
 
 def _is_one_interface(host: str) -> bool:

@@ -26,13 +26,15 @@ _WORKDIR = flags.DEFINE_string("workdir", "", "Default: under runs/, named after
 
 
 def main(overrides: dict[str, str]) -> None:
-    if not _CONFIG.value:
-        raise InputError("Name a config, such as --config=configs/hidc.py.")
-    config = load_config(_CONFIG.value, overrides)
-    settings = check_settings(config)
+    job = hosts.everyone()
+    with job.in_step():
+        if not _CONFIG.value:
+            raise InputError("Name a config, such as --config=configs/hidc.py.")
+        config = load_config(_CONFIG.value, overrides)
+        settings = check_settings(config)
     workdir = _WORKDIR.value or default_workdir(settings)
     results = train_and_evaluate(config, workdir)
-    if not hosts.everyone().is_first:
+    if not job.is_first:
         return
     if settings.data.demo:
         results = evaluate_run(workdir)

@@ -61,14 +61,21 @@ class Layout:
             return multihost_utils.process_allgather(tree, tiled=True)
         return jax.device_get(tree) if self.devices else tree
 
-    def over_seeds(self, function: Callable[..., Any], *seeded: Any) -> Any:
-        """function(*seeded), whose arguments and results all have a first axis of seeds."""
-        if self.split == "seeds":
-            spec = PartitionSpec(_AXIS)
-            function = jax.shard_map(
-                function, mesh=self._mesh, in_specs=spec, out_specs=spec, check_vma=False
-            )
-        return self._constrain(function(*seeded), is_split=False)
+    def over_seeds(self, function: Callable[..., Any], *seeded: Any, **shared: Any) -> Any:
+        """function(*seeded, **shared), where `seeded` and the results have a first axis of seeds.
+
+        Placed arrays come as `shared`, because inside `shard_map` a closure's cannot be indexed.
+        """
+        if self.split != "seeds":
+            return self._constrain(function(*seeded, **shared), is_split=False)
+        split, copied = PartitionSpec(_AXIS), PartitionSpec()
+        return jax.shard_map(
+            lambda own, common: function(*own, **common),
+            mesh=self._mesh,
+            in_specs=(split, copied),
+            out_specs=split,
+            check_vma=False,
+        )(seeded, shared)
 
     def over_batch(self, batch: Any) -> Any:
         """Splits the rows. The compiler carries that through the loss, and sums the gradients."""

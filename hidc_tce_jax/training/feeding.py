@@ -70,8 +70,9 @@ class Streamed:
         data, layout = self._data, trainer.layout
         state, planned = _begin(trainer, before, seeds, epoch, len(data.features))
         rows, masks, numbers = jax.device_get(layout.collect(tuple(planned)))
-        step_bytes = rows[:, 0].size * data.features[0].nbytes
-        length = max(1, min(self._part_bytes, _MOST_BYTES_PER_PART * len(rows)) // step_bytes)
+        seeds_held = len(rows) // (len(layout.devices) if layout.split == "seeds" else 1)
+        batch_bytes = rows.shape[2] * data.features[0].nbytes
+        length = max(1, min(self._part_bytes // seeds_held, _MOST_BYTES_PER_PART) // batch_bytes)
         sums = None
         for start in range(0, rows.shape[1], length):
             part = np.s_[:, start : start + length]

@@ -39,7 +39,9 @@ def train_and_evaluate(config: Any, workdir: PathLike) -> dict[str, Any] | None:
         The validation figures of each seed's best epoch, as `evaluate_run` gives them; None if
         the data has no validation set. The test set is never scored here.
     """
-    return train_run(run_folder.check_settings(config), as_path(workdir), Inputs())
+    with hosts.everyone().in_step():
+        settings, folder = run_folder.check_settings(config), as_path(workdir)
+    return train_run(settings, folder, Inputs())
 
 
 def train_run(settings: RunSettings, folder: epath.Path, inputs: Inputs) -> dict[str, Any] | None:
@@ -104,6 +106,8 @@ class _Loop:
                     self._save()
                 raise
             self._save()
+            # If one process left alone for a signal during that save, the others would wait.
+            signals.extend(number for own in self._job.gather(signals[:1]) for number in own)
             if signals:
                 _LOG.warning("Stopped after epoch %d. The same command resumes.", self._saved)
         if runner.fault:

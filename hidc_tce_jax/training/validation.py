@@ -26,13 +26,15 @@ class Validator:
     """It is given the validation set alone. Without one, the latest weights are the best."""
 
     def __init__(self, model: Model, run: Run, dataset: Dataset, room: int) -> None:
-        """`room` is how many bytes of features the device may hold."""
+        """`room` is how many bytes of features the device may hold. This takes up to a quarter."""
+        self.placed_bytes = 0
         self._model, self._select_by = model, run.settings.train.select_by
         self._split = dataset.labels.splits.get("val")
         if self._split is None:
             return
-        features = run.scaled(dataset.features["val"])
-        self._features = jnp.asarray(features) if features.nbytes <= room // 4 else features
+        self._features: Any = run.scaled(dataset.features["val"])
+        if self._features.nbytes <= room // 4:
+            self._features, self.placed_bytes = jnp.asarray(self._features), self._features.nbytes
         self._open_world = self._select_by.startswith("open_world.")
         self._candidates = Candidates.for_split(
             run.vocabulary, run.pairs, "val", open_world=self._open_world
