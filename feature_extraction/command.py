@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import jax
 from absl import app, flags
@@ -23,7 +23,7 @@ _MOST_CACHED_BYTES = 10**9
 def run_command(main: Callable[[], None], *, across_hosts: bool = False) -> NoReturn:
     """Parses the flags, calls `main` and exits. `across_hosts` adds the flags that join a job."""
     if across_hosts:
-        own = {"module_name": sys.argv[0]}  # So that --help lists them.
+        own: dict[str, Any] = {"module_name": sys.argv[0]}  # So that --help lists them.
         flags.DEFINE_string(
             "coordinator",
             "",

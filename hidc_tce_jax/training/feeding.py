@@ -90,7 +90,8 @@ class Streamed:
 def _begin(
     trainer: Trainer, state: TrainState, seeds: Array, epoch: Int[Array, ""], images: int
 ) -> tuple[TrainState, Steps]:
-    return trainer.each_seed(lambda *own: trainer.begin_epoch(*own, epoch, images), state, seeds)
+    begin = functools.partial(trainer.begin_epoch, epoch=epoch, images=images)
+    return trainer.each_seed(begin, state, seeds)
 
 
 @functools.partial(jax.jit, donate_argnames="state")
