@@ -1,6 +1,8 @@
 """Made-up data with the benchmarks' sizes. Speed does not depend on the values."""
 
 import dataclasses
+import pathlib
+import pickle
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +22,11 @@ class Size(NamedTuple):
 
 
 # The natural splits' training sets.
-SIZES = {"ut_zappos": Size(16, 12, 83, 116, 22998), "mit_states": Size(115, 245, 1262, 1962, 30338)}
+SIZES = {
+    "ut_zappos": Size(16, 12, 83, 116, 22998),
+    "mit_states": Size(115, 245, 1262, 1962, 30338),
+    "c_gqa": Size(413, 674, 5592, 7555, 26920),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,3 +56,38 @@ def make_problem(size: Size) -> Problem:
     )
     features = random.standard_normal((size.images, FEATURE_SIZE), np.float32)
     return Problem(task, features, random.integers(0, size.seen_pairs, size.images, np.int32))
+
+
+def write_benchmark(folder: pathlib.Path, size: Size, val: int, test: int) -> dict[str, str]:
+    """A folder in the field's layout, with that many held-out images. Gives its config keys."""
+    task, random = make_problem(size._replace(images=0)).task, np.random.default_rng(1)
+    seen = task.seen_pairs
+    unseen = np.array_split(task.listed_pairs[len(seen) :], 2)
+    parts = {"train": (size.images, seen[:0]), "val": (val, unseen[0]), "test": (test, unseen[1])}
+    records = []
+    (folder / "compositional-split-natural").mkdir(parents=True)
+    for part, (images, own) in parts.items():
+        pairs = np.concatenate([own, seen])
+        listing = "".join(f"a{a} o{o}\n" for a, o in pairs)
+        (folder / f"compositional-split-natural/{part}_pairs.txt").write_text(listing)
+        records += [
+            {"image": f"{part}/{row}.jpg", "attr": f"a{a}", "obj": f"o{o}", "set": part}
+            for row, (a, o) in enumerate(pairs[np.linspace(0, len(pairs) - 1, images, dtype=int)])
+        ]
+    # torch.save's older form: a magic number, a version, the platform, the object, its tensors.
+    pickles = (0x1950A86A20F9469CFC6C, 1001, {"little_endian": True}, records, [])
+    metadata = b"".join(pickle.dumps(part, protocol=2) for part in pickles)
+    (folder / "metadata_compositional-split-natural.t7").write_bytes(metadata)
+    features = random.standard_normal((len(records), FEATURE_SIZE), np.float32)
+    np.savez(folder / "features.npz", features=features, files=[r["image"] for r in records])
+    words = [
+        f"{kind}{number} {' '.join(map(str, vector))}\n"
+        for kind, vectors in (("a", task.attribute_vectors), ("o", task.object_vectors))
+        for number, vector in enumerate(vectors)
+    ]
+    (folder / "words.txt").write_text("".join(words))
+    return {
+        "data.root": str(folder),
+        "data.features": str(folder / "features.npz"),
+        "data.word_vectors": str(folder / "words.txt"),
+    }

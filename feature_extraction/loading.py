@@ -44,4 +44,4 @@ def _checked(source: epath.Path, features: Any, files: Any) -> Features:
     if len(names) != len(features):
         raise InputError(f"{source} has {len(features)} rows of features for {len(names)} files.")
     paths = [os.fsdecode(name).replace("\\", "/").removeprefix("./") for name in names]
-    return Features(features.astype(np.float32), paths)
+    return Features(np.require(features, np.float32, ["C", "W", "E"]), paths)

@@ -20,6 +20,7 @@ from feature_extraction.weights import PAPERS_WEIGHTS, find_weights
 from hidc_tce_jax.data.text import normalise
 
 _LOG = logging.getLogger(__name__)
+_COLUMNS_AT_ONCE = 32
 
 
 class ImageFeatures(NamedTuple):
@@ -37,8 +38,11 @@ def get_features(images: epath.Path, files: list[str], source: str, weights: str
     else:
         path, loaded = _extract(images, files, weights or PAPERS_WEIGHTS)
     rows = _match_rows(path, loaded.files, files)
-    values = loaded.features[rows]
-    if len(broken := np.flatnonzero(~np.isfinite(values).all(axis=1))):
+    values = _take_rows(loaded.features, rows)
+    # A sum in float64 is finite only if all its terms are, and needs no second array.
+    with np.errstate(invalid="ignore"):
+        sums = values.sum(axis=1, dtype=np.float64)
+    if len(broken := np.flatnonzero(~np.isfinite(sums))):
         names = name_some(files[row] for row in broken)
         raise InputError(f"{path} has NaN or infinite features for {names}. Extract them again.")
     if loaded.recipe is None:
@@ -100,12 +104,26 @@ def _check_weights(path: epath.Path, loaded: Features, weights: str) -> None:
         )
 
 
+def _take_rows(
+    features: Float[np.ndarray, "stored size"], rows: Sequence[int]
+) -> Float[np.ndarray, "rows size"]:
+    """features[rows]. If that is most of them, it overwrites `features` to save a second copy."""
+    order = np.array(rows)
+    if not len(features) / 2 < len(order) <= len(features):
+        return features[order]
+    for start in range(0, features.shape[1], _COLUMNS_AT_ONCE):
+        columns = features[:, start : start + _COLUMNS_AT_ONCE]
+        columns[: len(order)] = columns[order]
+    return features[: len(order)]
+
+
 def _match_rows(path: epath.Path, stored: Sequence[str], wanted: Sequence[str]) -> list[int]:
     """Matches whole paths, or else their ends: a cache may have been made from a parent folder."""
-    whole: dict[str, int] = {}
+    whole = {name: row for row, name in enumerate(map(normalise, stored))}
+    if all(normalise(name) in whole for name in wanted):
+        return [whole[normalise(name)] for name in wanted]
     ends: dict[str, list[int]] = {}
     for row, name in enumerate(map(normalise, stored)):
-        whole[name] = row
         while name := name.partition("/")[2]:
             ends.setdefault(name, []).append(row)
     matches = [

@@ -120,18 +120,22 @@ class Trainer:
     def _run_epoch(
         self, state: TrainState, seeds: Int[Array, " seeds"], epoch: Int[Array, ""], data: TrainData
     ) -> tuple[TrainState, Logs]:
-        def one_seed(state: TrainState, seed: Int[Array, ""]) -> tuple[TrainState, Logs]:
+        def one_seed(state: TrainState, seed: Array, data: TrainData) -> tuple[TrainState, Logs]:
             state, steps = self.begin_epoch(state, seed, epoch, len(data.features))
             state, sums = self.take_steps(state, seed, epoch, steps, data)
             return state, {name: total / len(data.features) for name, total in sums.items()}
 
-        return self.each_seed(one_seed, state, seeds)
+        return self.each_seed(one_seed, state, seeds, data=data)
 
-    def each_seed(self, function: Callable[..., Any], *seeded: Any) -> Any:
+    def each_seed(self, function: Callable[..., Any], *seeded: Any, **shared: Any) -> Any:
         """Maps a function of one seed over all, on their devices and at the run's precision."""
-        mapped = jax.vmap(function) if self.together else functools.partial(_in_turn, function)
+
+        def mapped(*seeded: Any, **shared: Any) -> Any:
+            one_seed = functools.partial(function, **shared)
+            return jax.vmap(one_seed)(*seeded) if self.together else _in_turn(one_seed, *seeded)
+
         with jax.default_matmul_precision(_PRECISIONS[self.precision]):
-            return self.layout.over_seeds(mapped, *seeded)
+            return self.layout.over_seeds(mapped, *seeded, **shared)
 
     def begin_epoch(
         self, state: TrainState, seed: Int[Array, ""], epoch: Int[Array, ""], images: int

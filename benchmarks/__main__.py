@@ -1,0 +1,28 @@
+"""Runs every benchmark, or the named ones, and prints Markdown tables.
+
+python -m benchmarks [training] [extraction] [open_world] [scaling]
+
+Each also runs by itself, with options: python -m benchmarks.training --help
+"""
+
+import importlib.util
+import subprocess
+import sys
+
+_NEED_TORCH = ("training", "extraction")
+_ALL = (*_NEED_TORCH, "open_world", "scaling")
+
+
+def main(names: list[str]) -> None:
+    if not set(names) <= set(_ALL):
+        sys.exit(__doc__)
+    if set(names) & set(_NEED_TORCH) and not importlib.util.find_spec("torch"):
+        sys.exit("The comparison needs PyTorch: pip install '.[benchmark]'")
+    # A process each, so that none holds another's memory or threads.
+    for name in ("machine", *names):
+        if status := subprocess.call([sys.executable, "-m", f"benchmarks.{name}"]):
+            sys.exit(status)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:] or list(_ALL))

@@ -1,0 +1,92 @@
+"""AttrAsOp with its UT-Zappos terms: as the paper states it, and with the project's algebra."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+from torch.nn.functional import cross_entropy, embedding, relu
+
+from benchmarks.pytorch.training import (
+    Baseline,
+    Indices,
+    Points,
+    Scalar,
+    distance,
+    linear,
+    other_than,
+    parameter,
+)
+from hidc_tce_jax.methods.contract import Task
+
+
+class Plain(Baseline):
+    """Gathers one matrix for each example."""
+
+    listed: Float[Tensor, "objects attributes"]
+
+    def __init__(self, settings: Any, task: Task, params: Mapping[str, Any]) -> None:
+        super().__init__(settings, task)
+        self.operators = parameter(params["operators"])
+        self.objects = parameter(params["object_embeddings"])
+        self.encoder = linear(params["image_encoder"])
+        self.h_a, self.h_o = (linear(params["classifiers"][p]) for p in ("attribute", "object"))
+        # Nearly never drawn, unless the object has no other attribute.
+        listed = torch.full((task.num_objects, task.num_attributes), 1e-9)
+        listed[self.seen_pairs[:, 1], self.seen_pairs[:, 0]] = 1
+        self.register_buffer("listed", listed)
+
+    def draw(self, seen_rows: Indices) -> tuple[Tensor, ...]:
+        a, o = self.seen_pairs[seen_rows].T
+        others = torch.multinomial(self.listed[o].scatter(1, a[:, None], 0), 1)[:, 0]
+        return self.seen_pairs[other_than(seen_rows, len(self.seen_pairs))], others, others
+
+    def forward(
+        self,
+        features: Points,
+        a: Indices,
+        o: Indices,
+        negatives: Int[Tensor, "batch 2"],
+        _: Indices,
+        c: Indices,
+    ) -> Scalar:
+        settings, image = self.settings, relu(self.encoder(features))
+        positive, negative, one_way, other_way = self.compose(a, o, *negatives.T, c)
+        gap = distance(image, positive) - distance(image, negative)
+        aux = cross_entropy(self.h_a(positive), a) + cross_entropy(self.h_o(positive), o)
+        return (
+            relu(gap + settings.margin).mean()
+            + settings.aux_weight * aux
+            + settings.commutative_weight * (one_way - other_way).square().sum(1).mean()
+        )
+
+    def compose(
+        self, a: Indices, o: Indices, not_a: Indices, not_o: Indices, c: Indices
+    ) -> tuple[Points, ...]:
+        """A(o), A'(o'), A(C(o)) and C(A(o))."""
+
+        def apply(matrices: Float[Tensor, "batch size size"], x: Points) -> Points:
+            return relu(torch.bmm(matrices, x[:, :, None])[:, :, 0])
+
+        own, wrong, other = (self.operators.index_select(0, index) for index in (a, not_a, c))
+        vectors = embedding(o, self.objects)
+        positive, negative = apply(own, vectors), apply(wrong, embedding(not_o, self.objects))
+        return positive, negative, apply(own, apply(other, vectors)), apply(other, positive)
+
+
+class Factored(Plain):
+    """Composes every pair once, and then applies each matrix to all its rows at once."""
+
+    def compose(
+        self, a: Indices, o: Indices, not_a: Indices, not_o: Indices, c: Indices
+    ) -> tuple[Points, ...]:
+        once = relu(torch.einsum("aij,oj->aoi", self.operators, self.objects)).flatten(0, 1)
+        twice = relu(torch.einsum("aij,pj->api", self.operators, once)).flatten(0, 1)
+        own, wrong, other = (x * self.num_objects + y for x, y in ((a, o), (not_a, not_o), (c, o)))
+        return (
+            embedding(own, once),
+            embedding(wrong, once),
+            embedding(a * len(once) + other, twice),
+            embedding(c * len(once) + own, twice),
+        )

@@ -1,0 +1,155 @@
+"""An epoch of the project beside four in PyTorch: plain and factored, eager and compiled."""
+
+import argparse
+import functools
+import importlib
+import itertools
+import os
+import tempfile
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from benchmarks.problems import SIZES, Problem, make_problem
+from benchmarks.pytorch import DEVICE, wait
+from benchmarks.pytorch.training import Baseline, Loop, loss_and_gradient_norm
+from benchmarks.timing import alternate, print_table
+from hidc_tce_jax import load_config
+from hidc_tce_jax.methods import method_of
+from hidc_tce_jax.methods.contract import Batch
+from hidc_tce_jax.settings import RunSettings
+from hidc_tce_jax.training.epoch import TrainData, Trainer
+from hidc_tce_jax.training.models import Model, Weights
+from hidc_tce_jax.training.run_folder import check_settings
+
+CASES = (
+    "hidc:ut_zappos",
+    "hidc:mit_states",
+    "tce:ut_zappos",
+    "tce:mit_states",
+    "attr_as_op:ut_zappos",
+)
+_OURS = "this project"
+_TOLERANCE = 1e-4
+
+
+def product_peak() -> float:
+    """The best float32 rate, in FLOP/s, that either framework reaches on square matrices."""
+    best = 0.0
+    for size in (1024, 2048) if DEVICE.type == "cpu" else (8192,):
+        ours, theirs = jnp.ones((size, size)), torch.ones(size, size, device=DEVICE)
+        product = jax.jit(functools.partial(jnp.matmul, precision="highest"))
+        contenders: dict[str, Callable[[], object]] = {
+            "jax": lambda x=ours, f=product: jax.block_until_ready([f(x, x) for _ in range(10)]),  # type: ignore[misc]
+            "torch": lambda x=theirs: ([x @ x for _ in range(10)], wait()),  # type: ignore[misc]
+        }
+        fastest = min(min(timing.rounds) for timing in alternate(contenders, 3).values())
+        best = max(best, 10 * 2 * size**3 / fastest)
+    return best
+
+
+class Case:
+    def __init__(self, name: str, seeds: int = 1) -> None:
+        method, preset = name.split(":")
+        config = load_config(f"configs/{method}.py:{preset}", {"num_seeds": seeds})
+        self.settings: RunSettings = check_settings(config)
+        self.problem: Problem = make_problem(SIZES[preset])
+        self.model = Model.create(self.settings, self.problem.task)
+        self.weights: Weights = jax.jit(self.model.initial_weights)(jax.random.key(0))
+        self._baselines = importlib.import_module(f"benchmarks.pytorch.{method}")
+
+    def baseline(self, form: str) -> Baseline:
+        own = method_of(self.settings)[1]
+        return getattr(self._baselines, form)(own, self.problem.task, self.weights.params)
+
+    def compare(self, form: str) -> tuple[float, float]:
+        """The larger relative error of loss and gradient norm, and the FLOPs for one example."""
+        task, size = self.problem.task, self.settings.train.batch_size
+        rows = jnp.asarray(self.problem.seen_rows[:size])
+        a, o = jnp.asarray(task.seen_pairs)[rows].T
+        batch = Batch(jnp.asarray(self.problem.features[:size]), a, o, rows, jnp.ones(size, bool))
+        draws = self.model.bind(self.weights).sampler(task)(jax.random.key(1), batch)
+
+        def loss(params: Any) -> jax.Array:
+            terms = self.model.bind(self.weights._replace(params=params)).loss(batch, draws).terms
+            return jnp.stack([term.mean() for term in terms.values()]).sum()
+
+        with jax.default_matmul_precision("highest"):
+            value, gradients = jax.jit(jax.value_and_grad(loss))(self.weights.params)
+        norm = np.sqrt(sum(np.sum(np.float64(g) ** 2) for g in jax.tree.leaves(gradients)))
+        with FlopCounterMode(display=False) as counter:
+            inputs = map(np.asarray, (*batch[:3], *draws))
+            theirs = loss_and_gradient_norm(self.baseline(form), *inputs)
+        error = float(np.abs(np.divide(theirs, [value, norm]) - 1).max())
+        if not error < _TOLERANCE:
+            raise SystemExit(f"The {form} baseline gives {theirs}, the project {value}, {norm}.")
+        return error, counter.get_total_flops() / size
+
+    def epochs(self) -> Callable[[], None]:
+        """A function that trains the project for one more epoch, as the training command does."""
+        trainer, seeds = Trainer.create(self.model, self.settings), jnp.array(self.settings.seeds)
+        data = TrainData(jnp.asarray(self.problem.features), jnp.asarray(self.problem.seen_rows))
+        states, numbers = [trainer.start(seeds, {})], itertools.count()
+
+        def epoch() -> None:
+            first, count = jnp.int32(next(numbers)), jnp.int32(1)
+            state, done, _ = trainer.run_epochs(states.pop(), seeds, first, count, data)
+            if done != 1:
+                raise SystemExit("The project's loss became non-finite.")
+            states.append(state)
+
+        return epoch
+
+
+def measure(name: str, rounds: int, seeds: int, peak: float) -> None:
+    case = Case(name, seeds)
+    checks = {form: case.compare(form) for form in ("Plain", "Factored")}
+    contenders = {_OURS: case.epochs()}
+    operations = {_OURS: checks["Factored"][1]}
+    torch.compiler.reset()
+    for form, mode in itertools.product(checks, ("eager", "torch.compile")):
+        label, model = f"{form.lower()}, {mode}", case.baseline(form)
+        contenders[label] = Loop(model, case.settings, case.problem, is_compiled=mode != "eager")
+        operations[label] = checks[form][1]
+    timings, images = alternate(contenders, rounds), len(case.problem.features)
+    each = {label: t.median / (seeds if label == _OURS else 1) for label, t in timings.items()}
+    print_table(
+        f"{name}: loss and gradient norm agree within {max(e for e, _ in checks.values()):.0e}",
+        [
+            {
+                "Contender": label,
+                "Epoch, s": timing,
+                "Time a seed, relative": f"{each[label] / each[_OURS]:.2f}",
+                "Compiling, s": f"{timing.start_up:.1f}",
+                "GFLOP an epoch": f"{operations[label] * images / 1e9:.1f}",
+                "Share of peak": f"{operations[label] * images / each[label] / peak:.0%}",
+            }
+            for label, timing in timings.items()
+        ],
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--seeds", type=int, default=1, help="that the project trains at once")
+    options = parser.parse_args()
+    if (DEVICE.type == "cuda") != (jax.default_backend() == "gpu"):
+        print(f"Not like for like: JAX runs on {jax.default_backend()}, PyTorch on {DEVICE}.")
+    peak = product_peak()
+    print(f"\nMatrix-product peak: {peak / 1e9:.0f} GFLOP/s")
+    with tempfile.TemporaryDirectory() as empty:  # Both sides compile from nothing.
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = empty
+        jax.config.update("jax_enable_compilation_cache", False)
+        for name in options.cases:
+            measure(name, options.rounds, options.seeds, peak)
+
+
+if __name__ == "__main__":
+    main()
