@@ -1,7 +1,9 @@
 """JPEG files to stored features: the project beside PyTorch, on the same weights."""
 
 import argparse
+import contextlib
 import functools
+import io
 import os
 import pathlib
 import shutil
@@ -39,12 +41,13 @@ def measure(options: argparse.Namespace, scratch: pathlib.Path) -> None:
 
     def ours() -> None:
         shutil.rmtree(store, ignore_errors=True)
-        extract_features(folder, store, weights=options.weights, files=names)
+        with contextlib.redirect_stderr(io.StringIO()):  # The progress bar.
+            extract_features(folder, store, weights=options.weights, files=names)
 
     contenders: dict[str, Callable[[], object]] = {_OURS: ours}
     tensors, paths = find_weights(options.weights).read(), [folder / name for name in names]
     # PyTorch's best choice depends on the machine, so several compete.
-    choices = [(8, 0), (8, 1), (32, 1)] if DEVICE.type == "cpu" else [(128, os.cpu_count() or 1)]
+    choices = [(8, 0), (16, 0), (8, 1)] if DEVICE.type == "cpu" else [(128, os.cpu_count() or 1)]
     for batch_size, workers in choices:
         extract = extractor(tensors, paths, batch_size, workers)
         label = f"PyTorch, batch {batch_size}, workers {workers}"

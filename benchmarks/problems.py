@@ -50,7 +50,8 @@ def make_problem(size: Size) -> Problem:
         size.objects,
         FEATURE_SIZE,
         listed[: size.seen_pairs],
-        *np.split(words, [size.attributes]),
+        words[: size.attributes],
+        words[size.attributes :],
         listed_pairs=listed,
         attribute_names=(),
     )
@@ -75,7 +76,13 @@ def write_benchmark(folder: pathlib.Path, size: Size, val: int, test: int) -> di
             for row, (a, o) in enumerate(pairs[np.linspace(0, len(pairs) - 1, images, dtype=int)])
         ]
     # torch.save's older form: a magic number, a version, the platform, the object, its tensors.
-    pickles = (0x1950A86A20F9469CFC6C, 1001, {"little_endian": True}, records, [])
+    pickles: tuple[object, ...] = (
+        0x1950A86A20F9469CFC6C,
+        1001,
+        {"little_endian": True},
+        records,
+        [],
+    )
     metadata = b"".join(pickle.dumps(part, protocol=2) for part in pickles)
     (folder / "metadata_compositional-split-natural.t7").write_bytes(metadata)
     features = random.standard_normal((len(records), FEATURE_SIZE), np.float32)

@@ -1,7 +1,6 @@
 """An epoch of the project beside four in PyTorch: plain and factored, eager and compiled."""
 
 import argparse
-import functools
 import importlib
 import itertools
 import os
@@ -16,7 +15,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.problems import SIZES, Problem, make_problem
-from benchmarks.pytorch import DEVICE, wait
+from benchmarks.pytorch import DEVICE
 from benchmarks.pytorch.training import Baseline, Loop, loss_and_gradient_norm
 from benchmarks.timing import alternate, print_table
 from hidc_tce_jax import load_config
@@ -38,19 +37,14 @@ _OURS = "this project"
 _TOLERANCE = 1e-4
 
 
-def product_peak() -> float:
+def product_peak(size: int) -> float:
     """The best float32 rate, in FLOP/s, that either framework reaches on square matrices."""
-    best = 0.0
-    for size in (1024, 2048) if DEVICE.type == "cpu" else (8192,):
-        ours, theirs = jnp.ones((size, size)), torch.ones(size, size, device=DEVICE)
-        product = jax.jit(functools.partial(jnp.matmul, precision="highest"))
-        contenders: dict[str, Callable[[], object]] = {
-            "jax": lambda x=ours, f=product: jax.block_until_ready([f(x, x) for _ in range(10)]),  # type: ignore[misc]
-            "torch": lambda x=theirs: ([x @ x for _ in range(10)], wait()),  # type: ignore[misc]
-        }
-        fastest = min(min(timing.rounds) for timing in alternate(contenders, 3).values())
-        best = max(best, 10 * 2 * size**3 / fastest)
-    return best
+    ours, theirs = jnp.ones((size, size)), torch.ones(size, size, device=DEVICE)
+    contenders: dict[str, Callable[[], object]] = {
+        "jax": lambda: jnp.matmul(ours, ours, precision="highest").block_until_ready(),
+        "torch": lambda: (theirs @ theirs)[0, 0].item(),
+    }
+    return 2 * size**3 / min(min(timing.rounds) for timing in alternate(contenders, 10).values())
 
 
 class Case:
@@ -142,7 +136,7 @@ def main() -> None:
     options = parser.parse_args()
     if (DEVICE.type == "cuda") != (jax.default_backend() == "gpu"):
         print(f"Not like for like: JAX runs on {jax.default_backend()}, PyTorch on {DEVICE}.")
-    peak = product_peak()
+    peak = product_peak(2560 if DEVICE.type == "cpu" else 8192)
     print(f"\nMatrix-product peak: {peak / 1e9:.0f} GFLOP/s")
     with tempfile.TemporaryDirectory() as empty:  # Both sides compile from nothing.
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = empty

@@ -16,7 +16,7 @@ _OUTPUT = flags.DEFINE_string("output", "", "The feature store to make, resume o
 _WEIGHTS = flags.DEFINE_string(
     "weights", PAPERS_WEIGHTS, "A hub name, or a safetensors or torch.save file."
 )
-_BATCH_SIZE = flags.DEFINE_integer("batch_size", None, "Default: 8 on a CPU, else 128 a device.")
+_BATCH_SIZE = flags.DEFINE_integer("batch_size", None, "Default: 4 on a CPU, else 128 a device.")
 
 
 def main() -> None:

@@ -1,6 +1,5 @@
 """The backbone as one compiled function, with each batch split over this process's devices."""
 
-import functools
 from typing import Any
 
 import jax
@@ -10,9 +9,10 @@ from flax import nnx
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Float, UInt8
 
+from feature_extraction.compiling import tuned_jit
 from feature_extraction.images import Preprocessing
 
-Pooled = dict[str, Float[Array, "batch _"]]
+Pooled = dict[str, Float[Array | np.ndarray, "batch _"]]
 
 
 class Encoder:
@@ -24,12 +24,12 @@ class Encoder:
         self._preprocessing = preprocessing
 
     def __call__(self, pixels: UInt8[np.ndarray, "batch size size 3"]) -> Pooled:
-        """Returns at once; the devices work on. The batch is a multiple of their number."""
+        """The batch is a multiple of the number of devices."""
         placed = jax.device_put(pixels, self._split)
-        return encode(self._graph, self._preprocessing, self._state, placed)
+        return jax.device_get(encode(self._graph, self._preprocessing, self._state, placed))
 
 
-@functools.partial(jax.jit, static_argnames=("graph", "preprocessing"))
+@tuned_jit(static_argnames=("graph", "preprocessing"))
 def encode(
     graph: Any, preprocessing: Preprocessing, state: Any, pixels: UInt8[Array, "batch size size 3"]
 ) -> Pooled:
@@ -44,5 +44,5 @@ def choose_batch_size(wanted: int | None) -> int:
     """Rounded up, so that every device gets as many images."""
     devices = jax.local_device_count()
     if wanted is None:
-        return devices * (8 if jax.default_backend() == "cpu" else 128)
+        return devices * (4 if jax.default_backend() == "cpu" else 128)
     return devices * -(-wanted // devices)

@@ -9,7 +9,6 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-import jax
 import numpy as np
 from etils import epath
 from jaxtyping import UInt8
@@ -36,6 +35,7 @@ from feature_extraction.weights import PAPERS_WEIGHTS, Weights, find_weights
 
 _LOG = logging.getLogger(__name__)
 _SHARD_SIZE = 256
+_BATCHES_AT_ONCE = 2
 
 
 def extract_features(
@@ -166,24 +166,26 @@ def _fill(
     encode: Encoder,
     bar: tqdm,
 ) -> None:
-    waiting: list[tuple[dict[str, Stamp], Pooled]] = []
+    waiting: list[tuple[dict[str, Stamp], Future[Pooled]]] = []
 
-    def flush() -> None:
-        done = waiting.copy()
-        waiting.clear()
+    def flush(count: int) -> None:
+        done = [(stamps, future.result()) for stamps, future in waiting[:count]]
+        del waiting[:count]
         if done:
             stamps = {name: stamp for batch, _ in done for name, stamp in batch.items()}
-            parts = [{n: np.asarray(a[n])[: len(s)] for n in OUTPUT_SIZES} for s, a in done]
-            arrays = {name: np.concatenate([part[name] for part in parts]) for name in OUTPUT_SIZES}
+            arrays = {n: np.concatenate([a[n][: len(s)] for s, a in done]) for n in OUTPUT_SIZES}
             write_shard(store, next(numbers), stamps, arrays)
 
-    try:
-        for stamps, pixels in batches:
-            waiting.append((stamps, encode(pixels)))
-            # One batch is queued behind the one that runs, so the devices never wait for Python.
-            jax.block_until_ready([pooled for _, pooled in waiting[-2:-1]])
-            bar.update(len(stamps))
-            if len(waiting) * len(pixels) >= _SHARD_SIZE:
-                flush()
-    finally:  # Ctrl-C or a bad image loses nothing that was computed.
-        flush()
+    # A second batch fills the gaps of the first: a transfer, or a core that waits for another.
+    with ThreadPoolExecutor(_BATCHES_AT_ONCE) as pool:
+        try:
+            for stamps, pixels in batches:
+                waiting.append((stamps, pool.submit(encode, pixels)))
+                if (ready := len(waiting) - _BATCHES_AT_ONCE) > 0:
+                    waiting[ready - 1][1].result()
+                    if ready * len(pixels) >= _SHARD_SIZE:
+                        flush(ready)
+                bar.update(len(stamps))
+        finally:  # Ctrl-C or a bad image loses nothing that was computed.
+            flush(len([*itertools.takewhile(lambda own: not own[1].exception(), waiting)]))
+        flush(len(waiting))  # Raises what went wrong in the last batches, if anything did.

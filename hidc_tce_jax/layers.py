@@ -19,6 +19,8 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "leaky_relu": lambda x: jax.nn.leaky_relu(x, 0.1),
     "tanh": jnp.tanh,
 }
+# JAX's name for products of bfloat16 inputs that are summed in float32.
+BFLOAT16 = "BF16_BF16_F32"
 
 
 class Constant(nnx.Variable):
@@ -36,8 +38,28 @@ def linear(
 
     initializer: Any = uniform
     return nnx.Linear(
-        inputs, outputs, use_bias=bias, kernel_init=initializer, bias_init=initializer, rngs=rngs
+        inputs,
+        outputs,
+        use_bias=bias,
+        kernel_init=initializer,
+        bias_init=initializer,
+        dot_general=_product,
+        rngs=rngs,
     )
+
+
+def _product(x: Array, kernel: Array, *arguments: Any, **options: Any) -> Array:
+    """A CPU ignores a request for bfloat16, so there the rounding is done here."""
+    if jax.default_backend() != "cpu" or jax.default_matmul_precision.value != BFLOAT16:
+        return jax.lax.dot_general(x, kernel, *arguments, **options)
+
+    def rounded(values: Array) -> Array:
+        return jax.lax.reduce_precision(values, exponent_bits=8, mantissa_bits=7)
+
+    x, kernel = (part + jax.lax.stop_gradient(rounded(part) - part) for part in (x, kernel))
+    y = jax.lax.dot_general(x, kernel, *arguments, **options)
+    # Equal to y, but its gradient is rounded before it enters the two backward products.
+    return rounded(y) + jax.lax.stop_gradient(y - rounded(y))
 
 
 class MLP(nnx.Module):

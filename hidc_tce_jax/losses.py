@@ -2,7 +2,7 @@
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from hidc_tce_jax.arrays import Number
 
@@ -11,6 +11,8 @@ _TINY = 1e-12
 # Two vectors coincide if their squared distance is below this share of their squared lengths.
 # It is well above the rounding error of `pairwise_squared_distances` in float32.
 _COINCIDENT = 1e-5
+# A product with this many rows costs about as much as gathering one, with the gradients.
+_ROWS_PER_GATHER = 100
 
 
 def distance(
@@ -30,6 +32,18 @@ def pairwise_squared_distances(
 
 def pairwise_distances(x: Float[Array, "n size"], y: Float[Array, "m size"]) -> Float[Array, "n m"]:
     return jnp.sqrt(pairwise_squared_distances(x, y) + _TINY)
+
+
+def distances_to_rows(
+    x: Float[Array, "n size"], table: Float[Array, "rows size"], *wanted: Int[Array, " n"]
+) -> list[Float[Array, " n"]]:
+    """distance(x, table[rows]) for each of `wanted`. A short table is compared whole, at once."""
+    if len(table) > _ROWS_PER_GATHER * len(wanted):
+        return [distance(x, table[rows]) for rows in wanted]
+    squares = pairwise_squared_distances(x, table)
+    # Below the product's rounding error, the root's gradient would magnify that error.
+    floor = _TINY + 1e-7 * jax.lax.stop_gradient(_squared_length(x))
+    return [jnp.sqrt(squares[jnp.arange(len(x)), rows] + floor) for rows in wanted]
 
 
 def triplet(

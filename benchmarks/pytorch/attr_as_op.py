@@ -52,7 +52,8 @@ class Plain(Baseline):
         c: Indices,
     ) -> Scalar:
         settings, image = self.settings, relu(self.encoder(features))
-        positive, negative, one_way, other_way = self.compose(a, o, *negatives.T, c)
+        not_a, not_o = negatives.T
+        positive, negative, one_way, other_way = self.compose(a, o, not_a, not_o, c)
         gap = distance(image, positive) - distance(image, negative)
         aux = cross_entropy(self.h_a(positive), a) + cross_entropy(self.h_o(positive), o)
         return (
@@ -76,17 +77,16 @@ class Plain(Baseline):
 
 
 class Factored(Plain):
-    """Composes every pair once, and then applies each matrix to all its rows at once."""
+    """Applies every matrix to every object, and again to every result, in two products."""
 
     def compose(
         self, a: Indices, o: Indices, not_a: Indices, not_o: Indices, c: Indices
     ) -> tuple[Points, ...]:
-        once = relu(torch.einsum("aij,oj->aoi", self.operators, self.objects)).flatten(0, 1)
-        twice = relu(torch.einsum("aij,pj->api", self.operators, once)).flatten(0, 1)
-        own, wrong, other = (x * self.num_objects + y for x, y in ((a, o), (not_a, not_o), (c, o)))
-        return (
-            embedding(own, once),
-            embedding(wrong, once),
-            embedding(a * len(once) + other, twice),
-            embedding(c * len(once) + own, twice),
-        )
+        count, size, _ = self.operators.shape
+        stacked = self.operators.flatten(0, 1)
+        once = relu(self.objects @ stacked.T).reshape(-1, size)
+        twice = relu(once @ stacked.T).reshape(-1, size)
+        own, other = o * count + a, o * count + c
+        positive, negative = embedding(torch.stack([own, not_o * count + not_a]), once)
+        one_way, other_way = embedding(torch.stack([other * count + a, own * count + c]), twice)
+        return positive, negative, one_way, other_way

@@ -13,6 +13,7 @@ from benchmarks.pytorch.training import (
     Points,
     Scalar,
     distance,
+    distances_to_rows,
     linear,
     other_than,
     parameter,
@@ -97,8 +98,8 @@ class Factored(Plain):
         words = self.word_a(self.e_a) if part == "a" else self.word_o(self.e_o)
         half = self.g_a if part == "a" else self.g_o
         halves = half(words)
-        gap = distance(x, embedding(right, words)) - distance(x, embedding(wrong, words))
-        return gap, (half(x), embedding(right, halves), embedding(wrong, halves))
+        near, far = distances_to_rows(x, words, right, wrong)
+        return near - far, (half(x), embedding(right, halves), embedding(wrong, halves))
 
     def compose(self, attribute: Points, object_: Points) -> Points:
         return relu(attribute + object_)

@@ -1,6 +1,6 @@
 """TCE, with the equations' numbers: as the paper states it, and with the project's algebra."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from benchmarks.pytorch.training import (
     Points,
     Scalar,
     distance,
+    distances_to_rows,
     linear,
     other_than,
     parameter,
@@ -115,24 +116,23 @@ class Factored(Plain):
         sampled: Int[Tensor, "2 rvc_pairs"],
     ) -> Scalar:
         image, prototypes = relu(self.encoder(features)), self.g_o(self.e_o)
-        near, far = (distance(image, embedding(index, prototypes)) for index in (o, not_o))
+        near, far = distances_to_rows(image, prototypes, o, not_o)
         op = cross_entropy(embedding(o, self.h_prototype(prototypes)), o)
         op = op + relu(near - far + self.settings.object_margin).mean()
 
-        wanted = [a * self.num_objects + o, not_concept, sampled]
-        positive, negative, pairs = self.compose_all(prototypes, wanted)
-        cls = cross_entropy(self.h_a(positive), a) + cross_entropy(self.h_o(positive), o)
-        gap = distance(image, positive) - distance(image, negative)
-        return self.total(cls, gap, mse_loss(image, positive), op, pairs, sampled)
-
-    def compose_all(self, prototypes: Tensor, wanted: Sequence[Tensor]) -> list[Tensor]:
         half_a, half_o = self.hidden_a(self.e_a), self.hidden_o(prototypes)
-        if len(half_a) * len(half_o) <= sum(concepts.numel() for concepts in wanted):
-            every = prototypes + self.g_a_output(relu(half_a[:, None] + half_o))
-            return [embedding(concepts, every.flatten(0, 1)) for concepts in wanted]
-        parts = [(concepts // self.num_objects, concepts % self.num_objects) for concepts in wanted]
-        return [
-            embedding(o, prototypes)
-            + self.g_a_output(relu(embedding(a, half_a) + embedding(o, half_o)))
-            for a, o in parts
-        ]
+        concept = a * self.num_objects + o
+        wanted = torch.cat([concept, not_concept, sampled.flatten()])
+        if len(half_a) * len(half_o) <= len(wanted):
+            every = (prototypes + self.g_a_output(relu(half_a[:, None] + half_o))).flatten(0, 1)
+            positive, pairs = embedding(concept, every), embedding(sampled, every)
+            near, far = distances_to_rows(image, every, concept, not_concept)
+        else:
+            each_a, each_o = wanted // self.num_objects, wanted % self.num_objects
+            hidden = embedding(each_a, half_a) + embedding(each_o, half_o)
+            composed = embedding(each_o, prototypes) + self.g_a_output(relu(hidden))
+            positive, negative, rest = composed.split([len(a), len(a), sampled.numel()])
+            pairs = rest.unflatten(0, sampled.shape)
+            near, far = distance(image, positive), distance(image, negative)
+        cls = cross_entropy(self.h_a(positive), a) + cross_entropy(self.h_o(positive), o)
+        return self.total(cls, near - far, mse_loss(image, positive), op, pairs, sampled)

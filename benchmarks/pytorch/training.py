@@ -42,7 +42,7 @@ def linear(*parts: Mapping[str, Any]) -> nn.Linear:
     """A Flax layer, or an MLP of one, as PyTorch's. Several make one layer on a concatenation."""
     layers = [part["layers"][0] if "layers" in part else part for part in parts]
     kernel = np.concatenate([layer["kernel"] for layer in layers])
-    joined = nn.Linear(*kernel.shape, bias="bias" in layers[0])
+    joined = nn.Linear(len(kernel), kernel.shape[1], bias="bias" in layers[0])
     joined.weight = parameter(kernel.T)
     if "bias" in layers[0]:
         joined.bias = parameter(layers[0]["bias"])
@@ -51,6 +51,15 @@ def linear(*parts: Mapping[str, Any]) -> nn.Linear:
 
 def distance(x: Points, y: Points) -> Float[Tensor, " batch"]:
     return torch.linalg.vector_norm(x - y, dim=-1)
+
+
+def distances_to_rows(x: Points, table: Tensor, *wanted: Indices) -> list[Tensor]:
+    """As the project's function of that name."""
+    if len(table) > 100 * len(wanted):
+        return [distance(x, nn.functional.embedding(rows, table)) for rows in wanted]
+    squares = torch.addmm(table.square().sum(1), x, table.T, alpha=-2)
+    squares = squares.gather(1, torch.stack(wanted, dim=1)) + x.square().sum(1, keepdim=True)
+    return list(squares.clamp_min(1e-12).sqrt().T)
 
 
 def other_than(index: Indices, count: int) -> Indices:

@@ -35,8 +35,8 @@ class ResNet18(nnx.Module):
         )
 
     def __call__(self, images: Float[Array, "batch h w 3"]) -> dict[str, Float[Array, "batch _"]]:
-        x = jax.nn.relu(self.conv1(images))
-        x = nnx.max_pool(x, (3, 3), strides=(2, 2), padding=((1, 1), (1, 1)))
+        x = nnx.max_pool(self.conv1(images), (3, 3), strides=(2, 2), padding=((1, 1), (1, 1)))
+        x = jax.nn.relu(x)  # The same as before the pooling, on a quarter of the values.
         pooled = {}
         for name, stage in zip(OUTPUT_SIZES, self.stages, strict=True):
             for block in stage:

@@ -2,7 +2,9 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +14,8 @@ from jaxtyping import Array, Bool, Float, Int
 from hidc_tce_jax.evaluation.candidates import Candidates, Group
 
 _SCORES_PER_CHUNK = 2**24
+# Finding a maximum is far cheaper than ranking, so only the blocks with the highest are ranked.
+_BLOCK = 128
 
 
 class NonFiniteScoresError(ArithmeticError):
@@ -56,6 +60,14 @@ def rows_per_chunk(images: int, pairs: int) -> int:
     return max(1, min(images, _SCORES_PER_CHUNK // pairs))
 
 
+class Best(NamedTuple):
+    """Some rows of a summary. A NaN has become +inf."""
+
+    true_scores: Float[Array | np.ndarray, "*rows"]
+    top_scores: Float[Array | np.ndarray, "*rows groups k"]
+    top_columns: Int[Array | np.ndarray, "*rows groups k"]
+
+
 def summarise(
     chunks: Iterable[Float[Array | np.ndarray, "_ pairs"]],
     labels: Int[np.ndarray, " images"],
@@ -63,17 +75,27 @@ def summarise(
     k: int,
 ) -> Summary:
     """`chunks` gives the rows of the score matrix, in order."""
-    parts, start = [], 0
-    for scores in chunks:
-        own = labels[start : start + len(scores)]
-        # JAX would round float64 scores to float32, and so make ties.
-        with jax.enable_x64(scores.dtype == np.float64):
-            *part, is_sound = jax.device_get(_reduce(scores, own, candidates.sizes, k))
-        if not is_sound.all():
-            raise NonFiniteScoresError(start + int(np.argmin(is_sound)))
-        parts.append(part)
-        start += len(own)
+
+    def parts() -> Iterator[Best]:
+        start = 0
+        for scores in chunks:
+            own = labels[start : start + len(scores)]
+            # JAX would round float64 scores to float32, and so make ties.
+            with jax.enable_x64(scores.dtype == np.float64):
+                best = jax.device_get(find_best(scores, own, candidates.sizes, k))
+            yield best
+            start += len(own)
+
+    return join(parts(), labels, candidates)
+
+
+def join(
+    parts: Iterable[Best], labels: Int[np.ndarray, " images"], candidates: Candidates
+) -> Summary:
+    """`parts` are on the host, in order."""
     true_scores, top_scores, top_columns = map(np.concatenate, zip(*parts, strict=True))
+    if (is_faulty := (top_scores == np.inf).any(axis=(1, 2))).any():
+        raise NonFiniteScoresError(int(is_faulty.argmax()))
     return Summary(
         candidates,
         labels,
@@ -84,18 +106,33 @@ def summarise(
 
 
 @functools.partial(jax.jit, static_argnames=("sizes", "k"))
-def _reduce(
+def find_best(
     scores: Float[Array, "n pairs"], labels: Int[Array, " n"], sizes: tuple[int, ...], k: int
-) -> tuple[Float[Array, " n"], Float[Array, "n groups k"], Int[Array, "n groups k"], Array]:
-    values, columns, start = [], [], 0
-    for size in sizes:
-        group = scores[:, start : start + size]
-        group = jnp.pad(group, ((0, 0), (0, max(k - size, 0))), constant_values=-jnp.inf)
-        # top_k would rank 0.0 above -0.0.
-        best, where = jax.lax.top_k(jnp.where(group == 0, 0, group), k)
+) -> Best:
+    # top_k would rank 0.0 above -0.0, and a NaN by its sign.
+    scores = jnp.where(scores == 0, 0, jnp.where(jnp.isnan(scores), jnp.inf, scores))
+    scores = jnp.pad(scores, ((0, 0), (0, -scores.shape[1] % _BLOCK)))
+    scores = jax.lax.optimization_barrier(scores)  # Or each use below would compute it again.
+    maxima = scores.reshape(len(scores), -1, _BLOCK).max(axis=2)
+    values, columns = [], []
+    for start, end in itertools.pairwise(itertools.accumulate(sizes, initial=0)):
+        first, last = -(-start // _BLOCK), end // _BLOCK  # Its whole blocks.
+        if last - first > k:
+            blocks = first + jnp.sort(jax.lax.top_k(maxima[:, first:last], k)[1])
+            inside = blocks[:, :, None] * _BLOCK + jnp.arange(_BLOCK)[None, None]
+            before, after = (
+                jnp.tile(jnp.arange(*span), (len(scores), 1))
+                for span in ((start, first * _BLOCK), (last * _BLOCK, end))
+            )
+            listed = jnp.concatenate([before, inside.reshape(len(scores), -1), after], axis=1)
+            best, where = jax.lax.top_k(jnp.take_along_axis(scores, listed, axis=1), k)
+            where = jnp.take_along_axis(listed, where, axis=1)
+        else:
+            filling = ((0, 0), (0, max(k - (end - start), 0)))
+            group = jnp.pad(scores[:, start:end], filling, constant_values=-jnp.inf)
+            best, where = jax.lax.top_k(group, k)
+            where += start
         values.append(best)
-        columns.append(where + start)
-        start += size
+        columns.append(where)
     true_scores = jnp.take_along_axis(scores, labels[:, None], axis=1)[:, 0]
-    is_sound = jnp.all(scores < jnp.inf, axis=1)
-    return true_scores, jnp.stack(values, axis=1), jnp.stack(columns, axis=1), is_sound
+    return Best(true_scores, jnp.stack(values, axis=1), jnp.stack(columns, axis=1))

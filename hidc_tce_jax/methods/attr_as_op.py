@@ -79,8 +79,8 @@ class AttrAsOp(Method):
         b, c = draws.inverse_attributes, draws.commuting_attributes
         not_a, not_o = draws.negative_pairs.T
         image = self.image_encoder(batch.features)
-        wanted = jnp.stack([jnp.concatenate([a, not_a, c]), jnp.concatenate([o, not_o, o])], axis=1)
-        positive, negative, other = jnp.split(self.embed_pairs(wanted), 3)
+        wanted = jnp.stack([jnp.concatenate([a, not_a]), jnp.concatenate([o, not_o])], axis=1)
+        positive, negative = jnp.split(self.embed_pairs(wanted), 2)
 
         def undone() -> Points:
             """The image without its attribute. Each matrix is inverted once, not once an image."""
@@ -106,7 +106,8 @@ class AttrAsOp(Method):
             )
 
         # A(C(o)) and C(A(o)) should meet.
-        both_orders = self._apply(jnp.concatenate([a, c]), jnp.concatenate([other, positive]))
+        outer, inner = jnp.concatenate([a, c]), jnp.concatenate([c, a])
+        both_orders = self._apply_two(outer, inner, jnp.concatenate([o, o]))
         commutative = jnp.sum(jnp.subtract(*jnp.split(both_orders, 2)) ** 2, axis=1)
         near, far = distance(image, positive), distance(image, negative)
         terms = {
@@ -122,6 +123,19 @@ class AttrAsOp(Method):
     def _apply(self, attributes: Int[Array, " n"], x: Points) -> Points:
         return jax.nn.relu(apply_by_group(self.operators[...], attributes, x))
 
+    def _apply_all(self, x: Points) -> Float[Array, "n attributes size"]:
+        """Every attribute to every point, as one matrix product."""
+        stacked = self.operators[...].reshape(-1, x.shape[1])
+        return jax.nn.relu(x @ stacked.T).reshape(len(x), -1, x.shape[1])
+
+    def _apply_two(self, a: Int[Array, " n"], c: Int[Array, " n"], o: Int[Array, " n"]) -> Points:
+        """A(C(o)). For a small vocabulary, working out every case is the cheaper way."""
+        count, objects = len(self.operators[...]), self.object_embeddings[...]
+        if count * count * len(objects) > 4 * len(o):
+            return self._apply(a, self.embed_pairs(jnp.stack([c, o], axis=1)))
+        once = self._apply_all(objects).reshape(count * len(objects), -1)
+        return self._apply_all(once)[o * count + c, a]
+
     def embed_images(self, features: Float[Array, "n feature_size"]) -> Points:
         return self.image_encoder(features)
 
@@ -130,7 +144,7 @@ class AttrAsOp(Method):
         operators, objects = self.operators[...], self.object_embeddings[...]
         if len(operators) * len(objects) > len(pairs):
             return self._apply(a, objects[o])
-        return jax.nn.relu(jnp.einsum("aij,oj->aoi", operators, objects))[a, o]
+        return self._apply_all(objects)[o, a]
 
 
 def _antonym_table(settings: AttrAsOpSettings, names: tuple[str, ...]) -> Int[np.ndarray, " names"]:

@@ -16,7 +16,7 @@ from optax import softmax_cross_entropy_with_integer_labels as cross_entropy
 
 from hidc_tce_jax import sampling
 from hidc_tce_jax.layers import ACTIVATIONS, MLP, Activation, PairLinear, linear
-from hidc_tce_jax.losses import RECONSTRUCTIONS, distance, quintuplet, triplet
+from hidc_tce_jax.losses import RECONSTRUCTIONS, distance, distances_to_rows, quintuplet, triplet
 from hidc_tce_jax.methods.contract import (
     Batch,
     Loss,
@@ -104,8 +104,9 @@ class HiDC(Method):
         # Eq. 2: a triplet in each subspace.
         x_a, x_o = self.attribute_visual_projection(v_a), self.object_visual_projection(v_o)
         w_a, w_o = self._words()
-        conc = triplet(distance(x_a, w_a[a]), distance(x_a, w_a[not_a]), settings.margin)
-        conc += triplet(distance(x_o, w_o[o]), distance(x_o, w_o[not_o]), settings.margin)
+        near_a, far_a = distances_to_rows(x_a, w_a, a, not_a)
+        near_o, far_o = distances_to_rows(x_o, w_o, o, not_o)
+        conc = triplet(near_a, far_a, settings.margin) + triplet(near_o, far_o, settings.margin)
 
         words_a, words_o = self.composer.attribute(w_a), self.composer.object(w_o)
         attribute = _Halves(self.composer.attribute(x_a), words_a[a], words_a[not_a])

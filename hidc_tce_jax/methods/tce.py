@@ -15,7 +15,7 @@ from optax import softmax_cross_entropy_with_integer_labels as cross_entropy
 
 from hidc_tce_jax import losses, sampling
 from hidc_tce_jax.layers import MLP, Activation, Constant, PairLinear, linear
-from hidc_tce_jax.losses import RECONSTRUCTIONS, distance, triplet
+from hidc_tce_jax.losses import RECONSTRUCTIONS, distance, distances_to_rows, triplet
 from hidc_tce_jax.methods.contract import Batch, Loss, Method, Sampler, Task
 from hidc_tce_jax.settings import at_least
 
@@ -88,25 +88,26 @@ class TCE(Method):
 
         # Eqs. 2 to 4: the object prototype loss.
         op = cross_entropy(self.prototype_classifier(prototypes)[o], o)
-        near, far = (
-            distance(image, prototypes[o]),
-            distance(image, prototypes[draws.negative_objects]),
-        )
+        near, far = distances_to_rows(image, prototypes, o, draws.negative_objects)
         op += triplet(near, far, settings.object_margin)
 
         wanted = [a * self.num_objects + o, draws.negative_concepts, *draws.rvc_concepts]
         if settings.rvc == "exact" or self.num_concepts <= sum(map(len, wanted)):
             # With a small vocabulary, composing every concept once is the cheaper way.
             every = self._compose(prototypes, jnp.arange(self.num_concepts))
-            positive, negative, *sampled = (every[concepts] for concepts in wanted)
+            positive, _, *sampled = (every[concepts] for concepts in wanted)
+            near, far = distances_to_rows(image, every, *wanted[:2])
         else:
-            positive, negative, *sampled = (self._compose(prototypes, c) for c in wanted)
+            composed = self._compose(prototypes, jnp.concatenate(wanted))
+            positive, negative, rest = jnp.split(composed, [len(a), 2 * len(a)])
+            sampled = jnp.split(rest, 2)
+            near, far = distance(image, positive), distance(image, negative)
 
         # Eq. 7: the concept is classified, not the image.
         cls = cross_entropy(self.attribute_classifier(positive), a)
         cls += cross_entropy(self.object_classifier(positive), o)
         # Eq. 8
-        tri = triplet(distance(image, positive), distance(image, negative), settings.concept_margin)
+        tri = triplet(near, far, settings.concept_margin)
         # Eq. 9
         rec = RECONSTRUCTIONS[settings.reconstruction](image, positive)
 

@@ -9,7 +9,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
+from feature_extraction.compiling import tuned_jit
 from hidc_tce_jax import sampling
+from hidc_tce_jax.layers import BFLOAT16
 from hidc_tce_jax.methods.contract import Batch
 from hidc_tce_jax.settings import RunSettings
 from hidc_tce_jax.training import devices
@@ -23,7 +25,7 @@ Logs = dict[str, Array]
 # No key is carried along, so a resumed run draws what an unbroken one does.
 _INITIAL_WEIGHTS, _SHUFFLE, _STEP, _EPOCH = range(4)
 _STATIC = {"static": True}
-_PRECISIONS = {"float32": "highest", "tensorfloat32": "high", "bfloat16": "BF16_BF16_F32"}
+_PRECISIONS = {"float32": "highest", "tensorfloat32": "high", "bfloat16": BFLOAT16}
 
 
 class TrainState(NamedTuple):
@@ -89,7 +91,7 @@ class Trainer:
         """A state with shapes in place of arrays."""
         return jax.eval_shape(self.start, seeds, {})
 
-    @functools.partial(jax.jit, donate_argnames="state")
+    @tuned_jit(donate_argnames="state")
     def run_epochs(
         self,
         state: TrainState,

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from feature_extraction.compiling import tuned_jit
 from hidc_tce_jax.training.devices import Layout
 from hidc_tce_jax.training.epoch import Logs, Steps, TrainData, Trainer, TrainState, keep_if_finite
 
@@ -94,7 +95,7 @@ def _begin(
     return trainer.each_seed(begin, state, seeds)
 
 
-@functools.partial(jax.jit, donate_argnames="state")
+@tuned_jit(donate_argnames="state")
 def _take_steps(
     trainer: Trainer,
     state: TrainState,

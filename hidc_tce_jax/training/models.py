@@ -1,7 +1,7 @@
 """A method's network as plain arrays: a structure kept once, and weights that jit can carry."""
 
 import dataclasses
-import functools
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -11,12 +11,15 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from feature_extraction.compiling import tuned_jit
 from hidc_tce_jax.data.labels import rows_of
 from hidc_tce_jax.evaluation.candidates import Candidates
-from hidc_tce_jax.evaluation.summary import Summary, rows_per_chunk, summarise
+from hidc_tce_jax.evaluation.summary import Best, Summary, find_best, join, rows_per_chunk
 from hidc_tce_jax.methods import method_of
 from hidc_tce_jax.methods.contract import Method, Task
 from hidc_tce_jax.settings import RunSettings, numbers_of, with_numbers
+
+_ROWS_PER_CALL = 2**14
 
 
 class Weights(NamedTuple):
@@ -88,8 +91,21 @@ class Model:
         k: int,
     ) -> Summary:
         """Scores the images against the candidates, never holding the whole matrix."""
-        chunks = self.score_chunks(weights, features, candidates.pairs)
-        return summarise(chunks, rows_of(labels, candidates.pairs), candidates, k)
+        embedded = _infer(_embed_pairs, self, weights, candidates.pairs)
+        columns, count = rows_of(labels, candidates.pairs), len(features)
+        # A call takes many chunks, which then share their memory. All have the same size.
+        step = rows_per_chunk(min(count, _ROWS_PER_CALL), len(candidates.pairs))
+        calls = -(-count // _ROWS_PER_CALL)
+        chunks = -(-count // (calls * step))
+        shape = (calls, chunks, -(-count // (calls * chunks)))
+        parts = []
+        for rows in np.arange(math.prod(shape)).reshape(shape):
+            wanted = rows.ravel() % count
+            own = features if rows.size == count else features[wanted]
+            inputs = own, columns[wanted].reshape(rows.shape), embedded
+            best = _infer(_find_best, self, weights, *inputs, fixed=(candidates.sizes, k))
+            parts.append(Best(*(part[rows < count] for part in jax.device_get(best))))
+        return join(parts, columns, candidates)
 
     def score_chunks(
         self,
@@ -103,13 +119,15 @@ class Model:
             yield _infer(_score, self, weights, features[start : start + step], embedded)
 
 
-@functools.partial(jax.jit, static_argnames="function")
-def _infer(function: Any, model: Model, weights: Weights, *inputs: Any) -> Any:
+@tuned_jit(large_products=True, static_argnames=("function", "fixed"))
+def _infer(
+    function: Any, model: Model, weights: Weights, *inputs: Any, fixed: tuple[Any, ...] = ()
+) -> Any:
     method = model.bind(weights)
     method.eval()
     # A ranking must not depend on an accelerator's reduced precision.
     with jax.default_matmul_precision("highest"):
-        return function(method, *inputs)
+        return function(method, *inputs, *fixed)
 
 
 def _embed_pairs(method: Method, pairs: Int[Array, "pairs 2"]) -> Any:
@@ -118,3 +136,17 @@ def _embed_pairs(method: Method, pairs: Int[Array, "pairs 2"]) -> Any:
 
 def _score(method: Method, features: Float[Array, "n size"], pairs: Any) -> Float[Array, "n pairs"]:
     return method.score(method.embed_images(features), pairs)
+
+
+def _find_best(
+    method: Method,
+    features: Float[Array, "n size"],
+    labels: Int[Array, "chunks rows"],
+    pairs: Any,
+    sizes: tuple[int, ...],
+    k: int,
+) -> Best:
+    return jax.lax.map(
+        lambda chunk: find_best(_score(method, chunk[0], pairs), chunk[1], sizes, k),
+        (features.reshape(*labels.shape, -1), labels),
+    )

@@ -48,3 +48,9 @@ def test_a_store_is_checked_against_the_images_and_the_weights(tmp_path, random_
     with pytest.raises(InputError, match=r"is stale: a/1\.png changed"):
         get_features(images, FILES, store, "")
     assert get_features(images, FILES, "", weights).fingerprint != given.fingerprint
+
+
+def test_wide_rows_are_put_in_order_whole(tmp_path):
+    features = np.random.RandomState(0).randn(3, 70).astype(np.float32)
+    found = from_npz(tmp_path, ["a/1.png", "c/1.png", "b/1.png"], np.asfortranarray(features))
+    np.testing.assert_array_equal(found.values, features[[2, 0]])

@@ -1,10 +1,16 @@
+import functools
+
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 from numpy.lib.stride_tricks import sliding_window_view
 
 from feature_extraction import InputError, extract_features, load_features
+from feature_extraction.backbones.resnet import ResNet18
 from feature_extraction.backbones.resnet_weights import convert_resnet18
+from feature_extraction.encoder import encode
+from feature_extraction.images import Preprocessing
 from feature_extraction.weights import PAPERS_WEIGHTS, find_weights
 
 from ..support import SAMPLES, random_resnet18, write_t7
@@ -46,6 +52,16 @@ def test_every_stage_equals_a_slow_transcription():
     names = ("stage1", "stage2", "stage3", "features")
     for name, expected in zip(names, slow_resnet18(tensors, image), strict=True):
         np.testing.assert_allclose(pooled[name][0], expected, rtol=1e-4, atol=1e-4)
+
+
+def test_the_network_lowers_for_gpu_and_tpu_at_full_precision():
+    graph, state = nnx.split(nnx.eval_shape(lambda: ResNet18(nnx.Rngs(0))))
+    call = jax.jit(functools.partial(encode.__wrapped__, graph, Preprocessing()))
+    pixels = jax.ShapeDtypeStruct((128, 224, 224, 3), np.uint8)
+    exported = jax.export.export(call, platforms=["cuda", "tpu"])(state, pixels)
+    lines = exported.mlir_module().splitlines()
+    assert ["HIGHEST" in line for line in lines if "stablehlo.convolution" in line] == [True] * 20
+    assert not any("custom_call" in line for line in lines)
 
 
 @pytest.mark.hub

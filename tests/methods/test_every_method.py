@@ -11,6 +11,7 @@ import pytest
 from etils import epath
 
 import hidc_tce_jax
+from feature_extraction.compiling import compiler_options
 from hidc_tce_jax import evaluate_run, load_config, train_and_evaluate
 from hidc_tce_jax.evaluation.summary import rows_per_chunk
 from hidc_tce_jax.methods import method_names
@@ -143,13 +144,18 @@ def test_scoring_at_mit_states_size_needs_little_memory(method):
     task = Task(115, 245, 512, pairs[:1262], *vectors, pairs[:1962], ())
     model = Model.create(check_settings(load_config(f"configs/{method}.py:mit_states")), task)
     weights = models.weights_of(model.network.outline)
-    calls = [(models._embed_pairs, model, weights, pairs)]
+    infer = jax.jit(
+        models._infer.__wrapped__,
+        static_argnames=("function", "fixed"),
+        compiler_options=compiler_options(large_products=True),
+    )
+    programs = [infer.lower(models._embed_pairs, model, weights, pairs)]
     for candidates in (pairs, task.listed_pairs):
-        embedded = models._infer.eval_shape(models._embed_pairs, model, weights, candidates)
+        embedded = infer.eval_shape(models._embed_pairs, model, weights, candidates)
         features = jax.ShapeDtypeStruct((rows_per_chunk(12995, len(candidates)), 512), np.float32)
-        calls.append((models._score, model, weights, features, embedded))
-    for call in calls:
-        used = models._infer.lower(*call).compile().memory_analysis()
+        programs.append(infer.lower(models._score, model, weights, features, embedded))
+    for program in programs:
+        used = program.compile().memory_analysis()
         assert (
             used.argument_size_in_bytes + used.temp_size_in_bytes + used.output_size_in_bytes < 1e9
         )

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from flax import nnx
 
+from hidc_tce_jax.layers import BFLOAT16, linear
 from hidc_tce_jax.methods.contract import Loss, Method
 from hidc_tce_jax.settings import OptimizerSettings
 from hidc_tce_jax.training.epoch import TrainData, Trainer
@@ -67,36 +68,46 @@ def test_each_example_counts_once_and_each_seed_and_epoch_draws_anew():
 def test_epochs_take_the_state_over_and_need_no_host_transfer(method):
     seeds, own = jnp.array([3, 4]), trainer(method)
     state = own.start(seeds, {})
-    compiled = Trainer.run_epochs.lower(own, state, seeds, ZERO, TWO, DATA).compile()
-    assert "callback" not in compiled.as_text()
     with jax.transfer_guard("disallow"):
-        _, _, logs = compiled(own, state, seeds, ZERO, TWO, DATA)
+        _, _, logs = own.run_epochs(state, seeds, ZERO, TWO, DATA)
     assert len(np.unique(logs["loss"][:2])) == 4
     assert all(leaf.is_deleted() for leaf in jax.tree.leaves(state))
 
 
 @pytest.mark.parametrize(("method", "precision"), [("hidc", "bfloat16"), ("tce", "float32")])
-def test_training_lowers_for_gpu_and_tpu(method, precision):
+def test_training_lowers_for_gpu_and_tpu(method, precision, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
     seeds, own = jnp.array([3, 4]), trainer(method, precision=precision, seed_mode="together")
-    call = jax.jit(lambda state, data: own.run_epochs(state, seeds, ZERO, TWO, data))
+    run_epochs = Trainer.run_epochs.__wrapped__
+    call = jax.jit(lambda state, data: run_epochs(own, state, seeds, ZERO, TWO, data))
     exported = jax.export.export(call, platforms=["cuda", "tpu"])(own.outline(seeds), DATA)
     assert exported.platforms == ("cuda", "tpu")
     text = exported.mlir_module()
-    assert "custom_call" not in text  # No kernel that only a CPU has.
+    assert "custom_call" not in text  # No callback to the host, and no kernel of a CPU's.
     products = [line for line in text.splitlines() if "dot_general" in line and " = stable" in line]
     rounded = [line for line in products if "lhs_precision_type = bf16" in line]
     assert bool(rounded) == (precision == "bfloat16")
     assert all("HIGHEST" in line for line in set(products) - set(rounded))
 
 
-def test_bfloat16_rounds_the_products_and_keeps_the_weights_in_float32():
-    def train(precision):
-        seeds, own = jnp.array([0]), trainer("tce", precision=precision)
-        state, _, logs = own.run_epochs(own.start(seeds, {}), seeds, ZERO, TWO, DATA)
-        assert {leaf.dtype.name for leaf in jax.tree.leaves(state.weights)} == {"float32"}
-        return logs["loss"][0, 0]
+def test_bfloat16_rounds_the_inputs_of_a_layers_three_products():
+    def rounded(values):
+        return np.float32(np.asarray(values).astype(jnp.bfloat16))
 
-    assert 1e-6 < abs(train("bfloat16") / train("float32") - 1) < 1e-2
+    layer, random = linear(5, 3, nnx.Rngs(0), bias=False), np.random.RandomState(0)
+    x, pull = jnp.float32(random.randn(4, 5)), jnp.float32(random.randn(4, 3))
+
+    @jax.jit
+    def products(layer, x):
+        y, backward = jax.vjp(lambda layer, x: layer(x), layer, x)
+        return y, *jax.tree.leaves(backward(pull))
+
+    with jax.default_matmul_precision(BFLOAT16):
+        found = products(layer, x)
+    x, kernel, pull = map(rounded, (x, layer.kernel[...], pull))
+    for own, expected in zip(found, (x @ kernel, x.T @ pull, pull @ kernel.T), strict=True):
+        assert own.dtype == np.float32
+        np.testing.assert_allclose(own, expected, atol=1e-6)
 
 
 @pytest.mark.parametrize("kind", ["adam", "sgd"])

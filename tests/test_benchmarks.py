@@ -1,0 +1,37 @@
+"""What the benchmarks' figures rest on. Nothing here is timed."""
+
+import pytest
+
+timing = pytest.importorskip("benchmarks.timing", reason="needs the checkout")
+
+
+def test_contenders_take_turns_and_the_first_call_is_kept_apart(monkeypatch):
+    calls, clock = [], iter([9, 1, 4, 1, 2, 1, 3, 1])
+    monkeypatch.setattr(timing, "seconds", lambda work: work() or next(clock))
+    found = timing.alternate({name: lambda n=name: calls.append(n) for name in "ab"}, 3)
+    assert "".join(calls) == "abababab"
+    assert (str(found["a"]), found["a"].start_up) == ("3 (2 to 4)", 6)
+
+
+def test_the_made_up_benchmark_has_the_sizes_asked_for(tmp_path):
+    from benchmarks.problems import Size, write_benchmark
+    from hidc_tce_jax import load_config
+    from hidc_tce_jax.training.inputs import Inputs
+    from hidc_tce_jax.training.run_folder import check_settings
+
+    keys = write_benchmark(tmp_path, Size(4, 7, 12, 18, 50), val=9, test=21)
+    dataset = Inputs().dataset(check_settings(load_config("configs/tce.py:mit_states", keys)))
+    sizes = {name: len(features) for name, features in dataset.features.items()}
+    assert sizes == {"train": 50, "val": 9, "test": 21}
+    assert len(dataset.labels.vocabulary.all_pairs()) == 28
+
+
+@pytest.mark.parametrize("name", ["hidc:ut_zappos", "tce:mit_states", "attr_as_op:ut_zappos"])
+def test_pytorchs_loss_and_gradient_equal_the_projects(name):
+    pytest.importorskip("torch", reason="needs the benchmark extra")
+    from benchmarks.training import Case
+
+    case = Case(name)
+    for form in ("Plain", "Factored"):
+        error, _ = case.compare(form)
+        assert error < 1e-5
