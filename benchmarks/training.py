@@ -131,7 +131,7 @@ def measure(name: str, rounds: int, seeds: int, peak: float) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, help="default: 5, but 3 for AttrAsOp")
     parser.add_argument("--seeds", type=int, default=1, help="that the project trains at once")
     options = parser.parse_args()
     if (DEVICE.type == "cuda") != (jax.default_backend() == "gpu"):
@@ -142,7 +142,8 @@ def main() -> None:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = empty
         jax.config.update("jax_enable_compilation_cache", False)
         for name in options.cases:
-            measure(name, options.rounds, options.seeds, peak)
+            rounds = options.rounds or (3 if name.startswith("attr_as_op") else 5)
+            measure(name, rounds, options.seeds, peak)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 import atexit
 import gc
+import importlib.metadata
 import os
 import pathlib
 import shutil
@@ -16,10 +17,14 @@ os.environ.setdefault("HF_HOME", str(_USER_CACHE / "huggingface"))
 os.environ["JAX_NUMPY_RANK_PROMOTION"] = "raise"
 # The tests' programs are tiny, so compiling them is most of the work.
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+# XLA's older CPU code generator needs half the time. A version without the flag would abort.
+_HAS_OLDER = importlib.metadata.version("jaxlib").startswith("0.10.")
+if _HAS_OLDER and os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] == "1":
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 gc.set_threshold(50_000)  # Tracing makes many objects, and few cycles.
 if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
     os.environ["JAX_COMPILATION_CACHE_DIR"] = tempfile.mkdtemp(prefix="compiled-")
-    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.3"
+    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.05"
     atexit.register(shutil.rmtree, os.environ["JAX_COMPILATION_CACHE_DIR"], ignore_errors=True)
 # A background job ignores Ctrl-C, and the commands that the tests start would inherit that.
 if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import http.server
+import io
 import json
 import signal
 import socket
@@ -209,7 +210,8 @@ def test_a_store_resumes_and_is_trained_from(cloud, random_weights, tmp_path, mo
     with pytest.raises(InputError, match="not finished"):
         load_features(RUN)
     fill(RUN)
-    assert len(cloud.files(f"{RUN}/shards")) == 4  # Each of the 8 images once.
+    shards = cloud.files(f"{RUN}/shards").values()
+    assert sum(len(np.load(io.BytesIO(shard))["files"]) for shard in shards) == 8  # Each once.
 
     fill(tmp_path / "local")
     remote, local = load_features(RUN), load_features(tmp_path / "local")

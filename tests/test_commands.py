@@ -7,7 +7,7 @@ from .support import run, train_arguments
 
 @pytest.mark.hub
 def test_the_demo_goes_from_pictures_to_figures_far_above_chance(tmp_path):
-    as_a_user = {"cwd": tmp_path, "JAX_DISABLE_MOST_OPTIMIZATIONS": "0"}
+    as_a_user = {"cwd": tmp_path, "JAX_DISABLE_MOST_OPTIMIZATIONS": "0", "XLA_FLAGS": ""}
     for method in ("hidc", "tce"):
         table, log = run("hidc_tce_jax.main", f"--config=configs/{method}.py", **as_a_user)
         assert "timm/resnet18.a1_in1k" in table

@@ -9,7 +9,6 @@ from typing import Any
 
 import jax
 from etils import epath
-from tensorboardX import SummaryWriter
 
 from feature_extraction.folders import is_remote, list_folder, write_whole
 
@@ -28,12 +27,15 @@ class Log:
     def __init__(self, workdir: epath.Path, seeds: Sequence[int]) -> None:
         self._workdir, self._seeds = workdir, seeds
         self._local = pathlib.Path()
-        self._boards: dict[int, SummaryWriter] = {}
+        self._boards: dict[int, Any] = {}
         self._uploaded: dict[pathlib.Path, int] = {}
 
     @contextlib.contextmanager
     def opened(self, epoch: int) -> Iterator[None]:
         """What a killed run logged after `epoch` is dropped."""
+        # Not at the top: it imports PyTorch where that is installed, which takes seconds.
+        from tensorboardX import SummaryWriter
+
         kept = [r for r in _read_records(self._workdir / _RECORDS) if r["epoch"] <= epoch]
         # Event files cannot be cut short, so they are written again from the records.
         folders = {seed: f"tensorboard/seed_{seed}" for seed in self._seeds}

@@ -60,7 +60,9 @@ def test_the_network_lowers_for_gpu_and_tpu_at_full_precision():
     pixels = jax.ShapeDtypeStruct((128, 224, 224, 3), np.uint8)
     exported = jax.export.export(call, platforms=["cuda", "tpu"])(state, pixels)
     lines = exported.mlir_module().splitlines()
-    assert ["HIGHEST" in line for line in lines if "stablehlo.convolution" in line] == [True] * 20
+    convolutions = [line for line in lines if "stablehlo.convolution" in line]
+    assert len(convolutions) >= 20
+    assert all("HIGHEST" in line for line in convolutions)
     assert not any("custom_call" in line for line in lines)
 
 

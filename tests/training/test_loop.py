@@ -229,7 +229,10 @@ def test_mit_states_presets_train_over_the_real_pair_lists(reference_data, tmp_p
     pairs = map(sorted, (train, val - train, test - train))
     root = write_benchmark(tmp_path / "data", *pairs, per_pair=(4, 1, 2), size=64)
     changes = {"data.word_vectors": reference_data / "glove/mit-states.300d.txt", "model.size": 64}
-    train_and_evaluate(toy_config(root, preset, changes | {"train.epochs": 15}), tmp_path / "run")
+    train_and_evaluate(
+        toy_config(root, preset, changes | {"train.epochs": 15, "train.validate_every": 5}),
+        tmp_path / "run",
+    )
     results = evaluate_run(tmp_path / "run")
     assert results["candidate_sets"]["listed"] == 1962
     assert results["candidate_sets"]["open_world"] == 28175

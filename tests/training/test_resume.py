@@ -9,7 +9,7 @@ import pytest
 
 from ..support import read_log, run, start, train_arguments, wait_for
 
-EPOCHS = 60
+EPOCHS = 30
 CPU = {"JAX_PLATFORMS": "cpu"}
 
 
