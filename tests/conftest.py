@@ -29,10 +29,21 @@ if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
 # A background job ignores Ctrl-C, and the commands that the tests start would inherit that.
 if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
     signal.signal(signal.SIGINT, signal.default_int_handler)
-install_import_hook(
-    ["hidc_tce_jax", "feature_extraction"],
-    "beartype.beartype(conf=beartype.BeartypeConf(is_pep484_tower=True))",
-)
+# Should a test of gs:// paths miss its emulator, it finds a closed local port, and no sign-in.
+os.environ |= {
+    "STORAGE_EMULATOR_HOST": "http://127.0.0.1:9",
+    "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
+    "FSSPEC_GS": '{"token": "anon"}',
+    "FSSPEC_GCS": '{"token": "anon"}',
+    "NO_GCE_CHECK": "true",
+    **{f"GCE_METADATA_{part}": "127.0.0.1:9" for part in ("HOST", "IP", "ROOT")},
+}
+# In the wheel the tests are inside the package, and the hook would hide that a fixture yields.
+if not __name__.startswith("hidc_tce_jax."):
+    install_import_hook(
+        ["hidc_tce_jax", "feature_extraction"],
+        "beartype.beartype(conf=beartype.BeartypeConf(is_pep484_tower=True))",
+    )
 
 
 def pytest_configure(config):

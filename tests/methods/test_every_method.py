@@ -16,10 +16,12 @@ from hidc_tce_jax import evaluate_run, load_config, train_and_evaluate
 from hidc_tce_jax.evaluation.summary import rows_per_chunk
 from hidc_tce_jax.methods import method_names
 from hidc_tce_jax.methods.contract import Task
+from hidc_tce_jax.settings import OptimizerSettings
 from hidc_tce_jax.training import checkpoints, models
 from hidc_tce_jax.training.epoch import TrainData, Trainer
 from hidc_tce_jax.training.inputs import Inputs
 from hidc_tce_jax.training.models import Model
+from hidc_tce_jax.training.optimizer import Optimizer
 from hidc_tce_jax.training.run_folder import check_settings, read_run
 
 from ..support import read_log, small_sizes, toy_config, write_toy_benchmark
@@ -98,9 +100,16 @@ def check_seeds_together(run, trainer, alone):
     examples = run.examples(inputs.dataset(run.settings))
     assert 4 * len(examples.features) == 20 * trainer.batch_size
     fitted, seeds = inputs.fitted(run), jnp.array([7, 0])
+    data = TrainData(jnp.asarray(examples.features), jnp.asarray(examples.seen_rows))
+    if run.settings.method == "taskmod":
+        # Its gates start nearly even, so some first gradients are mere rounding errors. Adam
+        # would turn their signs into whole steps.
+        sgd = Optimizer.create(OptimizerSettings(3e-3, kind="sgd"), alone.params)
+        trainer = dataclasses.replace(trainer, optimizer=sgd, most_epochs=4)
+        start = trainer.start(seeds[1:], fitted)
+        alone = trainer.run_epochs(start, seeds[1:], np.int32(0), np.int32(4), data).state.weights
     starts = jax.device_get([trainer.start(jnp.array([seed]), fitted) for seed in (7, 0)])
     state = jax.device_put(jax.tree.map(lambda *parts: np.concatenate(parts), *starts))
-    data = TrainData(jnp.asarray(examples.features), jnp.asarray(examples.seen_rows))
     together = dataclasses.replace(trainer, together=True, most_epochs=4)
     state, _, _ = together.run_epochs(state, seeds, np.int32(0), np.int32(4), data)
 
@@ -110,9 +119,7 @@ def check_seeds_together(run, trainer, alone):
         return next(trainer.model.score_chunks(own, features, run.task.listed_pairs))
 
     wanted = scores(alone, 0)
-    # Adam turns the rounding errors in TaskMod's smallest gradients into whole steps.
-    share = 5e-3 if run.settings.method == "taskmod" else 1e-3
-    np.testing.assert_allclose(scores(state.weights, 1), wanted, atol=share * np.ptp(wanted))
+    np.testing.assert_allclose(scores(state.weights, 1), wanted, atol=1e-3 * np.ptp(wanted))
     is_random = run.settings.method != "visprod_svm"
     assert (np.abs(scores(state.weights, 0) - wanted).max() > 1e-2 * np.ptp(wanted)) == is_random
 
