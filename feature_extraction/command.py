@@ -20,8 +20,14 @@ _PACKAGES = ("feature_extraction", "hidc_tce_jax")
 _MOST_CACHED_BYTES = 10**9
 
 
-def run_command(main: Callable[[], None], *, across_hosts: bool = False) -> NoReturn:
-    """Parses the flags, calls `main` and exits. `across_hosts` adds the flags that join a job."""
+def run_command(
+    main: Callable[..., None], *, across_hosts: bool = False, takes_arguments: bool = False
+) -> NoReturn:
+    """Parses the flags, calls `main` and exits.
+
+    `across_hosts` adds the flags that join a job. With `takes_arguments`, `main` is given the list
+    of arguments that are not flags.
+    """
     if across_hosts:
         own: dict[str, Any] = {"module_name": sys.argv[0]}  # So that --help lists them.
         flags.DEFINE_string(
@@ -35,11 +41,11 @@ def run_command(main: Callable[[], None], *, across_hosts: bool = False) -> NoRe
 
     def parse(argv: list[str]) -> list[str]:
         stray = flags.FLAGS(argv)[1:]
-        if stray:
+        if stray and not takes_arguments:
             raise InputError(f"Unexpected argument {stray[0]!r}. Write flags as --name=value.")
-        return argv[:1]
+        return argv[:1] + stray
 
-    def start(_: list[str]) -> None:
+    def start(argv: list[str]) -> None:
         _log_plainly()
         if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
             sys.stdout.reconfigure(errors="backslashreplace")  # The locale may lack a letter.
@@ -49,7 +55,7 @@ def run_command(main: Callable[[], None], *, across_hosts: bool = False) -> NoRe
             if not hosts.everyone().is_first:
                 for package in _PACKAGES:
                     logging.getLogger(package).setLevel(logging.WARNING)
-        main()
+        main(*[argv[1:]] if takes_arguments else [])
 
     try:
         app.run(start, flags_parser=parse)

@@ -58,6 +58,17 @@ class DataSettings:
     aliases: tuple[tuple[str, str], ...] = ()
     holdout: float = at_least(0, below=1, default=0.0)
     holdout_seed: int = at_least(0, default=0)
+    # A table's columns or a TFDS data set's features. Left empty, they are found by name.
+    image_column: str = ""
+    attribute_column: str = ""
+    object_column: str = ""
+    split_column: str = ""
+    group_column: str = ""
+    sheet: str = ""
+    skip_bad_rows: bool = False
+    # For data that comes without a split.
+    split_seed: int = at_least(0, below=2**32, default=0)
+    unseen_share: float = at_least(0, below=1, default=0.25)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -25,6 +25,7 @@ _LOG = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True)
 class Dataset:
+    images: epath.Path  # The folder that the labels' paths start from.
     labels: Labels
     features: dict[str, Float[np.ndarray, "_ size"]]  # By split, as the backbone gave them.
     # One row for each attribute, then each object. No columns if the method uses none.
@@ -64,7 +65,7 @@ def load_dataset(settings: DataSettings, with_word_vectors: bool) -> Dataset:
         "features": found.fingerprint,
         "word_vectors": hashlib.sha256(word_vectors.tobytes()).hexdigest(),
     }
-    return Dataset(labels, features, word_vectors, found.recipe, fingerprints)
+    return Dataset(images, labels, features, word_vectors, found.recipe, fingerprints)
 
 
 def _read_labels(settings: DataSettings) -> tuple[epath.Path, Labels]:

@@ -8,7 +8,7 @@ import hashlib
 import json
 import re
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from etils import epath
@@ -22,7 +22,7 @@ from hidc_tce_jax.methods import method_of
 from hidc_tce_jax.methods.contract import Examples, Task
 from hidc_tce_jax.settings import RunSettings, flatten, parse_settings
 
-RUN_FORMAT = FolderFormat("run folder", "run.json", version=1)
+RUN_FORMAT = FolderFormat("run folder", "run.json", version=2)
 _ARRAYS = ("word_vectors", "feature_mean", "feature_scale")
 # These may change when a run resumes. What the data settings lead to is compared instead.
 _FREE_KEYS = (
@@ -40,6 +40,7 @@ _FREE_KEYS = (
     "data.weights",
     "data.word_vectors",
     "data.aliases",
+    "data.skip_bad_rows",
 )
 
 
@@ -53,6 +54,7 @@ class Run:
     word_vectors: Float[np.ndarray, "words word_size"]
     feature_mean: Float[np.ndarray, " size"]
     feature_scale: Float[np.ndarray, " size"]
+    images: str | None = None  # The folder that the files' paths started from. Not in version 1.
 
     @classmethod
     def plan(cls, settings: RunSettings, dataset: Dataset) -> "Run":
@@ -74,6 +76,7 @@ class Run:
             dataset.word_vectors,
             mean.astype(np.float32),
             scale.astype(np.float32),
+            str(dataset.images),
         )
 
     @property
@@ -176,6 +179,7 @@ def write_manifest(workdir: epath.Path, run: Run) -> None:
     manifest = {
         "config": dataclasses.asdict(run.settings),
         "seeds": list(run.settings.seeds),
+        "images": run.images,
         "recipe": run.recipe,
         "fingerprints": run.fingerprints,
         "vocabulary": dataclasses.asdict(run.vocabulary),
@@ -203,12 +207,16 @@ def read_run(workdir: epath.Path) -> Run:
         manifest["recipe"],
         manifest["fingerprints"],
         **read_arrays(workdir / "data/inputs.npz", _ARRAYS),
+        images=manifest.get("images"),
     )
 
 
-def read_held_out(
-    workdir: epath.Path, run: Run, split: str
-) -> tuple[Float[np.ndarray, "images size"], Int[np.ndarray, "images 2"]]:
-    """A held-out split's features, as the model takes them, and its labels."""
-    arrays = read_arrays(workdir / f"data/{split}.npz", ["features", "labels"])
-    return run.scaled(arrays["features"]), arrays["labels"]
+class HeldOut(NamedTuple):
+    features: Float[np.ndarray, "images size"]  # As the backbone gave them.
+    labels: Int[np.ndarray, "images 2"]
+    files: list[str]
+
+
+def read_held_out(workdir: epath.Path, split: str) -> HeldOut:
+    features, labels, files = read_arrays(workdir / f"data/{split}.npz", HeldOut._fields).values()
+    return HeldOut(features, labels, files.tolist())

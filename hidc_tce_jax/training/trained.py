@@ -1,8 +1,13 @@
-"""Evaluates a run from its folder alone."""
+"""Opens and evaluates a run from its folder alone."""
 
+import dataclasses
+from collections.abc import Iterator
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
+from etils import epath
+from jaxtyping import Float, Int
 
 from feature_extraction.errors import InputError
 from feature_extraction.folders import PathLike, as_path
@@ -10,10 +15,94 @@ from hidc_tce_jax.evaluation.candidates import Candidates
 from hidc_tce_jax.evaluation.curves import best_bias
 from hidc_tce_jax.evaluation.protocols import closed_world_protocols, open_world_protocols
 from hidc_tce_jax.evaluation.results import check_top_k, make_results
+from hidc_tce_jax.evaluation.summary import Summary
 from hidc_tce_jax.training import checkpoints
+from hidc_tce_jax.training.checkpoints import Checkpoint
 from hidc_tce_jax.training.epoch import Trainer
 from hidc_tce_jax.training.models import Model, of_seed
-from hidc_tce_jax.training.run_folder import read_held_out, read_run
+from hidc_tce_jax.training.run_folder import HeldOut, Run, read_held_out, read_run
+
+
+@dataclasses.dataclass(frozen=True)
+class Trained:
+    """A run with each seed's best weights. A `position` is a seed's place among the run's seeds."""
+
+    folder: epath.Path
+    run: Run
+    model: Model
+    checkpoint: Checkpoint
+
+    @classmethod
+    def open(cls, workdir: PathLike) -> "Trained":
+        folder = as_path(workdir)
+        run = read_run(folder)
+        model = Model.create(run.settings, run.task)
+        outline = Trainer.create(model, run.settings).outline(jnp.array(run.settings.seeds))
+        return cls(folder, run, model, checkpoints.restore(folder, outline))
+
+    @property
+    def best_position(self) -> int:
+        """The seed with the best validation score; the first, without a validation set."""
+        return int(np.argmax([choice.score or 0.0 for choice in self.checkpoint.choices]))
+
+    def held_out(self, split: str) -> HeldOut:
+        has = [name for name in ("val", "test") if name in self.run.pairs]
+        if split not in has:
+            raise InputError(
+                f"{self.folder} has no {split} split to score; it has {' and '.join(has)}."
+            )
+        return read_held_out(self.folder, split)
+
+    def summaries(self, split: str, top_k: int = 1) -> list[Summary]:
+        """For each seed, a held-out split against all pairs."""
+        run, held = self.run, self.held_out(split)
+        candidates = Candidates.for_split(run.vocabulary, run.pairs, split, open_world=True)
+        inputs = run.scaled(held.features), held.labels, candidates, top_k
+        return [
+            self.model.summarise(of_seed(self.checkpoint.best, position), *inputs)
+            for position in range(run.settings.num_seeds)
+        ]
+
+    def score_chunks(
+        self, position: int, features: Float[np.ndarray, "n size"], pairs: Int[np.ndarray, "p 2"]
+    ) -> Iterator[Float[np.ndarray, "_ p"]]:
+        """The rows of the score matrix, without a bias, for features as the backbone gave them."""
+        weights = of_seed(self.checkpoint.best, position)
+        return map(np.asarray, self.model.score_chunks(weights, self.run.scaled(features), pairs))
+
+    def retrieval_scores(
+        self, position: int, features: Float[np.ndarray, "n size"], pairs: Int[np.ndarray, "p 2"]
+    ) -> Float[np.ndarray, "n p"]:
+        """Each column ranks the images for one pair; higher is better."""
+        return np.concatenate(list(self.score_chunks(position, features, pairs)))
+
+    def evaluate(self, split: str, top_k: int = 1) -> dict[str, Any]:
+        run = self.run
+        check_top_k(top_k, len(run.vocabulary.attributes) * len(run.vocabulary.objects))
+        summaries = self.summaries(split, top_k)
+        open_biases: list[float | None] = [None] * len(summaries)
+        if "val" in run.pairs:
+            validation = summaries if (split, top_k) == ("val", 1) else self.summaries("val")
+            open_biases = [best_bias(summary, "open_world") for summary in validation]
+
+        figures, about = [], []
+        for choice, summary, bias in zip(
+            self.checkpoint.choices, summaries, open_biases, strict=True
+        ):
+            figures.append(
+                closed_world_protocols(summary, choice.bias) | open_world_protocols(summary, bias)
+            )
+            biases = {"bias": choice.bias, "open_world_bias": bias}
+            about.append({"seed": choice.seed, "epoch": choice.epoch, **biases})
+        return {
+            "method": run.settings.method,
+            "preset": run.settings.preset,
+            "weights": run.recipe["weights"] if run.recipe else None,
+            "split": split,
+            "fingerprint": run.fingerprints["labels"],
+            "epochs": self.checkpoint.epoch,
+            **make_results(summaries[0], figures, about),
+        }
 
 
 def evaluate_run(workdir: PathLike, *, split: str = "test", top_k: int = 1) -> dict[str, Any]:
@@ -24,45 +113,4 @@ def evaluate_run(workdir: PathLike, *, split: str = "test", top_k: int = 1) -> d
         split: "test" or "val".
         top_k: An image is right if its pair is among this many.
     """
-    folder = as_path(workdir)
-    run = read_run(folder)
-    held_out = [name for name in ("val", "test") if name in run.pairs]
-    if split not in held_out:
-        raise InputError(
-            f"{folder} has no {split} split to score; it has {' and '.join(held_out)}."
-        )
-    check_top_k(top_k, len(run.vocabulary.attributes) * len(run.vocabulary.objects))
-    model = Model.create(run.settings, run.task)
-    outline = Trainer.create(model, run.settings).outline(jnp.array(run.settings.seeds))
-    checkpoint = checkpoints.restore(folder, outline)
-    inputs = {
-        name: (
-            *read_held_out(folder, run, name),
-            Candidates.for_split(run.vocabulary, run.pairs, name, open_world=True),
-        )
-        for name in held_out
-        if name in (split, "val")
-    }
-
-    figures, about = [], []
-    for position, choice in enumerate(checkpoint.choices):
-        weights = of_seed(checkpoint.best, position)
-        summary = model.summarise(weights, *inputs[split], top_k)
-        open_bias = None
-        if "val" in inputs:
-            is_scored = (split, top_k) == ("val", 1)
-            validation = summary if is_scored else model.summarise(weights, *inputs["val"], 1)
-            open_bias = best_bias(validation, "open_world")
-        figures.append(
-            closed_world_protocols(summary, choice.bias) | open_world_protocols(summary, open_bias)
-        )
-        biases = {"bias": choice.bias, "open_world_bias": open_bias}
-        about.append({"seed": choice.seed, "epoch": choice.epoch, **biases})
-    return {
-        "method": run.settings.method,
-        "preset": run.settings.preset,
-        "weights": run.recipe["weights"] if run.recipe else None,
-        "split": split,
-        "epochs": checkpoint.epoch,
-        **make_results(summary, figures, about),
-    }
+    return Trained.open(workdir).evaluate(split, top_k)
