@@ -1,5 +1,6 @@
-"""Converts a torchvision or timm ResNet-18 state dict to the Flax network."""
+"""Converts a torchvision, timm or Transformers ResNet-18 state dict to the Flax network."""
 
+import re
 from collections.abc import Iterator, Mapping
 
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ _BATCH_NORM_PARTS = ("weight", "bias", "running_mean", "running_var")
 
 def convert_resnet18(tensors: Mapping[str, np.ndarray], source: str) -> ResNet18:
     model = nnx.eval_shape(lambda: ResNet18(nnx.Rngs(0)))
+    tensors = {_torchvision_name(name): tensor for name, tensor in tensors.items()}
     _check_fit(model, tensors, source)
     for layer, convolution, norm in _layers(model):
         weight, bias, mean, variance = (
@@ -25,6 +27,25 @@ def convert_resnet18(tensors: Mapping[str, np.ndarray], source: str) -> ResNet18
         layer.kernel = nnx.Param(jnp.asarray(kernel.astype(np.float32)))
         layer.bias = nnx.Param(jnp.asarray((bias - mean * scale).astype(np.float32)))
     return model
+
+
+def _torchvision_name(name: str) -> str:
+    """Transformers has the same tensors under other names. Any other name is kept."""
+    if name.startswith("classifier.1."):
+        return name.replace("classifier.1", "fc")
+    found = re.fullmatch(
+        r"(?:resnet\.)?(?:embedder\.embedder|encoder\.stages\.(\d+)\.layers\.(\d+)\."
+        r"(?:layer\.(\d+)|shortcut))\.(convolution|normalization)\.(\w+)",
+        name,
+    )
+    if not found:
+        return name
+    stage, block, layer, kind, part = found.groups()
+    is_norm = kind == "normalization"
+    own = f"{'bn' if is_norm else 'conv'}{int(layer or 0) + 1}"
+    if stage is None:
+        return f"{own}.{part}"
+    return f"layer{int(stage) + 1}.{block}.{own if layer else f'downsample.{is_norm:d}'}.{part}"
 
 
 def _layers(model: ResNet18) -> Iterator[tuple[nnx.Conv, str, str]]:
@@ -59,4 +80,4 @@ def _check_fit(model: ResNet18, tensors: Mapping[str, np.ndarray], source: str) 
         found = "; ".join(
             f"{kind}: {name_some(names, 3)}" for kind, names in faults.items() if names
         )
-        raise InputError(f"{source} is not a torchvision or timm ResNet-18 ({found}).")
+        raise InputError(f"{source} is not a torchvision, timm or Transformers ResNet-18 ({found}).")

@@ -1,4 +1,5 @@
 import functools
+import re
 
 import jax
 import numpy as np
@@ -76,6 +77,28 @@ def test_real_photos_equal_pytorch(reference_data, ut_zappos, tmp_path):
     for name, wanted in zip(names, np.split(expected, [64, 192, 448], axis=1), strict=True):
         errors = np.linalg.norm(load_features(store, array=name).features - wanted, axis=1)
         assert (errors / np.linalg.norm(wanted, axis=1)).max() < 1e-4
+
+
+def test_transformers_names_give_the_same_network():
+    def rename(name):
+        name = re.sub(r"^conv1", "embedder.embedder.convolution", name)
+        name = re.sub(r"^bn1", "embedder.embedder.normalization", name)
+        for old, new in {
+            **{f"layer{n + 1}.": f"encoder.stages.{n}.layers." for n in range(4)},
+            **{f"conv{n + 1}": f"layer.{n}.convolution" for n in range(2)},
+            **{f"bn{n + 1}": f"layer.{n}.normalization" for n in range(2)},
+            "downsample.0": "shortcut.convolution",
+            "downsample.1": "shortcut.normalization",
+        }.items():
+            name = name.replace(old, new)
+        return f"resnet.{name}".replace("resnet.fc", "classifier.1")
+
+    tensors = random_resnet18(seed=0)
+    renamed = {rename(name): tensor for name, tensor in tensors.items()}
+    assert "resnet.encoder.stages.1.layers.0.shortcut.normalization.running_var" in renamed
+    networks = (jax.tree.leaves(convert_resnet18(own, "")) for own in (tensors, renamed))
+    for wanted, found in zip(*networks, strict=True):
+        np.testing.assert_array_equal(found, wanted)
 
 
 def test_every_conversion_fault_is_named_at_once():
