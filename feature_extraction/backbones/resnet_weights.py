@@ -80,4 +80,6 @@ def _check_fit(model: ResNet18, tensors: Mapping[str, np.ndarray], source: str) 
         found = "; ".join(
             f"{kind}: {name_some(names, 3)}" for kind, names in faults.items() if names
         )
-        raise InputError(f"{source} is not a torchvision, timm or Transformers ResNet-18 ({found}).")
+        raise InputError(
+            f"{source} is not a torchvision, timm or Transformers ResNet-18 ({found})."
+        )

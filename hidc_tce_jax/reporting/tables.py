@@ -1,0 +1,107 @@
+"""Tables as CSV, xlsx, Markdown and LaTeX, in which users' text stays text."""
+
+import csv
+import io
+import re
+from collections.abc import Iterable, Sequence
+
+from etils import epath
+
+from feature_extraction.errors import InputError
+from feature_extraction.folders import write_whole
+
+Cell = str | int | float | None
+Rows = Iterable[Sequence[Cell]]  # The first is the header.
+
+_LATEX = {
+    **{sign: f"\\{sign}" for sign in "&%$#_{}"},
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    # After a row's end, these would be read as its arguments.
+    "[": "{[}",
+    "*": "{*}",
+    "±": r"$\pm$",
+}
+
+
+def as_csv(rows: Rows) -> str:
+    """Text that a spreadsheet would run as a formula gets an apostrophe before it."""
+    buffer = io.StringIO()
+    csv.writer(buffer).writerows(
+        [re.sub(r"^(?='*\s*[=+@\t\r-])", "'", c) if isinstance(c, str) else c for c in row]
+        for row in rows
+    )
+    return buffer.getvalue()
+
+
+def as_markdown(rows: Rows) -> str:
+    header, *body = (
+        [re.sub(r"[\\`*_\[\]<>|&$~]", r"\\\g<0>", _one_line(cell)) for cell in row] for row in rows
+    )
+    return "".join(f"| {' | '.join(row)} |\n" for row in [header, ["---"] * len(header), *body])
+
+
+def as_latex(rows: Rows) -> str:
+    """A `tabular` that needs no package."""
+    header, *body = ([escape_latex(_one_line(cell)) for cell in row] for row in rows)
+    head, *lines = (" & ".join(row) + r" \\" for row in [header, *body])
+    begin = rf"\begin{{tabular}}{{{'l' * len(header)}}}"
+    return "\n".join([begin, r"\hline", head, r"\hline", *lines, r"\hline", r"\end{tabular}", ""])
+
+
+def escape_latex(text: str) -> str:
+    return "".join(_LATEX.get(sign, sign) for sign in text)
+
+
+def _one_line(cell: Cell) -> str:
+    return " ".join(("" if cell is None else str(cell)).split())
+
+
+def _as_xlsx(rows: Rows) -> bytes:
+    import openpyxl  # Slow to import, and seldom needed.
+    from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE, WriteOnlyCell
+
+    book = openpyxl.Workbook(write_only=True)
+    sheet = book.create_sheet()
+
+    def text_cell(text: str) -> object:
+        cell = WriteOnlyCell(sheet, ILLEGAL_CHARACTERS_RE.sub("\ufffd", _printable(text)))
+        cell.data_type = "s"
+        return cell
+
+    for row in rows:
+        sheet.append([text_cell(cell) if isinstance(cell, str) else cell for cell in row])
+    buffer = io.BytesIO()
+    book.save(buffer)
+    return buffer.getvalue()
+
+
+def _printable(text: str) -> str:
+    """A file name that is not valid UTF-8 reaches Python with surrogates, which cannot be saved."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+_WRITERS = {
+    # Excel takes a CSV file for UTF-8 only if it has the byte order mark.
+    ".csv": lambda rows: _printable(as_csv(rows)).encode("utf-8-sig"),
+    ".xlsx": _as_xlsx,
+    ".md": lambda rows: _printable(as_markdown(rows)).encode(),
+    ".tex": lambda rows: _printable(as_latex(rows)).encode(),
+}
+
+
+def check_table_name(path: epath.Path) -> None:
+    """To be called before the work that makes the table."""
+    if path.suffix.lower() not in _WRITERS:
+        raise InputError(f"{path} must end in one of {', '.join(_WRITERS)}.")
+
+
+def write_table(path: epath.Path, rows: Rows) -> None:
+    """In the format that the name's ending gives."""
+    check_table_name(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_whole(path, _WRITERS[path.suffix.lower()](rows))
