@@ -3,6 +3,7 @@
 from feature_extraction import InputError
 from hidc_tce_jax.config_files import load_config
 from hidc_tce_jax.evaluation.score_files import evaluate_scores
+from hidc_tce_jax.reports import write_report
 from hidc_tce_jax.sweeps import run_sweep
 from hidc_tce_jax.training.loop import train_and_evaluate
 from hidc_tce_jax.training.trained import evaluate_run
@@ -14,4 +15,5 @@ __all__ = [
     "load_config",
     "run_sweep",
     "train_and_evaluate",
+    "write_report",
 ]

@@ -1,5 +1,6 @@
 """Tables as CSV, xlsx, Markdown and LaTeX, in which users' text stays text."""
 
+import contextlib
 import csv
 import io
 import re
@@ -13,6 +14,7 @@ from feature_extraction.folders import write_whole
 Cell = str | int | float | None
 Rows = Iterable[Sequence[Cell]]  # The first is the header.
 
+_MOST_XLSX_ROWS = 2**20  # Excel's limit.
 _LATEX = {
     **{sign: f"\\{sign}" for sign in "&%$#_{}"},
     "\\": r"\textbackslash{}",
@@ -100,8 +102,33 @@ def check_table_name(path: epath.Path) -> None:
         raise InputError(f"{path} must end in one of {', '.join(_WRITERS)}.")
 
 
+def check_replaceable(path: epath.Path, columns: Sequence[str]) -> None:
+    """Also refuses a file that is not an earlier table whose header begins with these columns."""
+    check_table_name(path)
+    if path.exists() and not (path.is_file() and _header_words(path)[: len(columns)] == [*columns]):
+        raise InputError(
+            f"{path} exists and holds something else. Name another file, or remove it."
+        )
+
+
+def _header_words(path: epath.Path) -> list[str]:
+    with path.open("rb") as file:
+        if path.suffix.lower() != ".xlsx":
+            start = file.read(4096).decode(errors="replace")
+            return re.findall(r"\w+", re.sub(r"^\\begin\{tabular}\{l+}\n\\hline", "", start))
+        import openpyxl
+
+        try:
+            with contextlib.closing(openpyxl.load_workbook(file, read_only=True)) as book:
+                return list(map(str, next(book.worksheets[0].iter_rows(values_only=True))))
+        except Exception:  # openpyxl raises many kinds for a file that it cannot read.
+            return []
+
+
 def write_table(path: epath.Path, rows: Rows) -> None:
     """In the format that the name's ending gives."""
     check_table_name(path)
     path.parent.mkdir(parents=True, exist_ok=True)
+    if path.suffix.lower() == ".xlsx" and len(rows := list(rows)) > _MOST_XLSX_ROWS:
+        raise InputError(f"{path} would have more rows than Excel opens. Name a .csv file.")
     write_whole(path, _WRITERS[path.suffix.lower()](rows))

@@ -1,0 +1,34 @@
+"""Writes one self-contained HTML page about one run or many.
+
+python -m hidc_tce_jax.report RUN... [--output=report.html] [--split=test|val] [--images=DIR]
+    [--predictions=FILE.csv] [--table=FILE.tex]
+"""
+
+from absl import flags
+
+from feature_extraction.command import run_command
+from hidc_tce_jax import write_report
+
+_OUTPUT = flags.DEFINE_string("output", "report.html", "The page to write.")
+_SPLIT = flags.DEFINE_enum("split", "test", ["test", "val"], "The split to report on.")
+_IMAGES = flags.DEFINE_string("images", None, "The folder of photos, if it has moved.")
+_PREDICTIONS = flags.DEFINE_string(
+    "predictions", None, "A .csv or .xlsx file for each image's prediction."
+)
+_TABLE = flags.DEFINE_string("table", None, "A .tex, .md, .csv or .xlsx file for the metrics.")
+
+
+def main(workdirs: list[str]) -> None:
+    written = write_report(
+        workdirs,
+        _OUTPUT.value,
+        split=_SPLIT.value,
+        images=_IMAGES.value,
+        predictions=_PREDICTIONS.value,
+        table=_TABLE.value,
+    )
+    print(*written, sep="\n")
+
+
+if __name__ == "__main__":
+    run_command(main, takes_arguments=True)

@@ -1,0 +1,58 @@
+"""A report's numbers as rows for `tables.write_table`."""
+
+from collections.abc import Iterator, Sequence
+
+from hidc_tce_jax.reporting.findings import HEADLINES, Comparison, Findings, Score, compare
+from hidc_tce_jax.reporting.tables import Cell
+
+# Columns by which an earlier export is told from a file of the user's own.
+PREDICTIONS_MARK = ("run", "seed", "split", "bias", "image")
+METRICS_MARK = ("run", "split", "fingerprints", "seeds")
+
+
+def prediction_rows(runs: Sequence[Findings]) -> Iterator[Sequence[Cell]]:
+    yield (
+        *PREDICTIONS_MARK,
+        *("attribute", "object", "seen", "predicted_attribute", "predicted_object"),
+        *("score", "correct"),
+    )
+    for run in runs:
+        own = run.outcomes
+        about = run.name, run.seed["seed"], run.results["split"], run.seed["bias"]
+        columns = own.labels, own.is_seen, own.predicted, own.scores, own.is_right
+        for file, pair, is_seen, predicted, score, is_right in zip(
+            own.files, *(column.tolist() for column in columns), strict=True
+        ):
+            truth = *own.named(pair), int(is_seen)
+            yield *about, file, *truth, *own.named(predicted), score, int(is_right)
+
+
+def metric_rows(runs: Sequence[Findings], *, for_print: bool) -> Iterator[Sequence[Cell]]:
+    """For print, the main figures as "mean ± spread"; otherwise all figures, unrounded."""
+    groups = compare(runs)
+    keys = list(dict.fromkeys(key for group in groups for key in group.table()))
+    if for_print:
+        main = [f"{section}.{name}" for section, (_, names) in HEADLINES.items() for name in names]
+        keys = [key for key in main if key in keys]
+
+    def cells(score: Score | None) -> list[Cell]:
+        if not for_print:
+            return list(score or (None, None))
+        spread = "" if score is None or score.std is None else f" ± {score.std:.2f}"
+        return [score and f"{score.mean:.2f}{spread}"]
+
+    endings = [""] if for_print else ["", ".std"]
+    yield *METRICS_MARK, *(key + ending for key in keys for ending in endings)
+    for group in groups:
+        about = group.runs[0].results["split"], _fingerprints(group)
+        for run in group.runs:
+            name, scores = run.name + ("" if run.is_finished else " (unfinished)"), run.scores()
+            figures = (cell for key in keys for cell in cells(scores.get(key)))
+            yield name, *about, run.settings.num_seeds, *figures
+        known = group.table()
+        chance = {k: Score(v, None) for k, v in group.chance.items() if k in known and v}
+        yield "chance", *about, None, *(cell for key in keys for cell in cells(chance.get(key)))
+
+
+def _fingerprints(group: Comparison) -> str:
+    return "/".join(group.runs[0].fingerprints[part][:8] for part in ("labels", "features"))

@@ -1,0 +1,159 @@
+"""Opens runs, and writes their report and its tables."""
+
+import contextlib
+import json
+import logging
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from etils import epath
+
+from feature_extraction.errors import InputError
+from feature_extraction.folders import PathLike, as_path, cache_folder, write_whole
+from hidc_tce_jax.evaluation.curves import exact_curve, find_flips
+from hidc_tce_jax.reporting import exports, tables
+from hidc_tce_jax.reporting.findings import Findings, Query
+from hidc_tce_jax.reporting.outcomes import Outcomes
+from hidc_tce_jax.reporting.page import LIMITS, PAGE_MARK, render_page
+from hidc_tce_jax.training.run_folder import RUN_FORMAT, Run
+from hidc_tce_jax.training.trained import Trained
+
+_LOG = logging.getLogger(__name__)
+
+
+def write_report(
+    workdirs: PathLike | Iterable[PathLike],
+    output: PathLike = "report.html",
+    *,
+    split: str = "test",
+    images: PathLike | None = None,
+    predictions: PathLike | None = None,
+    table: PathLike | None = None,
+) -> list[str]:
+    """Writes one self-contained HTML page about some runs, and gives the written files' paths.
+
+    Args:
+        workdirs: A run folder, or several. They are only read, and may still be training.
+        output: The page. An earlier report is replaced, and any other file is refused.
+        split: "test" or "val".
+        images: The folder of photos, if it has moved since training.
+        predictions: A `.csv` or `.xlsx` file for each image's prediction.
+        table: A `.tex`, `.md`, `.csv` or `.xlsx` file for the metrics.
+    """
+    given = [workdirs] if isinstance(workdirs, str | os.PathLike) else workdirs
+    folders = list(dict.fromkeys(map(as_path, given)))
+    if not folders:
+        raise InputError("Name at least one run folder.")
+    for folder in folders:
+        RUN_FORMAT.read(folder)
+    page = as_path(output)
+    photos, by_image, by_run = (as_path(p) if p else None for p in (images, predictions, table))
+    if photos and not photos.is_dir():
+        raise InputError(f"{photos} is not a folder of images.")
+    _check_outputs(page, by_image, by_run)
+
+    runs = [
+        examine(Trained.open(folder), name, split, photos)
+        for folder, name in zip(folders, _short_names(folders), strict=True)
+    ]
+    page.parent.mkdir(parents=True, exist_ok=True)
+    write_whole(page, render_page(runs))
+    if by_image:
+        tables.write_table(by_image, exports.prediction_rows(runs))
+    if by_run:
+        for_print = by_run.suffix.lower() in (".tex", ".md")
+        tables.write_table(by_run, exports.metric_rows(runs, for_print=for_print))
+    return [str(path) for path in (page, by_image, by_run) if path]
+
+
+def _check_outputs(
+    page: epath.Path, predictions: epath.Path | None, table: epath.Path | None
+) -> None:
+    for path, endings in [(page, (".html", ".htm")), (predictions, (".csv", ".xlsx"))]:
+        if path and path.suffix.lower() not in endings:
+            raise InputError(f"{path} must end in {' or '.join(endings)}.")
+    if page.exists() and not _is_report(page):
+        raise InputError(f"{page} exists and is not a report. Name another file, or remove it.")
+    if table and table == predictions:
+        raise InputError(f"{table} cannot hold both the predictions and the table.")
+    if predictions:
+        tables.check_replaceable(predictions, exports.PREDICTIONS_MARK)
+    if table:
+        tables.check_replaceable(table, exports.METRICS_MARK)
+
+
+def _is_report(path: epath.Path) -> bool:
+    with path.open("rb") as file:
+        return PAGE_MARK.encode() in file.read(1024)
+
+
+def _short_names(folders: Sequence[epath.Path]) -> list[str]:
+    """The ends of the paths, as much as tells them apart. A page may be shared; a path not."""
+    depth = 1
+    while len({folder.parts[-depth:] for folder in folders}) < len(folders):
+        depth += 1
+    return ["/".join(folder.parts[-depth:]) for folder in folders]
+
+
+def examine(trained: Trained, name: str, split: str, photos: epath.Path | None) -> Findings:
+    _LOG.info("Scoring %s on the %s split", name, split)
+    run, position, held = trained.run, trained.best_position, trained.held_out(split)
+    summaries = trained.summaries(split)
+    bias = trained.checkpoint.choices[position].bias or 0.0
+    outcomes = Outcomes.at_bias(summaries[position], bias, run.vocabulary, held.files)
+
+    queries = []
+    if len(pairs := outcomes.commonest_unseen(LIMITS["queries"])):
+        scores = trained.retrieval_scores(position, held.features, pairs)
+        for pair, column in zip(pairs.tolist(), scores.T, strict=True):
+            best = np.argsort(-column, kind="stable")[: LIMITS["retrieved"]].tolist()
+            queries.append(Query(tuple(pair), int((held.labels == pair).all(axis=1).sum()), best))
+    curves = {
+        world: [exact_curve(find_flips(summary, world)) for summary in summaries]
+        for world in ("closed_world", "open_world")
+    }
+    found = _find_photos(run, held.files, photos)
+    if found is None:
+        _LOG.warning("The photos of %s were not found. Name their folder with --images.", name)
+    return Findings(
+        name,
+        run.settings,
+        "val" in run.pairs,
+        run.fingerprints,
+        trained.evaluate(split),
+        list(_read_log(trained)),
+        curves,
+        position,
+        outcomes,
+        queries,
+        found,
+    )
+
+
+def _read_log(trained: Trained) -> Iterator[dict[str, Any]]:
+    """Up to the checkpoint, which the log of a run in training is ahead of."""
+    path = trained.folder / "metrics.jsonl"
+    for line in path.read_bytes().splitlines() if path.exists() else []:
+        with contextlib.suppress(ValueError):  # The last line may be half written.
+            if (record := json.loads(line))["epoch"] <= trained.checkpoint.epoch:
+                yield record
+
+
+def _find_photos(run: Run, files: Sequence[str], given: epath.Path | None) -> epath.Path | None:
+    """The first likely folder that holds any of a sample of the files."""
+    folders = [given, given / "images"] if given else []
+    if run.images:
+        folders.append(as_path(run.images))
+    if run.settings.data.demo:
+        folders.append(cache_folder() / "demo-1")
+    elif run.settings.data.root:
+        root = as_path(run.settings.data.root)
+        folders += [root / "images", root, root.parent]
+    sample = files[:: max(1, len(files) // 20)]
+    for folder in folders:
+        with contextlib.suppress(OSError, ValueError):
+            if any((folder / file).exists() for file in sample):
+                return folder
+    return None
