@@ -16,17 +16,20 @@ Pooled = dict[str, Float[Array | np.ndarray, "batch _"]]
 
 
 class Encoder:
-    def __init__(self, backbone: nnx.Module, preprocessing: Preprocessing) -> None:
+    def __init__(
+        self, backbone: nnx.Module, preprocessing: Preprocessing, sizes: dict[str, int]
+    ) -> None:
+        """`sizes` is the width of each array that the backbone gives."""
         mesh = Mesh(np.array(jax.local_devices()), ("images",), axis_types=(AxisType.Auto,))
         self._split = NamedSharding(mesh, PartitionSpec("images"))
         self._graph, state = nnx.split(backbone)
         self._state = jax.device_put(state, NamedSharding(mesh, PartitionSpec()))
-        self._preprocessing = preprocessing
+        self.preprocessing, self.sizes = preprocessing, sizes
 
     def __call__(self, pixels: UInt8[np.ndarray, "batch size size 3"]) -> Pooled:
         """The batch is a multiple of the number of devices."""
         placed = jax.device_put(pixels, self._split)
-        return jax.device_get(encode(self._graph, self._preprocessing, self._state, placed))
+        return jax.device_get(encode(self._graph, self.preprocessing, self._state, placed))
 
 
 @tuned_jit(static_argnames=("graph", "preprocessing"))

@@ -1,41 +1,34 @@
 """Runs the backbone over a folder of images and fills a feature store."""
 
-import collections
-import dataclasses
 import itertools
 import logging
 import os
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 from etils import epath
-from jaxtyping import UInt8
 from tqdm import tqdm
 
 from feature_extraction import hosts
-from feature_extraction.backbones.resnet import OUTPUT_SIZES
-from feature_extraction.backbones.resnet_weights import convert_resnet18
-from feature_extraction.encoder import Encoder, Pooled, choose_batch_size
+from feature_extraction.batches import Stamps, encode_in_batches
+from feature_extraction.encoder import Encoder, Pooled
 from feature_extraction.errors import InputError, name_some
 from feature_extraction.folders import PathLike, as_path, is_remote
-from feature_extraction.images import Preprocessing, decode, find_images
+from feature_extraction.images import find_images
 from feature_extraction.progress import progress_bar
+from feature_extraction.recipes import follow_recipe, make_recipe, name_weights
 from feature_extraction.store import (
     STORE_FORMAT,
-    Stamp,
     next_shard_number,
-    read_stamped,
     read_stamps,
     recipe_identity,
     write_shard,
 )
-from feature_extraction.weights import PAPERS_WEIGHTS, Weights, find_weights
+from feature_extraction.weights import PAPERS_WEIGHTS, find_weights
 
 _LOG = logging.getLogger(__name__)
 _SHARD_SIZE = 256
-_BATCHES_AT_ONCE = 2
 
 
 def extract_features(
@@ -67,14 +60,14 @@ def extract_features(
             raise InputError(f"The batch size must be at least 1, not {batch_size}.")
         names = _list_images(folder, files)
         STORE_FORMAT.check_usable(store)
-        found, preprocessing = find_weights(os.fspath(weights)), Preprocessing()
-        encode = Encoder(convert_resnet18(found.read(), found.name), preprocessing)
-    recipe = _recipe(found, preprocessing)
+        found = find_weights(os.fspath(weights))
+        recipe = make_recipe(found)
+        encode = follow_recipe(recipe, found)
 
     def write_manifest(listed: list[str] | None) -> None:
         with job.in_step():
             if job.is_first:
-                fields = {"recipe": recipe, "arrays": OUTPUT_SIZES, "files": listed}
+                fields = {"recipe": recipe, "arrays": encode.sizes, "files": listed}
                 STORE_FORMAT.write(store, fields)
         job.require_shared(STORE_FORMAT, store)
 
@@ -89,11 +82,30 @@ def extract_features(
             # The processes take turns, at the images and at the shards' numbers.
             own = pending[job.index :: job.count]
             numbers = itertools.count(first_shard + job.index, job.count)
-            batches = _decoded_batches(folder, own, preprocessing, choose_batch_size(batch_size))
             done = (len(names) - len(pending)) // job.count
             with job.in_step(), progress_bar(done + len(own), done, "image") as bar:
-                _fill(store, numbers, batches, encode, bar)
+                _fill(store, numbers, folder, own, encode, batch_size, bar)
         write_manifest(names)
+
+
+def add_to_store(
+    store: epath.Path, recipe: dict[str, Any], encode: Encoder, folder: epath.Path, names: list[str]
+) -> None:
+    """For a cache with this recipe alone. It keeps all its rows, and can be read at any time."""
+
+    def list_all() -> None:
+        fields = {"recipe": recipe, "arrays": encode.sizes, "files": list(read_stamps(store))}
+        STORE_FORMAT.write(store, fields)
+
+    with STORE_FORMAT.claim(store):
+        list_all()
+        stamps = read_stamps(store)
+        pending = [n for n in names if n not in stamps or not stamps[n].matches(folder / n)]
+        _LOG.info("Extracting %d images with %s", len(pending), recipe["weights"])
+        numbers = itertools.count(next_shard_number(store))
+        with progress_bar(len(pending), 0, "image") as bar:
+            _fill(store, numbers, folder, pending, encode, None, bar)
+        list_all()
 
 
 def _list_images(folder: epath.Path, files: Sequence[str] | None) -> list[str]:
@@ -107,15 +119,6 @@ def _list_images(folder: epath.Path, files: Sequence[str] | None) -> list[str]:
     return names
 
 
-def _recipe(weights: Weights, preprocessing: Preprocessing) -> dict[str, Any]:
-    return {
-        "backbone": "resnet18",
-        "weights": weights.name,
-        "weights_sha256": weights.sha256,
-        "preprocessing": dataclasses.asdict(preprocessing),
-    }
-
-
 def _pending_files(
     store: epath.Path, recipe: dict[str, Any], folder: epath.Path, names: list[str]
 ) -> list[str]:
@@ -126,9 +129,8 @@ def _pending_files(
     stored = STORE_FORMAT.read(store)["recipe"]
     if recipe_identity(stored) != recipe_identity(recipe):
         raise InputError(
-            f"{store} was made with other weights or preprocessing ({stored['weights']}, sha256 "
-            f"{stored['weights_sha256'][:8]}) than these ({recipe['weights']}, sha256 "
-            f"{recipe['weights_sha256'][:8]}). Name another output."
+            f"{store} was made with other weights or preprocessing ({name_weights(stored)}) than "
+            f"these ({name_weights(recipe)}). Name another output."
         )
     if not any(name in stamps for name in names):
         raise InputError(f"{store} holds other images than those in {folder}. Name another output.")
@@ -138,54 +140,31 @@ def _pending_files(
     return [name for name in names if name not in stamps or name in changed]
 
 
-def _decoded_batches(
-    folder: epath.Path, names: list[str], preprocessing: Preprocessing, batch_size: int
-) -> Iterator[tuple[dict[str, Stamp], UInt8[np.ndarray, "batch size size 3"]]]:
-    """Full-size batches. Threads decode two batches ahead while the network runs, and no more."""
-
-    def load(name: str) -> tuple[Stamp, np.ndarray]:
-        content, stamp = read_stamped(folder / name)
-        return stamp, decode(content, preprocessing, str(folder / name))
-
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        ahead: collections.deque[Future] = collections.deque()
-        for start in range(0, len(names), batch_size):
-            unsent = names[start + len(ahead) : start + 3 * batch_size]
-            ahead.extend(pool.submit(load, name) for name in unsent)
-            stamps = {}
-            pixels = np.zeros((batch_size, preprocessing.crop, preprocessing.crop, 3), np.uint8)
-            for row, name in enumerate(names[start : start + batch_size]):
-                stamps[name], pixels[row] = ahead.popleft().result()
-            yield stamps, pixels
-
-
 def _fill(
     store: epath.Path,
     numbers: Iterator[int],
-    batches: Iterator[tuple[dict[str, Stamp], np.ndarray]],
+    folder: epath.Path,
+    names: list[str],
     encode: Encoder,
+    batch_size: int | None,
     bar: tqdm,
 ) -> None:
-    waiting: list[tuple[dict[str, Stamp], Future[Pooled]]] = []
+    unsaved: list[tuple[Stamps, Pooled]] = []
 
-    def flush(count: int) -> None:
-        done = [(stamps, future.result()) for stamps, future in waiting[:count]]
-        del waiting[:count]
-        if done:
-            stamps = {name: stamp for batch, _ in done for name, stamp in batch.items()}
-            arrays = {n: np.concatenate([a[n][: len(s)] for s, a in done]) for n in OUTPUT_SIZES}
-            write_shard(store, next(numbers), stamps, arrays)
+    def keep(stamps: Stamps, arrays: Pooled) -> None:
+        unsaved.append((stamps, arrays))
+        bar.update(len(stamps))
+        if sum(len(batch) for batch, _ in unsaved) >= _SHARD_SIZE:
+            save()
 
-    # A second batch fills the gaps of the first: a transfer, or a core that waits for another.
-    with ThreadPoolExecutor(_BATCHES_AT_ONCE) as pool:
-        try:
-            for stamps, pixels in batches:
-                waiting.append((stamps, pool.submit(encode, pixels)))
-                if (ready := len(waiting) - _BATCHES_AT_ONCE) > 0:
-                    waiting[ready - 1][1].result()
-                    if ready * len(pixels) >= _SHARD_SIZE:
-                        flush(ready)
-                bar.update(len(stamps))
-        finally:  # Ctrl-C or a bad image loses nothing that was computed.
-            flush(len([*itertools.takewhile(lambda own: not own[1].exception(), waiting)]))
-        flush(len(waiting))  # Raises what went wrong in the last batches, if anything did.
+    def save() -> None:
+        stamps = {names[n]: stamp for batch, _ in unsaved for n, stamp in batch.items()}
+        arrays = {name: np.concatenate([own[name] for _, own in unsaved]) for name in encode.sizes}
+        write_shard(store, next(numbers), stamps, arrays)
+        unsaved.clear()
+
+    try:
+        encode_in_batches(encode, [folder / name for name in names], batch_size, keep)
+    finally:  # Ctrl-C or a bad image loses nothing that was computed.
+        if unsaved:
+            save()

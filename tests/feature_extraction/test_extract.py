@@ -7,7 +7,8 @@ import pytest
 from etils import epath
 from safetensors.numpy import save_file
 
-from feature_extraction import InputError, extract, extract_features, load_features
+from feature_extraction import InputError, batches, extract_features, load_features
+from feature_extraction.encoder import Encoder
 from feature_extraction.images import Preprocessing
 from feature_extraction.store import STORE_FORMAT
 
@@ -29,11 +30,11 @@ def store(tmp_path):
 @pytest.fixture
 def fill(images, store, random_weights, monkeypatch):
     """Extracts, and gives the names of the images that were decoded for it."""
-    decode = extract.decode
+    decode = batches.decode
 
     def fill(images=images, store=store, weights=random_weights):
         names = []
-        monkeypatch.setattr(extract, "decode", lambda *a: names.append(a[2]) or decode(*a))
+        monkeypatch.setattr(batches, "decode", lambda *a: names.append(a[2]) or decode(*a))
         extract_features(images, store, weights=weights, batch_size=2)
         return sorted(name.removeprefix(f"{images}/") for name in names)
 
@@ -75,6 +76,21 @@ def test_a_corrupt_image_is_named_and_earlier_work_is_kept(fill, images, store):
     assert load_features(store).files == NAMES[:4]
 
 
+def test_a_fault_in_the_network_keeps_the_batches_before_it(fill, monkeypatch):
+    encode = Encoder.__call__
+
+    def fail_on_the_last(self, pixels):
+        if not pixels[-1].any():  # Only the last batch is filled up.
+            raise MemoryError
+        return encode(self, pixels)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Encoder, "__call__", fail_on_the_last)
+        with pytest.raises(MemoryError):
+            fill()
+    assert fill() == NAMES[4:]
+
+
 def test_a_store_made_for_something_else_is_left_alone(fill, store, tmp_path):
     fill()
     before = contents(store)
@@ -105,13 +121,13 @@ def test_a_damaged_shard_is_named_and_can_be_made_again(fill, store):
 def test_decoding_runs_ahead_but_only_so_far(tmp_path, monkeypatch):
     names = [f"{number}.png" for number in range(40)]
     folder, decoded = epath.Path(write_images(tmp_path, names)), []
-    monkeypatch.setattr(extract, "decode", lambda *a: decoded.append(a) or np.zeros(3, np.uint8))
-    batches = extract._decoded_batches(folder, names, Preprocessing(), 4)
-    next(batches)
+    monkeypatch.setattr(batches, "decode", lambda *a: decoded.append(a) or np.zeros(3, np.uint8))
+    ahead = batches._decoded_batches([folder / name for name in names], Preprocessing(), 4)
+    next(ahead)
     deadline = time.monotonic() + 30
     while len(decoded) < 12 and time.monotonic() < deadline:
         time.sleep(0.01)
-    batches.close()
+    ahead.close()
     assert len(decoded) == 12
 
 

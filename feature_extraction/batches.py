@@ -1,0 +1,109 @@
+"""Keeps the network busy: threads decode ahead of it, and two batches run at once."""
+
+import collections
+import io
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+from etils import epath
+from jaxtyping import Float, UInt8
+from PIL import Image, ImageOps
+from tqdm import tqdm
+
+from feature_extraction.encoder import Encoder, Pooled, choose_batch_size
+from feature_extraction.errors import InputError, first_line
+from feature_extraction.images import Preprocessing, decode
+from feature_extraction.progress import progress_bar
+from feature_extraction.store import Stamp, read_stamped
+
+Picture = epath.Path | Image.Image
+Stamps = dict[int, Any]  # Each picture's Stamp, by its position. None if it is not a file.
+
+# A second batch fills the gaps of the first: a transfer, or a core that waits for another.
+_BATCHES_AT_ONCE = 2
+_FEWEST_FOR_A_BAR = 100
+_PNG_MODES = ("1", "L", "LA", "I;16", "P", "RGB", "RGBA")
+
+
+def compute_features(
+    encode: Encoder, pictures: Sequence[Picture]
+) -> Float[np.ndarray, "pictures size"]:
+    """Nothing is stored."""
+    parts = []
+    is_long = len(pictures) >= _FEWEST_FOR_A_BAR
+    with progress_bar(len(pictures), 0, "image") if is_long else tqdm(disable=True) as bar:
+
+        def keep(stamps: Stamps, arrays: Pooled) -> None:
+            parts.append(arrays["features"])
+            bar.update(len(stamps))
+
+        encode_in_batches(encode, pictures, None, keep)
+    return np.concatenate(parts)
+
+
+def encode_in_batches(
+    encode: Encoder,
+    pictures: Sequence[Picture],
+    batch_size: int | None,
+    keep: Callable[[Stamps, Pooled], None],
+) -> None:
+    """Hands each finished batch to `keep`, in order."""
+    running: collections.deque[tuple[Stamps, Future[Pooled]]] = collections.deque()
+
+    def finish_oldest() -> None:
+        stamps, future = running[0]
+        arrays = future.result()  # Ctrl-C during this wait leaves the batch among the running.
+        running.popleft()
+        keep(stamps, {name: array[: len(stamps)] for name, array in arrays.items()})
+
+    batches = _decoded_batches(pictures, encode.preprocessing, choose_batch_size(batch_size))
+    with ThreadPoolExecutor(_BATCHES_AT_ONCE) as pool:
+        try:
+            for stamps, pixels in batches:
+                running.append((stamps, pool.submit(encode, pixels)))
+                if len(running) > _BATCHES_AT_ONCE:
+                    finish_oldest()
+        finally:  # Also after Ctrl-C or a bad image.
+            while running:
+                finish_oldest()
+
+
+def _decoded_batches(
+    pictures: Sequence[Picture], preprocessing: Preprocessing, batch_size: int
+) -> Iterator[tuple[Stamps, UInt8[np.ndarray, "batch size size 3"]]]:
+    """Full-size batches. Threads decode two batches ahead while the network runs, and no more."""
+
+    def load(picture: Picture) -> tuple[Stamp | None, np.ndarray]:
+        if isinstance(picture, Image.Image):
+            return None, decode(_as_png(picture), preprocessing, "A PIL image")
+        content, stamp = read_stamped(picture)
+        return stamp, decode(content, preprocessing, str(picture))
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        ahead: collections.deque[Future] = collections.deque()
+        for start in range(0, len(pictures), batch_size):
+            unsent = pictures[start + len(ahead) : start + 3 * batch_size]
+            ahead.extend(pool.submit(load, picture) for picture in unsent)
+            stamps = {}
+            pixels = np.zeros((batch_size, preprocessing.crop, preprocessing.crop, 3), np.uint8)
+            for row in range(min(batch_size, len(pictures) - start)):
+                stamps[start + row], pixels[row] = ahead.popleft().result()
+            yield stamps, pixels
+
+
+def _as_png(image: Image.Image) -> bytes:
+    """Loses nothing, and lets an image in memory take the same way as a file."""
+    buffer = io.BytesIO()
+    try:
+        upright = ImageOps.exif_transpose(image)
+        if upright.mode.startswith("I"):
+            upright = Image.fromarray(np.asarray(upright).clip(0, 65535).astype(np.uint16))
+        elif upright.mode not in _PNG_MODES:
+            upright = upright.convert("RGB")
+        upright.save(buffer, "PNG", compress_level=0)
+    except (OSError, ValueError) as error:
+        raise InputError(f"A PIL image cannot be read: {first_line(error)}.") from error
+    return buffer.getvalue()
