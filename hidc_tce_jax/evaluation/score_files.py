@@ -1,7 +1,10 @@
-"""Evaluates any model's score matrix, from an `.npz` file that is read a few rows at a time."""
+"""Evaluates any model's score matrix, from memory or an `.npz` file, a few rows at a time."""
 
+import contextlib
+import functools
+import os
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Generator, Mapping
 from typing import Any
 
 import numpy as np
@@ -21,93 +24,136 @@ from hidc_tce_jax.evaluation.summary import (
     summarise,
 )
 
+Scores = PathLike | Mapping[str, Any]
+Chunks = Generator[np.ndarray, None, None]
+_LABELS = ("labels", "pairs", "seen")
+
 
 def evaluate_scores(
-    scores: PathLike, *, top_k: int = 1, val_scores: PathLike | None = None
+    scores: Scores, *, top_k: int = 1, val_scores: Scores | None = None
 ) -> dict[str, Any]:
     """Every protocol's figures, in percent, with each column of the matrix as a candidate.
 
     Args:
-        scores: An `.npz` file with `scores` (N x P, higher is better), `labels` (N columns),
-            `pairs` (P x 2 indices or names) and `seen` (P booleans).
+        scores: An `.npz` file, or a dict of arrays, with `scores` (N x P, higher is better),
+            `labels` (N columns), `pairs` (P x 2 indices or names) and `seen` (P booleans).
         top_k: An image is right if its pair is among this many.
-        val_scores: A like file for the validation images, on which the bias is chosen.
+        val_scores: The same for the validation images, on which the bias is chosen.
     """
-    summary = _summarise_file(as_path(scores), top_k)
+    summary = _summarise(scores, "The scores argument", top_k)
     bias = None
     if val_scores is not None:
-        bias = best_bias(_summarise_file(as_path(val_scores), 1), "closed_world")
+        bias = best_bias(_summarise(val_scores, "The val_scores argument", 1), "closed_world")
     return {**make_results(summary, [closed_world_protocols(summary, bias)]), "bias": bias}
 
 
-def _summarise_file(path: epath.Path, top_k: int) -> Summary:
-    labels, pairs, seen = _read_labels(path)
+def _summarise(scores: Scores, argument: str, top_k: int) -> Summary:
+    if isinstance(scores, Mapping):
+        source, arrays = argument, _as_arrays(argument, scores)
+        read = functools.partial(_slice_rows, source, arrays["scores"])
+    elif isinstance(scores, str | os.PathLike):
+        path = as_path(scores)
+        source, arrays = str(path), read_arrays(path, _LABELS)
+        read = functools.partial(_read_member, path)
+    else:
+        raise InputError(f"{argument} must be a file, or a dict of scores, labels, pairs and seen.")
+    labels, pairs, seen = _check_labels(source, *(arrays[name] for name in _LABELS))
     check_top_k(top_k, len(pairs))
     order = np.lexsort((pairs[:, 1], pairs[:, 0], ~seen))
     candidates = Candidates(pairs[order], (int(seen.sum()), int((~seen).sum()), 0, 0))
+    try:
+        with contextlib.closing(read((len(labels), len(pairs)))) as chunks:
+            ordered = (_as_floats(chunk)[:, order] for chunk in chunks)
+            return summarise(ordered, np.argsort(order)[labels], candidates, top_k)
+    except NonFiniteScoresError as error:
+        raise InputError(f"{source}: {error}. Use -inf to rule a pair out.") from error
+
+
+def _as_arrays(source: str, given: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    arrays = {}
+    for name in ("scores", *_LABELS):
+        if name not in given:
+            raise InputError(f"{source} lacks {name}.")
+        try:
+            arrays[name] = np.asarray(given[name])
+        except ValueError as error:
+            raise InputError(f"{source}: {name} is not an array: {first_line(error)}.") from error
+    return arrays
+
+
+def _check_labels(
+    source: str, labels: np.ndarray, pairs: np.ndarray, seen: np.ndarray
+) -> tuple[Int[np.ndarray, " images"], Int[np.ndarray, "pairs 2"], Bool[np.ndarray, " pairs"]]:
+    if pairs.ndim != 2 or pairs.shape[1] != 2:
+        raise InputError(f"{source}: pairs must be P x 2 (attribute, object), not {pairs.shape}.")
+    # Numbering each column makes names as good as indices.
+    pairs = np.stack([np.unique(part, return_inverse=True)[1] for part in pairs.T], axis=1)
+    if len(np.unique(pairs, axis=0)) < len(pairs):
+        raise InputError(f"{source}: pairs lists a pair twice. Give each pair one column.")
+    if (
+        seen.shape != (len(pairs),)
+        or seen.dtype.kind not in "biuf"
+        or not np.isin(seen, (0, 1)).all()
+    ):
+        raise InputError(f"{source}: seen must hold True or False for each of {len(pairs)} pairs.")
+    if labels.ndim != 1 or not len(labels) or labels.dtype.kind not in "iuf":
+        raise InputError(f"{source}: labels must hold one column number for each image.")
+    if len(wrong := np.flatnonzero(~np.isin(labels, np.arange(len(pairs))))):
+        raise InputError(
+            f"{source}: labels[{wrong[0]}] is {labels[wrong[0]]}, but the columns are numbered "
+            f"0 to {len(pairs) - 1}."
+        )
+    return labels.astype(np.int64), pairs, seen.astype(bool)
+
+
+def _slice_rows(source: str, scores: np.ndarray, expected: tuple[int, int]) -> Chunks:
+    _check_matrix(source, scores.shape, scores.dtype, expected)
+    step = rows_per_chunk(*expected)
+    for start in range(0, len(scores), step):
+        yield scores[start : start + step]
+
+
+def _read_member(path: epath.Path, expected: tuple[int, int]) -> Chunks:
     try:
         with path.open("rb") as file, zipfile.ZipFile(file) as archive:
             if "scores.npy" not in archive.namelist():
                 raise InputError(f"{path} lacks scores.")
             with archive.open("scores.npy") as member:
-                chunks = _read_rows(path, member, (len(labels), len(pairs)))
-                ordered = (chunk[:, order] for chunk in chunks)
-                return summarise(ordered, np.argsort(order)[labels], candidates, top_k)
-    except NonFiniteScoresError as error:
-        raise InputError(f"{path}: {error}. Use -inf to rule a pair out.") from error
+                yield from _read_rows(str(path), member, expected)
     except InputError:
         raise
     except NPZ_FAULTS as error:
         raise InputError(f"{path} is damaged: {first_line(error)}.") from error
 
 
-def _read_labels(
-    path: epath.Path,
-) -> tuple[Int[np.ndarray, " images"], Int[np.ndarray, "pairs 2"], Bool[np.ndarray, " pairs"]]:
-    labels, pairs, seen = read_arrays(path, ["labels", "pairs", "seen"]).values()
-    if pairs.ndim != 2 or pairs.shape[1] != 2:
-        raise InputError(f"{path}: pairs must be P x 2 (attribute, object), not {pairs.shape}.")
-    # Numbering each column makes names as good as indices.
-    pairs = np.stack([np.unique(part, return_inverse=True)[1] for part in pairs.T], axis=1)
-    if len(np.unique(pairs, axis=0)) < len(pairs):
-        raise InputError(f"{path}: pairs lists a pair twice. Give each pair one column.")
-    if (
-        seen.shape != (len(pairs),)
-        or seen.dtype.kind not in "biuf"
-        or not np.isin(seen, (0, 1)).all()
-    ):
-        raise InputError(f"{path}: seen must hold True or False for each of {len(pairs)} pairs.")
-    if labels.ndim != 1 or not len(labels) or labels.dtype.kind not in "iuf":
-        raise InputError(f"{path}: labels must hold one column number for each image.")
-    if len(wrong := np.flatnonzero(~np.isin(labels, np.arange(len(pairs))))):
-        raise InputError(
-            f"{path}: labels[{wrong[0]}] is {labels[wrong[0]]}, but the columns are numbered "
-            f"0 to {len(pairs) - 1}."
-        )
-    return labels.astype(np.int64), pairs, seen.astype(bool)
-
-
-def _read_rows(
-    path: epath.Path, file: BinaryFile, expected: tuple[int, int]
-) -> Iterator[Float[np.ndarray, "_ pairs"]]:
+def _read_rows(source: str, file: BinaryFile, expected: tuple[int, int]) -> Chunks:
     npy = np.lib.format
     is_first_version = npy.read_magic(file) == (1, 0)
     read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
     shape, by_column, dtype = read_header(file)
-    if shape != expected or dtype.kind not in "fiu":
-        raise InputError(
-            f"{path}: scores must be numbers, {expected[0]} images x {expected[1]} pairs; "
-            f"found {dtype} with shape {shape}."
-        )
+    _check_matrix(source, shape, dtype, expected)
     images, pairs = expected
+    if by_column:  # A transposed array is saved so, and its rows cannot be read in turn.
+        whole = np.frombuffer(file.read(), dtype).reshape(pairs, images).T
+        yield from _slice_rows(source, whole, expected)
+        return
     step = rows_per_chunk(images, pairs)
-    # A transposed array is saved column by column, so its rows cannot be read in turn.
-    whole = np.frombuffer(file.read(), dtype).reshape(pairs, images).T if by_column else None
     for start in range(0, images, step):
         count = min(step, images - start)
-        if whole is None:
-            rows = np.frombuffer(file.read(count * pairs * dtype.itemsize), dtype)
-        else:
-            rows = whole[start : start + count]
-        kind = np.float32 if np.can_cast(dtype, np.float32) else np.float64
-        yield rows.reshape(count, pairs).astype(kind, copy=False)
+        yield np.frombuffer(file.read(count * pairs * dtype.itemsize), dtype).reshape(count, pairs)
+
+
+def _check_matrix(
+    source: str, shape: tuple[int, ...], dtype: np.dtype, expected: tuple[int, int]
+) -> None:
+    # JAX's bfloat16 is of no kind that NumPy knows.
+    if shape != expected or (dtype.kind not in "fiu" and dtype.name != "bfloat16"):
+        raise InputError(
+            f"{source}: scores must be numbers, {expected[0]} images x {expected[1]} pairs; "
+            f"found {dtype} with shape {shape}."
+        )
+
+
+def _as_floats(rows: np.ndarray) -> Float[np.ndarray, "_ pairs"]:
+    kind = np.float32 if np.can_cast(rows.dtype, np.float32) else np.float64
+    return rows.astype(kind, copy=False)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -75,22 +75,18 @@ def summarise(
     k: int,
 ) -> Summary:
     """`chunks` gives the rows of the score matrix, in order."""
-
-    def parts() -> Iterator[Best]:
-        start = 0
-        for scores in chunks:
-            own = labels[start : start + len(scores)]
-            # JAX would round float64 scores to float32, and so make ties.
-            with jax.enable_x64(scores.dtype == np.float64):
-                best = jax.device_get(find_best(scores, own, candidates.sizes, k))
-            yield best
-            start += len(own)
-
-    return join(parts(), labels, candidates)
+    parts, start = [], 0
+    for scores in chunks:
+        own = labels[start : start + len(scores)]
+        # JAX would round float64 scores to float32, and so make ties.
+        with jax.enable_x64(scores.dtype == np.float64):
+            parts.append(jax.device_get(find_best(scores, own, candidates.sizes, k)))
+        start += len(own)
+    return join(parts, labels, candidates)
 
 
 def join(
-    parts: Iterable[Best], labels: Int[np.ndarray, " images"], candidates: Candidates
+    parts: Sequence[Best], labels: Int[np.ndarray, " images"], candidates: Candidates
 ) -> Summary:
     """`parts` are on the host, in order."""
     true_scores, top_scores, top_columns = map(np.concatenate, zip(*parts, strict=True))

@@ -56,8 +56,11 @@ def _heading(results: Mapping[str, Any]) -> str:
     if "method" not in results:
         return counts
     weights = results["weights"] or "unrecorded weights"
+    # Results that an earlier release saved have none.
+    labels = f", fingerprint {results['fingerprint'][:12]}" if "fingerprint" in results else ""
     return (
-        f"{results['method']}:{results['preset']} on {weights}\n{results['split']} split, {counts}"
+        f"{results['method']}:{results['preset']} on {weights}\n"
+        f"{results['split']} split, {counts}{labels}"
     )
 
 

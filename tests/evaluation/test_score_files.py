@@ -1,6 +1,7 @@
 import json
 import tracemalloc
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -43,7 +44,17 @@ def save(tmp_path):
     ids=["plain", "transposed", "half", "integers", "double", "masked", "names", "numbers"],
 )
 def test_a_case_worked_by_hand_however_it_was_saved(save, changes):
-    assert evaluate_scores(save(**changes))["exact"] == pytest.approx(EXACT, abs=1e-9)
+    for scores in (save(**changes), ARRAYS | changes):
+        assert evaluate_scores(scores)["exact"] == pytest.approx(EXACT, abs=1e-9)
+
+
+def test_lists_and_jax_arrays_will_do():
+    lists = {name: array.tolist() for name, array in ARRAYS.items()}
+    in_jax = ARRAYS | {"scores": jnp.asarray(ARRAYS["scores"], jnp.bfloat16)}
+    results = evaluate_scores(in_jax, val_scores=lists)
+    assert (results["exact"], results["bias"]) == (pytest.approx(EXACT), 2.5)
+    with pytest.raises(InputError, match="val_scores argument: scores is not an array"):
+        evaluate_scores(lists, val_scores=lists | {"scores": [[1, 2], [3]]})
 
 
 def test_a_collapsed_model_is_not_right_by_ties(save):
@@ -82,8 +93,10 @@ def test_random_scores_get_what_is_printed_as_chance(save):
     ],
 )
 def test_faults_are_explained(save, changes, message):
-    with pytest.raises(InputError, match=message):
-        evaluate_scores(save(**changes))
+    arrays = {name: value for name, value in (ARRAYS | changes).items() if value is not None}
+    for scores in (save(**changes), arrays):
+        with pytest.raises(InputError, match=message):
+            evaluate_scores(scores)
 
 
 def test_the_matrix_is_never_held_whole(save, monkeypatch):
