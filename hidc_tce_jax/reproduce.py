@@ -1,0 +1,87 @@
+r"""Regenerates both papers' tables and figures. Run it again to resume; finished cells are skipped.
+
+python -m hidc_tce_jax.reproduce --ut_zappos=ROOT [--ut_zappos_features=STORE] \
+    [--ut_zappos_word_vectors=GLOVE] [--mit_states=ROOT ...] [--only=NAME,...] [--output=DIR]
+
+Without data it only draws the result files that --output has. --list shows the cells.
+"""
+
+import logging
+
+from absl import flags
+
+from feature_extraction.command import run_command
+from feature_extraction.errors import InputError, name_some
+from feature_extraction.folders import as_path
+from hidc_tce_jax.reproduction.cells import choose_cells, plan_cells
+from hidc_tce_jax.reproduction.drawing import draw, format_cells
+from hidc_tce_jax.reproduction.exhibits import DATASETS
+from hidc_tce_jax.reproduction.results import ResultsFolder
+from hidc_tce_jax.reproduction.running import Source, run_cells
+
+_LOG = logging.getLogger("hidc_tce_jax.reproduce")
+_DATA_FLAGS = {
+    "": "The benchmark folder of {}.",
+    "_features": "A feature store or file for {}. Default: they are extracted.",
+    "_word_vectors": "Word vectors for {}. Default: the presets'.",
+    "_note": "A remark on the natural split of {}, for the captions.",
+    "_old_note": "A remark on the old split of {}, for the captions.",
+}
+_DATA = {
+    dataset: [
+        flags.DEFINE_string(dataset + end, "", text.format(title))
+        for end, text in _DATA_FLAGS.items()
+    ]
+    for dataset, title in DATASETS.items()
+}
+_WEIGHTS = flags.DEFINE_string("weights", "", "The ResNet-18 to extract with: a hub name or file.")
+_WEIGHTS_NAME = flags.DEFINE_string(
+    "weights_name", "", "What to call the weights of features that record no hub name."
+)
+_OUTPUT = flags.DEFINE_string("output", "results", "For the result files, tables and plots.")
+_WORKDIR = flags.DEFINE_string("workdir", "runs/reproduction", "For the run folders.")
+_ONLY = flags.DEFINE_list("only", [], "Tables, figures or cells, such as tce_table3,'hidc_old*'.")
+_BASELINE_SEEDS = flags.DEFINE_integer("baseline_seeds", 1, "Seeds for each baseline.")
+_LIST = flags.DEFINE_bool("list", False, "Show the cells and their results, and change nothing.")
+
+
+def _sources() -> dict[str, Source]:
+    sources = {}
+    for dataset, own in _DATA.items():
+        root, features, words, note, old_note = (flag.value for flag in own)
+        if not root:
+            if stray := [flag.name for flag in own if flag.value]:
+                raise InputError(f"--{stray[0]} needs --{dataset}=ROOT.")
+            continue
+        if not as_path(root).is_dir():
+            raise InputError(f"There is no folder {root}. Set --{dataset} to the benchmark folder.")
+        notes = {"natural": note, "old": old_note}
+        sources[dataset] = Source(root, features, words, _WEIGHTS.value, _WEIGHTS_NAME.value, notes)
+    return sources
+
+
+def main() -> None:
+    sources, output = _sources(), ResultsFolder(_OUTPUT.value)
+    workdir, cells = as_path(_WORKDIR.value), plan_cells(_BASELINE_SEEDS.value)
+    named = choose_cells(cells, _ONLY.value)
+    chosen = [cell for cell in named if cell.dataset in sources]
+    if sources and not chosen:
+        raise InputError(f"--only names cells that need --{named[0].dataset}=ROOT.")
+    if _LIST.value:
+        print(format_cells(chosen or named, output.read_all()))
+        return
+    draw(output, cells)
+    failures = run_cells(chosen, sources, output, workdir, lambda: draw(output, cells))
+    if chosen:
+        print(format_cells(chosen, output.read_all()))
+        _LOG.info("The run folders in %s may be large. Finished cells do not need them.", workdir)
+    else:
+        _LOG.info("No data was given, so nothing was trained.")
+    print(f"Tables and figures: {output.path / 'README.md'}")
+    if failures:
+        first = next(iter(failures.values()))
+        raise InputError(f"Could not run {name_some(failures, 3)}.\n{first}")
+
+
+if __name__ == "__main__":
+    run_command(main)

@@ -1,0 +1,1 @@
+"""Both papers' tables and figures: the runs they need, their result files, and their drawing."""

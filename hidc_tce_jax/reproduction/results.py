@@ -1,0 +1,144 @@
+"""The results folder, and its one small file for each cell and data. See docs/reproducing.md."""
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import filelock
+from etils import epath
+
+from feature_extraction.errors import InputError, first_line
+from feature_extraction.folders import (
+    FolderFormat,
+    PathLike,
+    as_path,
+    is_remote,
+    list_folder,
+    write_whole,
+)
+from hidc_tce_jax.reproduction.cells import Cell, essence
+from hidc_tce_jax.settings import parse_settings
+from hidc_tce_jax.training.run_folder import check_settings
+
+_FOLDER_FORMAT = FolderFormat("results folder", "results.json", version=1)
+_FILE_FORMAT, _FILE_VERSION = "cell result", 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    cell: str
+    seeds: tuple[int, ...]
+    weights: str  # Empty if neither the features nor the user named them.
+    word_vectors: str  # Empty if the method uses none.
+    split_note: str
+    fingerprints: dict[str, str]
+    settings: dict[str, Any]
+    diverged: str = ""  # How, if it did.
+    # By "val" or "test", then by metric, with a value for each seed.
+    figures: dict[str, dict[str, tuple[float, ...]]] = dataclasses.field(default_factory=dict)
+    best_epochs: tuple[int, ...] = ()
+    rvc_active: tuple[float, ...] = ()
+    versions: dict[str, str] = dataclasses.field(default_factory=dict)
+    device: str = ""
+    seconds: float = 0.0
+    resumed_after_epoch: int = 0  # The seconds count from there.
+
+    def is_current(self, cell: Cell) -> bool:
+        try:
+            # Checked again, so that a key added since then takes its default.
+            return essence(check_settings(self.settings)) == essence(cell.settings)
+        except InputError:
+            return False
+
+    def state(self, cell: Cell) -> str:
+        """One of outdated, incomplete, diverged and done."""
+        if not self.is_current(cell):
+            return "outdated"
+        lacks_test = cell.scores_test and not self.diverged and "test" not in self.figures
+        if lacks_test or not set(cell.settings.seeds) <= set(self.seeds):
+            return "incomplete"
+        return "diverged" if self.diverged else "done"
+
+
+def digest(fingerprints: Mapping[str, str]) -> str:
+    return hashlib.sha256(json.dumps(fingerprints, sort_keys=True).encode()).hexdigest()[:8]
+
+
+class ResultsFolder:
+    def __init__(self, path: PathLike) -> None:
+        if is_remote(path):
+            raise InputError(f"{path} is a bucket, which has no locks. Name a local --output.")
+        self.path = as_path(path)
+        _FOLDER_FORMAT.check_usable(self.path)
+        if _FOLDER_FORMAT.is_at(self.path):
+            _FOLDER_FORMAT.read(self.path)  # Refuses a newer release's folder.
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Makes the folder if need be, and keeps other processes from drawing meanwhile."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(os.fspath(self.path / ".lock")):
+            if not _FOLDER_FORMAT.is_at(self.path):
+                _FOLDER_FORMAT.write(self.path, {})
+            if not (self.path / ".gitignore").exists():
+                write_whole(self.path / ".gitignore", b".lock\n.locks/\n*.partial\n")
+            yield
+
+    @contextlib.contextmanager
+    def holding(self, cell: str, fingerprints: Mapping[str, str]) -> Iterator[bool]:
+        """Whether this process has the cell to itself. The system frees it on any exit."""
+        name = f"{cell.replace('/', '-')}-{digest(fingerprints)}"
+        lock = filelock.FileLock(os.fspath(self.path / ".locks" / name))
+        with contextlib.ExitStack() as stack:
+            with contextlib.suppress(filelock.Timeout):
+                stack.enter_context(lock.acquire(blocking=False))
+            yield lock.is_locked
+
+    def find(self, cell: str, fingerprints: Mapping[str, str]) -> Result | None:
+        path = self._file(cell, fingerprints)
+        return _read(path) if path.exists() else None
+
+    def read_all(self) -> list[Result]:
+        folders = (entry for entry in list_folder(self.path / "cells") if entry.is_dir())
+        paths = sorted(path for folder in folders for path in list_folder(folder))
+        return [_read(p) for p in paths if p.suffix == ".json" and not p.name.startswith(".")]
+
+    def write(self, result: Result) -> None:
+        path = self._file(result.cell, result.fingerprints)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        fields = {"format": _FILE_FORMAT, "format_version": _FILE_VERSION}
+        text = json.dumps(fields | dataclasses.asdict(result), indent=1, allow_nan=False)
+        write_whole(path, f"{text}\n".encode())
+
+    def _file(self, cell: str, fingerprints: Mapping[str, str]) -> epath.Path:
+        return self.path / "cells" / f"{cell}-{digest(fingerprints)}.json"
+
+
+def _read(path: epath.Path) -> Result:
+    try:
+        fields = dict(json.loads(path.read_bytes()))
+        del fields["format"]
+        if (version := fields.pop("format_version")) <= _FILE_VERSION:
+            return _checked(parse_settings(Result, fields, "result"))
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(
+            f"{path} is damaged or not a cell's result: {first_line(error)}.\n"
+            "Move it away; its cell is then scored again."
+        ) from error
+    raise InputError(
+        f"{path} has format version {version}, and this release reads up to {_FILE_VERSION}. "
+        "Upgrade hidc_tce_jax."
+    )
+
+
+def _checked(result: Result) -> Result:
+    if result.fingerprints.keys() != {"labels", "features", "word_vectors"}:
+        raise ValueError("it needs the fingerprints of labels, features and word_vectors")
+    counts = {len(values) for split in result.figures.values() for values in split.values()}
+    if not result.seeds or counts - {len(result.seeds)}:
+        raise ValueError("it needs one value of each figure for each seed")
+    return result

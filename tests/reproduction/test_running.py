@@ -1,0 +1,79 @@
+"""Cells trained on made-up data. They differ in traced numbers only, so one program serves all."""
+
+import dataclasses
+import shutil
+
+import pytest
+from etils import epath
+
+from hidc_tce_jax import evaluate_run
+from hidc_tce_jax.reproduction import running
+from hidc_tce_jax.reproduction.cells import Cell
+from hidc_tce_jax.reproduction.exhibits import Recipe
+from hidc_tce_jax.reproduction.results import ResultsFolder
+from hidc_tce_jax.reproduction.running import Source, run_cells
+from hidc_tce_jax.training.run_folder import check_settings
+from hidc_tce_jax.training.runner import Runner
+
+from ..support import toy_config
+
+
+def make_cell(toy, name, changes=None, scores_test=False):
+    changes = {"train.epochs": 2, "model.rvc_margin": 0.0, **(changes or {})}
+    settings = check_settings(toy_config(toy, "tce.py:custom", changes))
+    return Cell("ut_zappos", settings, scores_test, [Recipe("tce", "natural", name)], [])
+
+
+def settle(cells, toy, folder, **labels):
+    """The failures, how often it drew, and the results by name."""
+    output, draws = ResultsFolder(folder / "results"), []
+    with output.locked():
+        pass
+    sources = {"ut_zappos": Source(str(toy), **labels)}
+    runs = epath.Path(folder / "runs")
+    failures = run_cells(cells, sources, output, runs, lambda: draws.append(1))
+    return failures, len(draws), {r.cell.partition("-")[2]: r for r in output.read_all()}
+
+
+def test_cells_are_resumed_recorded_skipped_and_renewed(toy, tmp_path, monkeypatch):
+    table = make_cell(toy, "table", scores_test=True)
+    advance = Runner.advance
+
+    def interrupted(runner):
+        if runner.epoch:
+            raise KeyboardInterrupt
+        return advance(runner)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Runner, "advance", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            settle([table], toy, tmp_path)
+    (folder,) = (tmp_path / "runs").iterdir()
+
+    cells = [
+        make_cell(toy, "wild", {"model.rec_weight": 3e38}),
+        make_cell(toy, "wordless", {"data.word_vectors": str(tmp_path / "none.txt")}),
+        table,
+    ]
+    failures, draws, results = settle(cells, toy, tmp_path, weights_name="mine")
+    assert (list(failures), draws) == (["ut_zappos/tce-wordless"], 2)
+    assert "non-finite" in results["wild"].diverged
+    result, expected = results["table"], evaluate_run(folder)
+    assert result.figures["test"]["tce.auc"] == pytest.approx([expected["tce"]["auc"]], abs=1e-4)
+    assert (result.resumed_after_epoch, result.rvc_active, result.weights) == (1, (1.0,), "mine")
+    for path in (tmp_path / "results").rglob("*.json"):
+        assert str(toy.parent) not in path.read_text()
+
+    # Without run folders nothing is trained again, and a note can still be added.
+    shutil.rmtree(tmp_path / "runs")
+    _, _, results = settle(cells, toy, tmp_path, split_notes={"natural": "redrawn"})
+    assert results["table"] == dataclasses.replace(result, split_note="redrawn")
+    changed = make_cell(toy, "table", {"model.rvc_margin": 1e6})
+    with ResultsFolder(tmp_path / "results").holding(changed.name, result.fingerprints):
+        assert settle([changed], toy, tmp_path)[:2] == ({}, 0)
+    assert not (tmp_path / "runs").exists()
+
+    monkeypatch.delattr(running, "evaluate_run")  # A figure's cell must leave the test set alone.
+    renewed = settle([changed], toy, tmp_path)[2]["table"]
+    assert (list(renewed.figures), renewed.rvc_active) == (["val"], (0.0,))
+    assert renewed.state(changed) == "done"
