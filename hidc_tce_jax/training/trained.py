@@ -1,7 +1,7 @@
 """Opens and evaluates a run from its folder alone."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -11,7 +11,8 @@ from jaxtyping import Float, Int
 
 from feature_extraction.errors import InputError
 from feature_extraction.folders import PathLike, as_path
-from hidc_tce_jax.evaluation.candidates import Candidates
+from hidc_tce_jax.data.labels import rows_of
+from hidc_tce_jax.evaluation.candidates import CANDIDATE_SETS, Candidates, Group
 from hidc_tce_jax.evaluation.curves import best_bias
 from hidc_tce_jax.evaluation.protocols import closed_world_protocols, open_world_protocols
 from hidc_tce_jax.evaluation.results import check_top_k, make_results
@@ -55,13 +56,40 @@ class Trained:
 
     def summaries(self, split: str, top_k: int = 1) -> list[Summary]:
         """For each seed, a held-out split against all pairs."""
+        return self._summaries(range(self.run.settings.num_seeds), split, top_k)
+
+    def _summaries(self, positions: Sequence[int], split: str, top_k: int) -> list[Summary]:
         run, held = self.run, self.held_out(split)
         candidates = Candidates.for_split(run.vocabulary, run.pairs, split, open_world=True)
         inputs = run.scaled(held.features), held.labels, candidates, top_k
-        return [
-            self.model.summarise(of_seed(self.checkpoint.best, position), *inputs)
-            for position in range(run.settings.num_seeds)
-        ]
+        return [self.model.summarise(of_seed(self.checkpoint.best, p), *inputs) for p in positions]
+
+    def open_world_bias(self, position: int) -> float | None:
+        """The best on validation when every pair is a candidate. Training does not record it."""
+        if self.checkpoint.choices[position].bias is None:
+            return None
+        return best_bias(self._summaries([position], "val", 1)[0], "open_world")
+
+    def best_pairs(
+        self,
+        position: int,
+        features: Float[np.ndarray, "n size"],
+        pairs: Int[np.ndarray, "p 2"],
+        bias: float,
+        top_k: int,
+    ) -> tuple[Float[np.ndarray, "n k"], Int[np.ndarray, "n k 2"]]:
+        """Each image's highest scores, with the bias, and their pairs. It is evaluation's own
+        ranking, so ties fall the same way and the score matrix is never held whole."""
+        is_seen = rows_of(pairs, self.run.pairs["train"]) >= 0
+        order = np.lexsort((pairs[:, 1], pairs[:, 0], ~is_seen))
+        candidates = Candidates(pairs[order], (int(is_seen.sum()), int((~is_seen).sum()), 0, 0))
+        no_labels = np.repeat(candidates.pairs[:1], len(features), axis=0)
+        weights = of_seed(self.checkpoint.best, position)
+        inputs = self.run.scaled(features), no_labels, candidates, min(top_k, len(pairs))
+        summary = self.model.summarise(weights, *inputs)
+        summary.top_scores[:, Group.UNSEEN] += bias
+        scores, columns = summary.best_of(CANDIDATE_SETS["closed_world"])
+        return scores, candidates.pairs[columns]
 
     def score_chunks(
         self, position: int, features: Float[np.ndarray, "n size"], pairs: Int[np.ndarray, "p 2"]
@@ -73,8 +101,19 @@ class Trained:
     def retrieval_scores(
         self, position: int, features: Float[np.ndarray, "n size"], pairs: Int[np.ndarray, "p 2"]
     ) -> Float[np.ndarray, "n p"]:
-        """Each column ranks the images for one pair; higher is better."""
-        return np.concatenate(list(self.score_chunks(position, features, pairs)))
+        """Each column ranks the images for one pair; higher is better.
+
+        An image may be near to all pairs or far from all, so its scores are standardised by those
+        that it gives the listed pairs. docs/predicting.md compares this with other ways.
+        """
+        listed = self.run.task.listed_pairs
+        parts = []
+        for scores in self.score_chunks(position, features, np.concatenate([pairs, listed])):
+            wanted, others = np.split(scores, [len(pairs)], axis=1)
+            mean = others.mean(axis=1, keepdims=True, dtype=np.float64)
+            spread = others.std(axis=1, keepdims=True, dtype=np.float64)
+            parts.append(((wanted - mean) / np.where(spread > 0, spread, 1)).astype(np.float32))
+        return np.concatenate(parts)
 
     def evaluate(self, split: str, top_k: int = 1) -> dict[str, Any]:
         run = self.run

@@ -159,10 +159,16 @@ def test_scoring_at_mit_states_size_needs_little_memory(method):
         compiler_options=compiler_options(large_products=True),
     )
     programs = [infer.lower(models._embed_pairs, model, weights, pairs)]
-    for candidates in (pairs, task.listed_pairs):
+    for candidates, sizes in [
+        (pairs, (1262, 400, 300, 26213)),
+        (pairs[:1962], (1262, 400, 300, 0)),
+    ]:
         embedded = infer.eval_shape(models._embed_pairs, model, weights, candidates)
-        features = jax.ShapeDtypeStruct((rows_per_chunk(12995, len(candidates)), 512), np.float32)
-        programs.append(infer.lower(models._score, model, weights, features, embedded))
+        rows = rows_per_chunk(12995, len(candidates))
+        labels = jax.ShapeDtypeStruct((-(-12995 // rows), rows), np.int32)
+        features = jax.ShapeDtypeStruct((labels.size, 512), np.float32)
+        inputs = model, weights, features, labels, embedded
+        programs.append(infer.lower(models._find_best, *inputs, fixed=(sizes, 1)))
     for program in programs:
         used = program.compile().memory_analysis()
         assert (

@@ -1,0 +1,1 @@
+"""Uses a trained run on new images."""

@@ -1,0 +1,127 @@
+"""Features for a folder that is searched: stored rows where there are any, the rest computed.
+
+New rows go to a cache of the search's own. Every other store is only read.
+"""
+
+import hashlib
+import logging
+import os
+from collections.abc import Iterator, Sequence
+
+import filelock
+import numpy as np
+from etils import epath
+
+from feature_extraction.errors import InputError, name_some
+from feature_extraction.extract import add_to_store
+from feature_extraction.folders import PathLike, as_path, cache_folder, is_remote
+from feature_extraction.images import find_images
+from feature_extraction.loading import load_features
+from feature_extraction.recipes import name_weights
+from feature_extraction.reuse import match_by_content, match_by_name
+from feature_extraction.store import STORE_FORMAT, Features, read_stamps, recipe_identity
+from hidc_tce_jax.data.image_features import cached_store
+from hidc_tce_jax.data.names import shown
+from hidc_tce_jax.inference.backbone import Backbone
+from hidc_tce_jax.inference.photos import local_path, screen
+from hidc_tce_jax.training.run_folder import Run
+
+Rows = dict[str, np.ndarray]  # By path, relative to the folder.
+
+_LOG = logging.getLogger(__name__)
+
+
+def folder_features(
+    images: PathLike, run: Run, backbone: Backbone, given: PathLike | None, skip_bad: bool
+) -> Features:
+    folder = local_path(images)
+    names = find_images(folder)
+    rows = _from_given(as_path(given), backbone, folder, names) if given else {}
+    stores = _stores(run, backbone, folder)
+    while (left := [n for n in names if n not in rows]) and (source := next(stores, None)):
+        try:
+            rows |= _from_cache(*source, backbone, folder, left)
+        except InputError as error:  # Unfinished or damaged, which only costs time.
+            _LOG.info("Passed over a store: %s", error)
+    usable = screen([(os.path.join(images, name), folder / name) for name in left], skip_bad)
+    if usable:
+        rows |= _compute(backbone, folder, [left[position] for position in usable])
+    if not rows:
+        raise InputError(f"No image in {folder} can be used.")
+    files = [name for name in names if name in rows]
+    features = np.stack([rows[name] for name in files])
+    backbone.check_width(backbone.name, features.shape[1])
+    return Features(features, files)
+
+
+def _stores(
+    run: Run, backbone: Backbone, folder: epath.Path
+) -> Iterator[tuple[epath.Path, epath.Path]]:
+    """The stores that may have rows, each with the folder that its paths start from."""
+    for searched in (folder, *folder.parents):
+        yield _own_store(backbone, searched), searched
+    if not run.images or not run.recipe or is_remote(run.images):
+        return
+    trained_on, named = as_path(run.images), run.settings.data.features
+    if not named:
+        yield cached_store(trained_on, backbone.weights.name), trained_on
+    elif not is_remote(named):  # A search does not reach for a bucket unasked.
+        yield as_path(named), trained_on
+
+
+def _own_store(backbone: Backbone, folder: epath.Path) -> epath.Path:
+    key = hashlib.sha256(os.fsencode(folder) + recipe_identity(backbone.recipe).encode())
+    return cache_folder() / "searched" / key.hexdigest()[:16]
+
+
+def _from_cache(
+    store: epath.Path,
+    root: epath.Path,
+    backbone: Backbone,
+    folder: epath.Path,
+    names: Sequence[str],
+) -> Rows:
+    if not STORE_FORMAT.is_at(store):
+        return {}
+    if recipe_identity(STORE_FORMAT.read(store)["recipe"]) != recipe_identity(backbone.recipe):
+        return {}
+    matches = match_by_content(read_stamps(store), root, folder, names)
+    return _take(store, load_features(store), matches) if matches else {}
+
+
+def _from_given(
+    path: epath.Path, backbone: Backbone, folder: epath.Path, names: Sequence[str]
+) -> Rows:
+    loaded = load_features(path)
+    backbone.check_width(str(path), loaded.features.shape[1])
+    if loaded.recipe is None:
+        _LOG.warning("%s records neither its weights nor the images' contents to check.", path)
+        return _take(path, loaded, match_by_name(loaded, folder, names))
+    if not backbone.name:
+        _LOG.warning("The run does not record its weights, so those of %s are not checked.", path)
+    elif recipe_identity(loaded.recipe) != recipe_identity(backbone.recipe):
+        raise InputError(
+            f"{path} was made with other weights or preprocessing ({name_weights(loaded.recipe)}) "
+            f"than the run's features ({name_weights(backbone.recipe)}). Leave out --features."
+        )
+    return _take(path, loaded, match_by_content(read_stamps(path), folder, folder, names))
+
+
+def _take(path: epath.Path, loaded: Features, matches: dict[str, str]) -> Rows:
+    places = {name: row for row, name in enumerate(loaded.files)}
+    rows = {name: loaded.features[places[own]] for name, own in matches.items() if own in places}
+    if broken := [shown(name) for name, row in rows.items() if not np.isfinite(row).all()]:
+        raise InputError(
+            f"{path} has NaN or infinite features for {name_some(broken)}. Extract them again."
+        )
+    _LOG.info("Features of %d images from %s", len(rows), path)
+    return rows
+
+
+def _compute(backbone: Backbone, folder: epath.Path, names: list[str]) -> Rows:
+    encoder, store = backbone.encoder, _own_store(backbone, folder)
+    store.parent.mkdir(parents=True, exist_ok=True)
+    # Two searches of one folder share this store, so the second waits instead of failing.
+    with filelock.FileLock(f"{store}.lock"):
+        add_to_store(store, backbone.recipe, encoder, folder, names)
+        return _take(store, load_features(store), {name: name for name in names})

@@ -1,0 +1,49 @@
+"""Names the attribute and the object in photos.
+
+python -m hidc_tce_jax.predict --workdir=RUN [--top_k=K] [--json] IMAGE_OR_DIR...
+"""
+
+import json
+
+from absl import flags
+
+from feature_extraction.command import run_command
+from feature_extraction.folders import as_path
+from hidc_tce_jax import InputError, load_model
+from hidc_tce_jax.reporting import answers
+from hidc_tce_jax.reporting.tables import check_replaceable, write_table
+
+_WORKDIR = flags.DEFINE_string("workdir", "", "A run folder.")
+_TOP_K = flags.DEFINE_integer("top_k", 5, "The most pairs for each image.")
+_CANDIDATES = flags.DEFINE_string("candidates", "listed", "listed, all, or a file of pairs.")
+_BIAS = flags.DEFINE_float("bias", None, "Added to unseen pairs. Default: chosen on validation.")
+_SEED = flags.DEFINE_integer("seed", None, "One of the run's. Default: the best on validation.")
+_WEIGHTS = flags.DEFINE_string("weights", "", "The backbone's, if they moved or are unrecorded.")
+_SKIP = flags.DEFINE_bool("skip_bad_images", False, "Go on without images that cannot be used.")
+_OUTPUT = flags.DEFINE_string("output", "", "A .csv or .xlsx file, in place of the printed list.")
+_JSON = flags.DEFINE_bool("json", False, "Print JSON instead of a list.")
+
+
+def main(images: list[str]) -> None:
+    if not _WORKDIR.value or not images:
+        raise InputError("Give --workdir=RUN, and at least one image or folder.")
+    output = as_path(_OUTPUT.value) if _OUTPUT.value else None
+    if output:
+        check_replaceable(output, answers.PREDICTION_COLUMNS)
+    found = load_model(_WORKDIR.value, seed=_SEED.value, weights=_WEIGHTS.value).predict(
+        images,
+        top_k=_TOP_K.value,
+        candidates=_CANDIDATES.value,
+        bias=_BIAS.value,
+        skip_bad_images=_SKIP.value,
+    )
+    if output:
+        write_table(output, answers.prediction_rows(found))
+    if _JSON.value:
+        print(json.dumps(found, indent=2, allow_nan=False))
+    else:
+        print(output or answers.format_predictions(found))
+
+
+if __name__ == "__main__":
+    run_command(main, takes_arguments=True)

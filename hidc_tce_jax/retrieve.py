@@ -1,0 +1,51 @@
+"""Ranks a folder's images for an attribute and an object, even a pair that no image had.
+
+python -m hidc_tce_jax.retrieve --workdir=RUN --attribute=A --object=O [--top_k=K] [--json] DIR
+"""
+
+import json
+
+from absl import flags
+
+from feature_extraction.command import run_command
+from feature_extraction.folders import as_path
+from hidc_tce_jax import InputError, load_model
+from hidc_tce_jax.reporting import answers
+from hidc_tce_jax.reporting.tables import check_replaceable, write_table
+
+_WORKDIR = flags.DEFINE_string("workdir", "", "A run folder.")
+_ATTRIBUTE = flags.DEFINE_string("attribute", "", "One of the run's attributes.")
+_OBJECT = flags.DEFINE_string("object", "", "One of the run's objects.")
+_TOP_K = flags.DEFINE_integer("top_k", 10, "The most images.")
+_FEATURES = flags.DEFINE_string("features", "", "A feature store or file to take rows from.")
+_SEED = flags.DEFINE_integer("seed", None, "One of the run's. Default: the best on validation.")
+_WEIGHTS = flags.DEFINE_string("weights", "", "The backbone's, if they moved or are unrecorded.")
+_SKIP = flags.DEFINE_bool("skip_bad_images", False, "Go on without images that cannot be used.")
+_OUTPUT = flags.DEFINE_string("output", "", "A .csv or .xlsx file, in place of the printed list.")
+_JSON = flags.DEFINE_bool("json", False, "Print JSON instead of a list.")
+
+
+def main(folders: list[str]) -> None:
+    if not (_WORKDIR.value and _ATTRIBUTE.value and _OBJECT.value and len(folders) == 1):
+        raise InputError("Give --workdir=RUN, --attribute=A, --object=O and one folder.")
+    output = as_path(_OUTPUT.value) if _OUTPUT.value else None
+    if output:
+        check_replaceable(output, answers.MATCH_COLUMNS)
+    found = load_model(_WORKDIR.value, seed=_SEED.value, weights=_WEIGHTS.value).retrieve(
+        folders[0],
+        _ATTRIBUTE.value,
+        _OBJECT.value,
+        top_k=_TOP_K.value,
+        features=_FEATURES.value,
+        skip_bad_images=_SKIP.value,
+    )
+    if output:
+        write_table(output, answers.match_rows(found))
+    if _JSON.value:
+        print(json.dumps(found, indent=2, allow_nan=False))
+    else:
+        print(output or answers.format_matches(found))
+
+
+if __name__ == "__main__":
+    run_command(main, takes_arguments=True)

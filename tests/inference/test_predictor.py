@@ -1,0 +1,321 @@
+"""One small run, from pictures, serves all these tests."""
+
+import csv
+import json
+import logging
+import pathlib
+import re
+import shutil
+import types
+
+import numpy as np
+import pytest
+from PIL import Image
+from safetensors.numpy import load_file, save_file
+
+from feature_extraction import batches, extract_features
+from hidc_tce_jax import InputError, evaluate_run, load_model, train_and_evaluate
+from hidc_tce_jax.inference import backbone
+from hidc_tce_jax.training.trained import Trained
+
+from ..support import (
+    ATTRIBUTES,
+    OBJECTS,
+    SAMPLES,
+    contents,
+    run,
+    toy_config,
+    write_images,
+    write_toy_benchmark,
+)
+
+DOCS = pathlib.Path(__file__).parents[2] / "docs/predicting.md"
+
+
+def draw(root):
+    """The attribute colours a picture's top, and the object its bottom, both with noise."""
+    random = np.random.RandomState(0)
+    colours = {word: random.randint(0, 256, 3) for word in ATTRIBUTES + OBJECTS}
+    for name in np.load(root / "features.npz")["files"].tolist():
+        halves = [colours[word] + random.randn(3) * 12 for word in name.split("/")[0].split("_")]
+        pixels = np.repeat(halves, 32, axis=0).reshape(8, 8, 3).clip(0, 255).astype(np.uint8)
+        (root / "images" / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).save(root / "images" / name)
+
+
+@pytest.fixture(scope="module")
+def made(tmp_path_factory, random_weights):
+    folder = tmp_path_factory.mktemp("made")
+    root = write_toy_benchmark(folder / "data", per_pair=(1, 1, 1))
+    draw(root)
+    changes = {"data.features": "", "data.weights": str(random_weights), "num_seeds": 2}
+    changes |= {"train.epochs": 25, "train.batch_size": 15, "train.seed_mode": "in_turn"}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(folder / "cache"))
+        train_and_evaluate(toy_config(root, changes=changes), folder / "run")
+    return types.SimpleNamespace(
+        root=root,
+        images=root / "images",
+        run=folder / "run",
+        cache=folder / "cache",
+        trained=Trained.open(folder / "run"),
+        model=load_model(folder / "run"),
+    )
+
+
+@pytest.fixture
+def cache(made, tmp_path):
+    """As training left it."""
+    return shutil.copytree(made.cache, tmp_path / "cache")
+
+
+@pytest.fixture
+def computed(monkeypatch):
+    """Gives the names of the images that went to the backbone since the last call."""
+    decode, names = batches.decode, []
+    monkeypatch.setattr(batches, "decode", lambda *a: names.append(a[2]) or decode(*a))
+    return lambda: sorted(pathlib.Path(names.pop()).name for _ in range(len(names)))
+
+
+def named(pairs):
+    return [(ATTRIBUTES[a], OBJECTS[o]) for a, o in pairs]
+
+
+def pairs_of(answer):
+    return [(own["attribute"], own["object"]) for own in answer["predictions"]]
+
+
+def raw_scores(trained, features, position):
+    """With a column for every pair, attribute by attribute."""
+    return next(trained.score_chunks(position, features, trained.run.vocabulary.all_pairs()))
+
+
+def test_predictions_are_what_evaluation_counts(made):
+    seeds = evaluate_run(made.run)["seeds"]
+    scores = [choice.score for choice in made.trained.checkpoint.choices]
+    assert scores[made.model.seed] == max(scores)
+    held, listed = made.trained.held_out("test"), made.trained.run.pairs
+    truth, seen = named(held.labels), named(listed["train"])
+    is_seen = np.array([pair in seen for pair in truth])
+    other = load_model(made.run, seed=1 - made.model.seed)
+    for model, candidates, key in [
+        (made.model, seen + named(listed["test"]), "bias"),
+        (other, "all", "open_world_bias"),
+    ]:
+        answers = model.predict([made.images / f for f in held.files], candidates=candidates)
+        right = np.array([pairs_of(a)[0] == t for a, t in zip(answers, truth, strict=True)])
+        own = seeds[model.seed]
+        counted = (own["open_world"] if candidates == "all" else own)["validation_bias"]
+        assert 100 * right[is_seen].mean() == pytest.approx(counted["seen"])
+        assert 100 * right[~is_seen].mean() == pytest.approx(counted["unseen"])
+        assert counted["hm"] > 0
+
+        every = named(made.trained.run.vocabulary.all_pairs())
+        allowed = every if candidates == "all" else set(candidates)
+        rows = raw_scores(made.trained, held.features, model.seed)
+        for answer, row in zip(answers, rows, strict=True):
+            biased = {p: row[every.index(p)] + own[key] * (p not in seen) for p in allowed}
+            best = sorted(biased, key=biased.get, reverse=True)[:5]
+            assert pairs_of(answer) == best
+            assert [p["score"] for p in answer["predictions"]] == pytest.approx(
+                [biased[pair] for pair in best], abs=1e-3
+            )
+            assert [p["seen"] for p in answer["predictions"]] == [pair in seen for pair in best]
+
+
+def test_candidates_and_bias(made, tmp_path):
+    photo = made.images / "dry_bag/0.png"
+    (answer,) = made.model.predict(photo, top_k=99, bias=1000)
+    assert [own["seen"] for own in answer["predictions"]] == [False] * 10 + [True] * 15
+    (tmp_path / "pairs.csv").write_text("RED; Hat\ndry;bag\nred;hat\n", encoding="utf-16")
+    (answer,) = made.model.predict(photo, candidates=tmp_path / "pairs.csv")
+    assert sorted(pairs_of(answer)) == [("dry", "bag"), ("red", "hat")]
+    for arguments, message in [
+        ({"candidates": "everything"}, "listed, all or a file"),
+        ({"candidates": []}, "no candidates"),
+        ({"candidates": ("red", "hat")}, "must be .attribute, object."),
+        ({"top_k": 0}, "at least 1"),
+        ({"bias": float("nan")}, "finite"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            made.model.predict(photo, **arguments)
+    with pytest.raises(InputError, match="no seed 7; it has 0, 1"):
+        load_model(made.run, seed=7)
+
+
+def test_a_pil_image_is_predicted_as_its_file_and_the_backbone_is_kept(made, tmp_path, monkeypatch):
+    exif = Image.Exif()
+    exif[0x0112] = 3  # Upside down.
+    with Image.open(made.images / "dry_bag/0.png") as image:
+        image.convert("CMYK").save(tmp_path / "turned.jpg", exif=exif)
+    (from_file,) = made.model.predict(tmp_path / "turned.jpg")
+    monkeypatch.setattr(backbone, "follow_recipe", None)
+    with Image.open(tmp_path / "turned.jpg") as image:
+        assert made.model.predict(image) == [from_file]
+        assert made.model.predict([image.copy()]) == [from_file | {"image": "<image 0>"}]
+
+
+def test_bad_images_are_named_together_before_any_work(made, tmp_path, computed):
+    folder = write_images(tmp_path / "photos", ["b.png"])
+    (folder / "a\x1b[2J.jpg").write_text("<html>")
+    (folder / "c.png").write_bytes((folder / "b.png").read_bytes()[:90])
+    with pytest.raises(InputError, match=r"(?s)3 images.*a\\x1b\[2J.jpg is not.*c.png.*gone.png"):
+        made.model.predict([folder, tmp_path / "gone.png"])
+    with pytest.raises(InputError, match="2 images"):
+        made.model.retrieve(folder, "red", "hat")
+    assert not computed()
+    for answers in (
+        made.model.predict(folder, skip_bad_images=True),
+        made.model.retrieve(folder, "red", "hat", skip_bad_images=True),
+    ):
+        assert [answer["image"] for answer in answers] == [str(folder / "b.png")]
+    with pytest.raises(InputError, match="None of the images"):
+        made.model.predict(folder / "c.png", skip_bad_images=True)
+
+
+def test_a_search_ranks_by_standardised_scores_from_the_training_cache(made, cache, computed):
+    before = contents(cache)
+    answers = made.model.retrieve(made.images, " DRY", "Pen", top_k=None)  # Listed nowhere.
+    assert len(made.model.retrieve(made.images / "dry_bag", "dry", "pen")) == 3
+    assert not computed()
+    assert contents(cache) == before
+
+    scores = {answer["image"]: answer["score"] for answer in answers}
+    assert list(scores.values()) == sorted(scores.values(), reverse=True)
+    held = made.trained.held_out("val")
+    rows = raw_scores(made.trained, held.features, made.model.seed)
+    listed = rows[:, [6 * a + o for a in range(5) for o in range(6) if (o - a) % 6 != 5]]
+    np.testing.assert_allclose(
+        [scores[str(made.images / name)] for name in held.files],
+        (rows[:, 5] - listed.mean(axis=1)) / listed.std(axis=1),
+        atol=1e-3,
+    )
+
+
+def test_a_search_computes_only_what_no_store_has(made, cache, tmp_path, computed):
+    def search(folder):
+        return {own["image"]: own["score"] for own in made.model.retrieve(folder, "red", "hat")}
+
+    before = contents(cache)
+    folder = shutil.copytree(made.images / "dry_bag", tmp_path / "photos")
+    write_images(folder, ["more/new.png"])
+    first = search(folder)
+    assert computed() == ["new.png"]
+    assert search(folder) == first
+    assert len(search(folder / "more")) == 1
+    assert not computed()
+
+    write_images(folder, ["more/new.png", "1.png"], seed=1)
+    (folder / "2.png").unlink()
+    second = search(folder)
+    assert computed() == ["1.png", "new.png"]
+    assert len(second) == 3
+    assert [name for name in second if second[name] == pytest.approx(first[name], abs=1e-4)] == [
+        str(folder / "0.png")
+    ]
+    assert contents(cache / "hidc_tce_jax/features").items() <= before.items()
+
+
+def test_named_features_are_checked_and_only_read(made, tmp_path, random_weights, computed):
+    folder, store = write_images(tmp_path / "photos", ["a/1.png", "a/2.png"]), tmp_path / "store"
+    extract_features(folder, store, weights=random_weights)
+    write_images(folder, ["a/2.png"], seed=1)
+    before, _ = contents(store), computed()
+    assert len(made.model.retrieve(folder / "a", "red", "hat", features=store)) == 2
+    assert computed() == ["2.png"]
+    assert contents(store) == before
+    manifest = json.loads((store / "store.json").read_text())
+    manifest["recipe"]["weights_sha256"] = "0" * 64
+    (store / "store.json").write_text(json.dumps(manifest))
+    with pytest.raises(InputError, match="made with other weights"):
+        made.model.retrieve(folder, "red", "hat", features=store)
+
+
+def changed_run(made, tmp_path, change):
+    workdir = shutil.copytree(made.run, tmp_path / "changed")
+    manifest = json.loads((workdir / "run.json").read_text())
+    change(manifest)
+    (workdir / "run.json").write_text(json.dumps(manifest))
+    return workdir
+
+
+def test_moved_weights_are_known_by_their_content(made, tmp_path, random_weights):
+    photo = made.images / "dry_bag/0.png"
+    workdir = changed_run(made, tmp_path, lambda m: m["recipe"].update(weights="/gone/w.pth"))
+    with pytest.raises(InputError, match=r"/gone/w\.pth, which is gone.*--weights"):
+        load_model(workdir).predict(photo)
+    assert load_model(workdir, weights=random_weights).predict(photo) == made.model.predict(photo)
+    save_file(load_file(random_weights) | {"fc.bias": np.ones(10)}, tmp_path / "other.safetensors")
+    with pytest.raises(InputError, match="trained with other weights"):
+        load_model(workdir, weights=tmp_path / "other.safetensors").predict(photo)
+
+
+def test_the_recorded_preprocessing_is_followed(made, tmp_path):
+    def brighten(manifest):
+        manifest["recipe"]["preprocessing"]["mean"] = [0, 0, 0]
+
+    model = load_model(changed_run(made, tmp_path, brighten))
+    assert model._backbone.encoder.preprocessing.mean == (0, 0, 0)
+
+
+def test_a_run_without_a_recipe_or_a_bias_says_so(made, tmp_path, random_weights, caplog):
+    photo = made.images / "dry_bag/0.png"
+    workdir = changed_run(made, tmp_path, lambda manifest: manifest.update(recipe=None))
+    model = load_model(workdir, seed=made.model.seed, weights=random_weights)
+    choices = model._trained.checkpoint.choices
+    choices[:] = [type(choice)(choice.seed, choice.epoch) for choice in choices]
+    with caplog.at_level(logging.WARNING):
+        assert model.predict(photo, candidates="all") == made.model.predict(
+            photo, candidates="all", bias=0
+        )
+    assert "does not record its weights" in caplog.text
+    assert "No bias is added" in caplog.text
+
+
+def test_a_released_run_on_a_features_file(tmp_path, random_weights):
+    root = write_toy_benchmark(tmp_path / "data", per_pair=(4, 1, 2), size=4, word_size=2)
+    folder = write_images(root / "images/dry_bag", ["0.png", "1.png"])
+    model = load_model(SAMPLES / "run-1-hidc")
+    assert len(model.retrieve(folder, "red", "hat", features=root / "features.npz")) == 2
+    with pytest.raises(InputError, match="Name the weights that made it with --weights"):
+        model.predict(folder)
+    with pytest.raises(InputError, match=r"gives 512 features an image, but .* on 4"):
+        load_model(SAMPLES / "run-1-hidc", weights=random_weights).predict(folder)
+
+
+def test_the_commands_work_on_a_moved_run_without_its_data(made, tmp_path):
+    shutil.copytree(made.run, tmp_path / "moved")
+    shutil.copytree(made.images / "dry_bag", tmp_path / "photos")
+    shutil.copy(made.images / "red_hat/0.png", tmp_path / "=1+1.png")
+    made.root.rename(tmp_path / "away")
+    try:
+        flags = ["--workdir=moved", "--top_k=2", "--json", "--output=out.csv"]
+        out, _ = run("hidc_tce_jax.predict", "=1+1.png", *flags, "photos", cwd=tmp_path)
+        flags = ["--workdir=moved", "--attribute=Red", "--object=hat", "--top_k=2"]
+        listing, _ = run("hidc_tce_jax.retrieve", *flags, "photos", cwd=tmp_path)
+    finally:
+        (tmp_path / "away").rename(made.root)
+    answers = json.loads(out)
+    assert [own["image"] for own in answers] == ["=1+1.png", *(f"photos/{n}.png" for n in range(3))]
+    assert pairs_of(answers[0]) == pairs_of(made.model.predict(tmp_path / "=1+1.png", top_k=2)[0])
+    rows = list(csv.reader((tmp_path / "out.csv").read_text("utf-8-sig").splitlines()))
+    assert rows[1][:4] == ["'=1+1.png", "1", *pairs_of(answers[0])[0]]
+    assert len(rows) == 9
+    wanted = made.model.retrieve(tmp_path / "photos", "red", "hat", top_k=2)
+    assert [str(tmp_path / line.split()[1]) for line in listing.splitlines()] == [
+        own["image"] for own in wanted
+    ]
+
+
+@pytest.mark.skipif(not DOCS.exists(), reason="needs the checkout")
+def test_the_documented_example(made, cache, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(made.run, "run")
+    for pair in ("red_hat", "dry_bag"):
+        shutil.copytree(made.images / pair, f"photos/{pair}")
+    shutil.copy("photos/dry_bag/0.png", "photo.jpg")
+    names = {"scores": np.eye(2), "labels": [0, 1], "pairs": [[0, 0], [0, 1]], "seen": [1, 0]}
+    exec(re.search(r"(?s)```python\n(.*?)```", DOCS.read_text("utf-8"))[1], names)
+    assert [len(answer["predictions"]) for answer in names["best"]] == [3] * 7
+    assert ["red_hat" in own["image"] for own in names["hats"]] == [True] * 3 + [False] * 3
+    assert names["results"]["exact"]["auc"] == 100
