@@ -1,0 +1,141 @@
+"""tensorflow-datasets builders for MIT-States, UT-Zappos and C-GQA. A config is a split.
+
+Importing this imports TFDS, and registers `mit_states`, `ut_zappos` and `cgqa` with it.
+"""
+
+import functools
+import logging
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow_datasets as tfds
+from etils import epath
+
+from feature_extraction.errors import InputError, name_some
+from hidc_tce_jax.data.archives import stays_inside
+from hidc_tce_jax.data.benchmark import read_benchmark, read_records
+from hidc_tce_jax.data.downloads import BENCHMARKS, Sources, gather
+from hidc_tce_jax.data.listing import Row
+from hidc_tce_jax.data.tfds import BENCHMARK_KEY
+
+_LOG = logging.getLogger(__name__)
+_SHARD_SIZE = 4096
+# Copies of UT-Zappos lack a file or two. More than this share means the wrong archive.
+_MOST_MISSING = 0.01
+
+
+class _Builder(tfds.core.ShardBasedBuilder, skip_registration=True):
+    """Writes shard by shard, in the metadata's order. TFDS's shuffler would hold a gigabyte."""
+
+    VERSION = tfds.core.Version("1.0.0")
+
+    def __init__(self, *, sources: Sources | None = None, **options: Any) -> None:
+        self._sources = sources or Sources()
+        # TFRecord needs TensorFlow to write, and ArrayRecord is not installed on macOS.
+        super().__init__(**{"file_format": "parquet", **options})
+
+    def _info(self) -> Any:
+        features = {
+            "image": tfds.features.Image(),
+            "image/filename": tfds.features.Text(),
+            "attribute": tfds.features.ClassLabel(),
+            "object": tfds.features.ClassLabel(),
+            "record": np.int64,
+        }
+        return tfds.core.DatasetInfo(
+            builder=self,
+            description=self.__doc__,
+            features=tfds.features.FeaturesDict(features),
+            metadata=tfds.core.MetadataDict(),
+        )
+
+    def _download_and_prepare(self, dl_manager: Any, download_config: Any = None) -> None:
+        # TFDS's own downloader keeps a web page as if it were the archive.
+        downloads = epath.Path(dl_manager.download_dir)
+        with tempfile.TemporaryDirectory(dir=self.data_dir) as unpacked:
+            self._folder = epath.Path(unpacked)
+            gather(self.name, self.builder_config.name, self._sources, downloads, self._folder)
+            super()._download_and_prepare(dl_manager, download_config)
+
+    def _shard_iterators_per_split(self, dl_manager: Any) -> dict[str, list[Callable]]:
+        split = self.builder_config.name
+        try:
+            listing = read_benchmark(self._folder, split)
+        except InputError as error:
+            reason = str(error).replace(f"{self._folder}{os.sep}", "")
+            raise InputError(f"In {self.name}'s archives, {reason}") from error
+        assert listing.pairs is not None
+        # The names of the field's folder layout, which its feature files go by.
+        names = {n: record["image"] for n, record in read_records(listing.source, needs_set=False)}
+        files, missing = {}, []
+        for row in listing.rows:
+            named = row._replace(image=names[row.number])
+            if not (stays_inside(row.image) and stays_inside(named.image)):
+                raise InputError(
+                    f"{listing.source.name}, record {row.number}: the image's path leaves its "
+                    "folder. Give another copy of the split as --split_archive."
+                )
+            if os.path.isfile(listing.images / row.image):
+                files[named] = listing.images / row.image
+            else:
+                missing.append(named)
+        self._judge_missing(missing, len(listing.rows))
+        every = set().union(*listing.pairs.values())
+        for position, feature in enumerate(("attribute", "object")):
+            self.info.features[feature].names = sorted({pair[position] for pair in every})
+        self.info.metadata[BENCHMARK_KEY] = {
+            "name": split,
+            "pairs": {part: sorted(listed) for part, listed in listing.pairs.items()},
+            "rows_without_image": [row._asdict() for row in missing],
+        }
+        shards: dict[str, list[Callable]] = {}
+        for part in listing.pairs:
+            own = [(row, path) for row, path in files.items() if row.split == part]
+            shards["validation" if part == "val" else part] = [
+                functools.partial(_examples, own[start : start + _SHARD_SIZE])
+                for start in range(0, len(own), _SHARD_SIZE)
+            ]
+        return shards
+
+    def _judge_missing(self, missing: list[Row], total: int) -> None:
+        if not missing:
+            return
+        names = name_some((row.image for row in missing), 3)
+        problem = f"The archive lacks {len(missing)} of {self.name}'s {total} images: {names}."
+        if len(missing) > _MOST_MISSING * total:
+            raise InputError(f"{problem} Give a whole copy as --images_archive.")
+        _LOG.warning("%s", problem)
+
+
+def _examples(files: list[tuple[Row, epath.Path]]) -> Iterator[tuple[int, dict[str, Any]]]:
+    for row, path in files:
+        labels = {"attribute": row.attribute, "object": row.object, "record": row.number}
+        yield row.number, {"image": path, "image/filename": row.image, **labels}
+
+
+def _configs(name: str) -> list[Any]:
+    return [tfds.core.BuilderConfig(name=split) for split in BENCHMARKS[name].split_archives]
+
+
+class MitStates(_Builder):
+    """MIT-States: objects and scenes in many states, with its compositional splits."""
+
+    BUILDER_CONFIGS = _configs("mit_states")
+
+
+class UtZappos(_Builder):
+    """UT-Zappos: shoes by material and type, with its compositional splits."""
+
+    BUILDER_CONFIGS = _configs("ut_zappos")
+
+
+class Cgqa(_Builder):
+    """C-GQA: objects cropped from GQA's photos, each with an attribute."""
+
+    BUILDER_CONFIGS = _configs("cgqa")
+
+
+BUILDERS = {builder.name: builder for builder in (MitStates, UtZappos, Cgqa)}
