@@ -7,7 +7,7 @@ from tqdm import tqdm
 from feature_extraction import hosts
 
 
-def progress_bar(total: int, done: int, unit: str) -> tqdm:
+def progress_bar(total: int, done: int, unit: str, *, hidden: bool = False) -> tqdm:
     """A bar on standard error. In a log file it is redrawn seldom. A job has only one."""
     interval = 0.2 if sys.stderr.isatty() else 30
     return tqdm(
@@ -16,5 +16,5 @@ def progress_bar(total: int, done: int, unit: str) -> tqdm:
         unit=unit,
         mininterval=interval,
         maxinterval=60,
-        disable=not hosts.everyone().is_first,
+        disable=hidden or not hosts.everyone().is_first,
     )

@@ -54,6 +54,8 @@ def find_weights(name: str) -> Weights:
             "Check the name and the connection, or name other weights or a local file "
             "with --weights (in training, --config.data.weights)."
         )
+        if name == PAPERS_WEIGHTS:
+            cure += " microsoft/resnet-18 has torchvision's weights too."
         path = epath.Path(hub_file(name, _HUB_FILE, cure))
     else:
         raise InputError(

@@ -65,6 +65,7 @@ class DataSettings:
     split_column: str = ""
     group_column: str = ""
     sheet: str = ""
+    images: str = ""  # The folder that a table's paths start from, if not the table's own.
     skip_bad_rows: bool = False
     # For data that comes without a split.
     split_seed: int = at_least(0, below=2**32, default=0)

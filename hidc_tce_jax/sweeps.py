@@ -18,6 +18,7 @@ from hidc_tce_jax.settings import RunSettings, flatten
 from hidc_tce_jax.training.inputs import Inputs
 from hidc_tce_jax.training.loop import DivergedError, train_run
 from hidc_tce_jax.training.run_folder import check_settings, read_run, run_name
+from hidc_tce_jax.training.validation import selection_figure
 
 _LOG = logging.getLogger(__name__)
 SWEEP_FORMAT = FolderFormat("sweep folder", "sweep.json", version=1)
@@ -44,10 +45,10 @@ def run_sweep(config: Any, grid: Mapping[str, Sequence[Any]], workdir: PathLike)
     """
     if jax.process_count() > 1:
         raise InputError("A sweep runs in one process. Give each host a sweep of its own.")
-    ranked_by = check_settings(config).train.select_by
     points, folder, inputs = _expand(config, grid), as_path(workdir), Inputs()
     SWEEP_FORMAT.check_usable(folder)
     _check_validation(points[0].settings, inputs)
+    ranked_by = selection_figure(check_settings(config), inputs.dataset(points[0].settings).labels)
     named = _by_name(points)
     runs: list[dict[str, Any]] = []
     ranking = {"ranked_by": ranked_by, "runs": runs}

@@ -1,20 +1,26 @@
-"""Reads the folder layout of MIT-States, UT-Zappos and C-GQA, with either split."""
+"""Reads the published splits of MIT-States, UT-Zappos and C-GQA, beside their images."""
 
-import collections
 import logging
-from collections.abc import Iterator
+import os
+import posixpath
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from etils import epath
 
 from feature_extraction.errors import InputError, name_some
+from feature_extraction.folders import is_remote
 from feature_extraction.torch_file import read_torch_file
-from hidc_tce_jax.data.labels import Labels, NamedPair
-from hidc_tce_jax.data.text import normalise, read_lines
+from hidc_tce_jax.data.labels import NamedPair
+from hidc_tce_jax.data.listing import Listing, Row
+from hidc_tce_jax.data.names import merge_spellings
+from hidc_tce_jax.data.pair_lists import read_pairs
+
+Record = dict[str, str]
 
 _LOG = logging.getLogger(__name__)
 # For each split: its folder of pair lists, its metadata, and its parts.
-_LAYOUTS = {
+LAYOUTS = {
     "natural": (
         "compositional-split-natural",
         "metadata_compositional-split-natural.t7",
@@ -24,76 +30,74 @@ _LAYOUTS = {
 }
 
 
-def read_benchmark(root: epath.Path, split: str) -> Labels:
+def _as_listed(record: Record) -> str:
+    return record["image"]
+
+
+def _in_raw_mit_states(record: Record) -> str:
+    folder, name = posixpath.split(record["image"])
+    return posixpath.join(folder.replace("_", " "), name)
+
+
+def _in_raw_ut_zappos(record: Record) -> str:
+    return record.get("_image", record["image"])
+
+
+# Where the images may be, and how a record names one there. The field's own layout is first.
+_PLACES: list[tuple[str, Callable[[Record], str]]] = [
+    ("images", _as_listed),
+    *((folder, _in_raw_mit_states) for folder in ("images", "release_dataset/images")),
+    *((folder, _in_raw_ut_zappos) for folder in ("ut-zap50k-images", "_images", "")),
+]
+
+
+def is_benchmark(root: epath.Path) -> bool:
+    return any((root / name).exists() for layout in LAYOUTS.values() for name in layout[:2])
+
+
+def read_benchmark(root: epath.Path, split: str) -> Listing:
     """`split` is "natural", "old", or "auto" for the first of these that the folder has."""
     split = _choose_split(root, split)
-    folder, metadata_name, parts = _LAYOUTS[split]
+    folder, metadata_name, parts = LAYOUTS[split]
+    metadata = root / metadata_name
     pairs = {part: read_pairs(root / folder / f"{part}_pairs.txt") for part in parts}
+    records = dict(read_records(metadata, needs_set=split == "natural"))
+    pairs = _merge_spellings(pairs, list(records.values()))
     if split == "old" and (both := pairs["train"] & pairs["test"]):
         raise InputError(
-            f"{root / folder} lists {_name_pairs(both)} for both training and test. "
-            "In the old split every test pair must be unseen."
+            f"{root / folder} lists {name_some(map(' '.join, sorted(both)))} for both training and "
+            "test. In the old split every test pair must be unseen."
         )
-    metadata = root / metadata_name
     listed = set().union(*pairs.values())
-    images: dict[str, list[tuple[str, NamedPair]]] = {part: [] for part in parts}
-    dropped = 0
-    for number, record in _read_records(metadata, needs_set=split == "natural"):
+    kept = {}
+    for number, record in records.items():
         pair = (record["attr"], record["obj"])
         by_pair = "train" if pair in pairs["train"] else "test"
         part = record["set"] if split == "natural" else by_pair
         if "NA" in (record["attr"], part) or pair not in listed:
-            dropped += 1
-        elif part not in parts:
+            continue
+        if part not in parts:
             raise InputError(
                 f"{metadata}, record {number}: set is {part!r}; it must be train, val, test or NA."
             )
-        elif pair not in pairs[part] and pair not in pairs["train"]:
+        if pair not in pairs[part] and pair not in pairs["train"]:
             raise InputError(
                 f"{metadata}, record {number}: {record['image']} is in {part}, but "
                 f"{' '.join(pair)} is not in {part}_pairs.txt. List the pair or move the image."
             )
-        else:
-            images[part].append((record["image"].replace("\\", "/"), pair))
-    if dropped:
+        kept[number] = {**record, "set": part}
+    if dropped := len(records) - len(kept):
         _LOG.info("Left out %d records that are marked NA or whose pair is not listed.", dropped)
-    if empty := [part for part in parts if not images[part]]:
+    filled = {record["set"] for record in kept.values()}
+    if empty := [part for part in parts if part not in filled]:
         raise InputError(f"{metadata} has no image for {name_some(empty)} among the listed pairs.")
-    _warn_of_gaps(pairs, images)
-    return Labels.from_names(pairs, images)
+    images, name_of = _find_images(root, list(kept.values()))
+    rows = [Row(name_of(r), r["attr"], r["obj"], r["set"], number=n) for n, r in kept.items()]
+    return Listing(metadata, images, rows, pairs)
 
 
-def read_pairs(path: epath.Path) -> set[NamedPair]:
-    if not path.exists():
-        raise InputError(f"There is no pair list {path}.")
-    pairs = set()
-    with path.open("rb") as file:
-        for number, line in read_lines(file):
-            words = line.split()
-            if len(words) != 2:
-                raise InputError(
-                    f"{path}, line {number}: expected an attribute and an object with a space "
-                    f"between them, found {line[:60]!r}."
-                )
-            pairs.add((words[0], words[1]))
-    if not pairs:
-        raise InputError(f"{path} lists no pairs.")
-    return pairs
-
-
-def _choose_split(root: epath.Path, split: str) -> str:
-    if not root.is_dir():
-        problem = "is not a folder" if root.exists() else "does not exist"
-        raise InputError(f"{root} {problem}. Set data.root to a benchmark folder (docs/data.md).")
-    choices = list(_LAYOUTS) if split == "auto" else [split]
-    for choice in choices:
-        if (root / _LAYOUTS[choice][0]).is_dir():
-            return choice
-    folders = " or ".join(f"{_LAYOUTS[choice][0]}/" for choice in choices)
-    raise InputError(f"{root} has no {folders}. Set data.root to the folder that holds it.")
-
-
-def _read_records(path: epath.Path, needs_set: bool) -> Iterator[tuple[int, dict[str, str]]]:
+def read_records(path: epath.Path, needs_set: bool) -> Iterator[tuple[int, Record]]:
+    """Numbered records with `image`, `attr`, `obj`, and `set` and `_image` where they are given."""
     records: Any = read_torch_file(path)
     keys = ["image", "attr", "obj"] + ["set"] * needs_set
     if not isinstance(records, list | tuple):
@@ -102,25 +106,38 @@ def _read_records(path: epath.Path, needs_set: bool) -> Iterator[tuple[int, dict
         for key in keys:
             if not isinstance(record, dict) or not isinstance(record.get(key), str):
                 raise InputError(f"{path}, record {number}: {key} is missing or is not text.")
-        names = {key: normalise(record[key]).strip() for key in keys}
-        yield number, {**names, "image": record["image"]}
+        paths = (key for key in ("image", "_image") if isinstance(record.get(key), str))
+        own = {key: record[key].strip() for key in keys}
+        yield number, own | {key: record[key].replace("\\", "/") for key in paths}
 
 
-def _warn_of_gaps(
-    pairs: dict[str, set[NamedPair]], images: dict[str, list[tuple[str, NamedPair]]]
-) -> None:
-    """Published splits have such faults, so they are named and not refused."""
-    trained = {pair for _, pair in images["train"]}
-    if imageless := pairs["train"] - trained:
-        _LOG.warning("Training pairs without a training image: %s", _name_pairs(imageless))
-    for position, kind in enumerate(("Attributes", "Objects")):
-        named = {pair[position] for listed in pairs.values() for pair in listed}
-        if absent := named - {pair[position] for pair in trained}:
-            _LOG.warning("%s without a training image: %s", kind, name_some(sorted(absent)))
-    splits = collections.Counter(name for part in images.values() for name in dict(part))
-    if shared := [name for name, count in splits.items() if count > 1]:
-        _LOG.warning("Images in more than one split: %s", name_some(shared))
+def _merge_spellings(
+    pairs: dict[str, set[NamedPair]], records: list[Record]
+) -> dict[str, set[NamedPair]]:
+    """Gives the pair lists, and changes the records, so that each label has one spelling."""
+    labelled = [record for record in records if record["attr"] != "NA"]
+    every = [(record["attr"], record["obj"]) for record in labelled]
+    every += [pair for listed in pairs.values() for pair in listed]
+    attributes = merge_spellings((a for a, _ in every), "attributes")
+    objects = merge_spellings((o for _, o in every), "objects")
+    for record in labelled:
+        record.update(attr=attributes[record["attr"]], obj=objects[record["obj"]])
+    return {part: {(attributes[a], objects[o]) for a, o in own} for part, own in pairs.items()}
 
 
-def _name_pairs(pairs: set[NamedPair]) -> str:
-    return name_some(" ".join(pair) for pair in sorted(pairs))
+def _choose_split(root: epath.Path, split: str) -> str:
+    choices = list(LAYOUTS) if split == "auto" else [split]
+    for choice in choices:
+        if (root / LAYOUTS[choice][0]).is_dir():
+            return choice
+    folders = " or ".join(f"{LAYOUTS[choice][0]}/" for choice in choices)
+    raise InputError(f"{root} has no {folders}. Name the folder that holds it.")
+
+
+def _find_images(
+    root: epath.Path, records: list[Record]
+) -> tuple[epath.Path, Callable[[Record], str]]:
+    """The place that has most of a sample, if any has: features may stand in for the images."""
+    sample = [] if is_remote(root) else records[:: len(records) // 50 + 1]
+    places = [(root / folder, name_of) for folder, name_of in _PLACES]
+    return max(places, key=lambda own: sum(os.path.isfile(own[0] / own[1](r)) for r in sample))

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 import filelock
 import numpy as np
 from etils import epath
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from feature_extraction import Features, InputError, extract_features, load_features
 from feature_extraction.errors import name_some
 from feature_extraction.folders import as_path, cache_folder, is_remote
 from feature_extraction.hub import is_hub_name
 from feature_extraction.store import read_stamps, recipe_identity
-from feature_extraction.weights import PAPERS_WEIGHTS, find_weights
+from feature_extraction.weights import find_weights
 from hidc_tce_jax.data.text import normalise
 
 _LOG = logging.getLogger(__name__)
@@ -29,20 +29,41 @@ class ImageFeatures(NamedTuple):
     fingerprint: str
 
 
-def get_features(images: epath.Path, files: list[str], source: str, weights: str) -> ImageFeatures:
-    """Rows in the order of `files`. Without a `source`, they are extracted and kept in a cache."""
-    if source:
-        path = as_path(source)
-        loaded = load_features(path)
-        _check_weights(path, loaded, weights)
-    else:
-        path, loaded = _extract(images, files, weights or PAPERS_WEIGHTS)
-    rows = _match_rows(path, loaded.files, files)
+class Stored(NamedTuple):
+    path: epath.Path
+    loaded: Features
+
+
+def open_features(source: str, weights: str) -> Stored:
+    stored = Stored(as_path(source), load_features(source))
+    _check_weights(*stored, weights)
+    return stored
+
+
+def find_unusable(stored: Stored, files: Sequence[str]) -> dict[str, str]:
+    """The files that have no one finite row, each with the reason."""
+    is_finite = _finite_rows(stored.loaded.features)
+    reasons = {}
+    for name, rows in zip(files, _match_rows(stored.loaded.files, files), strict=True):
+        if len(rows) > 1:
+            alike = name_some(stored.loaded.files[row] for row in rows)
+            reasons[name] = f"could be any of {alike}"
+        elif not rows:
+            reasons[name] = "has no row"
+        elif not is_finite[rows[0]]:
+            reasons[name] = "has NaN or infinite values"
+    return reasons
+
+
+def get_features(images: epath.Path, files: list[str], stored: Stored) -> ImageFeatures:
+    """Rows in the order of `files`. This uses `stored` up."""
+    path, loaded = stored
+    rows = [own[0] for own in _match_rows(loaded.files, files) if len(own) == 1]
+    if len(rows) < len(files):
+        faults = (f"{name} {reason}" for name, reason in find_unusable(stored, files).items())
+        raise InputError(f"{path} does not fit the images: {name_some(faults, 3)}.")
     values = _take_rows(loaded.features, rows)
-    # A sum in float64 is finite only if all its terms are, and needs no second array.
-    with np.errstate(invalid="ignore"):
-        sums = values.sum(axis=1, dtype=np.float64)
-    if len(broken := np.flatnonzero(~np.isfinite(sums))):
+    if len(broken := np.flatnonzero(~_finite_rows(values))):
         names = name_some(files[row] for row in broken)
         raise InputError(f"{path} has NaN or infinite features for {names}. Extract them again.")
     if loaded.recipe is None:
@@ -50,8 +71,8 @@ def get_features(images: epath.Path, files: list[str], source: str, weights: str
         return ImageFeatures(values, None, hashlib.sha256(values.data).hexdigest())
 
     _LOG.info("Features: %s, made with %s", path, loaded.recipe["weights"])
-    stored = read_stamps(path)
-    stamps = {name: stored[loaded.files[row]] for name, row in zip(files, rows, strict=True)}
+    every = read_stamps(path)
+    stamps = {name: every[loaded.files[row]] for name, row in zip(files, rows, strict=True)}
     if not is_remote(images):
         present = (name for name in stamps if os.path.exists(images / name))
         if changed := [name for name in present if not stamps[name].matches(images / name)]:
@@ -66,13 +87,18 @@ def get_features(images: epath.Path, files: list[str], source: str, weights: str
     )
 
 
-def _extract(images: epath.Path, files: list[str], weights: str) -> tuple[epath.Path, Features]:
+def cached_store(images: epath.Path, weights: str) -> epath.Path:
+    key = hashlib.sha256(os.fsencode(images) + find_weights(weights).sha256.encode()).hexdigest()
+    return cache_folder() / "features" / key[:16]
+
+
+def extract_cached(images: epath.Path, files: list[str], weights: str) -> Stored:
+    """Extracts into the cache's store for this folder and these weights."""
     if not images.is_dir():
         raise InputError(
             f"There is no folder {images}. Put the images there, or set data.features."
         )
-    key = hashlib.sha256(os.fsencode(images) + find_weights(weights).sha256.encode()).hexdigest()
-    store = cache_folder() / "features" / key[:16]
+    store = cached_store(images, weights)
     store.parent.mkdir(parents=True, exist_ok=True)
     # Two runs on the same images share this store, so the second waits instead of failing.
     lock = filelock.FileLock(f"{store}.lock")
@@ -83,7 +109,7 @@ def _extract(images: epath.Path, files: list[str], weights: str) -> tuple[epath.
         lock.acquire()
     try:
         extract_features(images, store, weights=weights, files=files)
-        return store, load_features(store)
+        return Stored(store, load_features(store))
     finally:
         lock.release()
 
@@ -117,27 +143,25 @@ def _take_rows(
     return features[: len(order)]
 
 
-def _match_rows(path: epath.Path, stored: Sequence[str], wanted: Sequence[str]) -> list[int]:
-    """Matches whole paths, or else their ends: a cache may have been made from a parent folder."""
+def _finite_rows(features: Float[np.ndarray, "images size"]) -> Bool[np.ndarray, " images"]:
+    # A sum in float64 is finite only if all its terms are, and needs no second array.
+    with np.errstate(invalid="ignore"):
+        return np.isfinite(features.sum(axis=1, dtype=np.float64))
+
+
+def _match_rows(stored: Sequence[str], wanted: Sequence[str]) -> list[Sequence[int]]:
+    """The rows that could be each wanted path, whichever folder the features were made from."""
     whole = {name: row for row, name in enumerate(map(normalise, stored))}
-    if all(normalise(name) in whole for name in wanted):
-        return [whole[normalise(name)] for name in wanted]
+    names = list(map(normalise, wanted))
+    if all(name in whole for name in names):
+        return [(whole[name],) for name in names]
+    # From a parent folder, the stored paths are longer.
     ends: dict[str, list[int]] = {}
-    for row, name in enumerate(map(normalise, stored)):
+    for name, row in whole.items():
         while name := name.partition("/")[2]:
             ends.setdefault(name, []).append(row)
-    matches = [
-        [whole[name]] if name in whole else ends.get(name, []) for name in map(normalise, wanted)
-    ]
-    if missing := [name for name, rows in zip(wanted, matches, strict=True) if not rows]:
-        raise InputError(
-            f"{path} has no features for {len(missing)} of {len(wanted)} images: "
-            f"{name_some(missing, 3)}. Extract them from this data set's images folder."
-        )
-    for name, rows in zip(wanted, matches, strict=True):
-        if len(rows) > 1:
-            raise InputError(
-                f"{path} has several rows that could be {name}: "
-                f"{name_some(stored[row] for row in rows)}. Extract from the images folder alone."
-            )
-    return [rows[0] for rows in matches]
+    # From a subfolder, they lack a start that all the wanted paths share.
+    cuts = (place + 1 for place, sign in enumerate(names[0]) if sign == "/")
+    starts = [0, *(cut for cut in cuts if all(n.startswith(names[0][:cut]) for n in names))]
+    start = max(starts, key=lambda cut: sum(n[cut:] in whole or n in ends for n in names))
+    return [(whole[n[start:]],) if n[start:] in whole else ends.get(n, ()) for n in names]

@@ -6,8 +6,19 @@ from typing import NamedTuple
 from etils import epath
 
 from hidc_tce_jax.data.labels import NamedPair
+from hidc_tce_jax.data.names import fold
 
 SPLITS = ("train", "val", "test")
+NO_COLUMN = "none"  # As the name of the split or group column: use none, even if there is one.
+_OTHER_NAMES = {"training": "train", "testing": "test"} | dict.fromkeys(
+    ("valid", "validation", "validate", "dev"), "val"
+)
+
+
+def split_named(text: str) -> str:
+    """One of `SPLITS`, or empty text."""
+    name = fold(text)
+    return name if name in SPLITS else _OTHER_NAMES.get(name, "")
 
 
 class Row(NamedTuple):
@@ -19,6 +30,7 @@ class Row(NamedTuple):
     split: str = ""
     group: str = ""
     number: int = 0  # Its row or record in the source, for messages. 0 if it has none.
+    fault: str = ""  # Why the reader could not make it out.
 
 
 @dataclasses.dataclass(frozen=True)

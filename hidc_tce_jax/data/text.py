@@ -14,18 +14,25 @@ def normalise(text: str) -> str:
     return unicodedata.normalize("NFC", text)
 
 
-def read_lines(file: BinaryFile) -> Iterator[tuple[int, str]]:
-    """The numbered, stripped lines that are not blank. Takes UTF-8, UTF-16 and Windows-1252."""
+def decode_lines(file: BinaryFile) -> Iterator[str]:
+    """Every line, ending in a line feed if in anything. Takes UTF-8, UTF-16 and Windows-1252."""
     encoding = _encoding(file.read(4))
     file.seek(0)
     errors = "surrogateescape" if encoding == "utf-8" else "replace"
     with io.TextIOWrapper(cast(IO[bytes], file), encoding, errors) as text:
-        for number, line in enumerate(text, start=1):
+        for line in text:
             if not line.isascii():
-                line = normalise(_repair(line)).replace("\ufeff", "").replace("\u200b", "")
-            # Control-Z ends a file in old Windows tools.
-            if line := line.rstrip("\x1a").strip():
-                yield number, line
+                line = _repair(line).replace("\ufeff", "")
+            yield line.replace("\x1a", "")  # Control-Z ends a file in old Windows tools.
+
+
+def read_lines(file: BinaryFile) -> Iterator[tuple[int, str]]:
+    """The numbered, stripped lines that are not blank."""
+    for number, line in enumerate(decode_lines(file), start=1):
+        if not line.isascii():
+            line = normalise(line).replace("\u200b", "")
+        if line := line.strip():
+            yield number, line
 
 
 def _encoding(start: bytes) -> str:

@@ -130,7 +130,7 @@ class _Loop:
                 with self._job.in_step():
                     self._log.add(records)
                 if records:
-                    bar.set_postfix_str(_status(records, train.select_by), refresh=False)
+                    bar.set_postfix_str(_status(records, runner.select_by), refresh=False)
                     bar.update(runner.epoch - before)
                 # The processes' clocks differ, and a signal may reach only one.
                 reports = self._job.gather((time.monotonic() >= self._next_save, signals[:1]))

@@ -40,6 +40,7 @@ _FREE_KEYS = (
     "data.weights",
     "data.word_vectors",
     "data.aliases",
+    "data.images",
     "data.skip_bad_rows",
 )
 

@@ -35,6 +35,7 @@ class Runner:
         self._placed_seeds = self.layout.put(self._seeds, seeded=True)
         room = room_for_features(settings)
         self._validator = Validator(model, run, dataset, room)
+        self.select_by = self._validator.select_by
         room -= self._validator.placed_bytes
         data = HostData(dataset.features["train"], run.seen_rows(dataset), run.scaled)
         self.is_streamed = data.features.nbytes > room

@@ -1,6 +1,7 @@
 """Scores the validation set as training goes, and keeps each seed's best weights."""
 
 import dataclasses
+import logging
 from typing import Any
 
 import jax
@@ -9,17 +10,31 @@ import numpy as np
 
 from feature_extraction.errors import InputError, suggest
 from hidc_tce_jax.data.dataset import Dataset
-from hidc_tce_jax.data.labels import rows_of
+from hidc_tce_jax.data.labels import Labels, rows_of
+from hidc_tce_jax.data.overview import count_splits
 from hidc_tce_jax.evaluation.candidates import Candidates
 from hidc_tce_jax.evaluation.curves import best_bias
 from hidc_tce_jax.evaluation.protocols import closed_world_protocols, open_world_protocols
 from hidc_tce_jax.evaluation.results import percent
 from hidc_tce_jax.evaluation.summary import Summary, summarise
+from hidc_tce_jax.settings import RunSettings, TrainSettings
 from hidc_tce_jax.training.checkpoints import Checkpoint, Choice
 from hidc_tce_jax.training.models import Model, Weights, of_seed
 from hidc_tce_jax.training.run_folder import Run
 
 Scores = dict[str, float | None]
+
+_LOG = logging.getLogger(__name__)
+
+
+def selection_figure(settings: RunSettings, labels: Labels) -> str:
+    """The default, the AUC, needs seen and unseen images, and a user's split may have one kind."""
+    wanted, counts = settings.train.select_by, count_splits(labels).get("val")
+    if wanted != TrainSettings.select_by or not counts:
+        return wanted
+    if not counts["seen_images"]:
+        return "hidc.h_mean"
+    return wanted if counts["unseen_images"] else "standard.seen_at_zero_bias"
 
 
 class Validator:
@@ -28,14 +43,16 @@ class Validator:
     def __init__(self, model: Model, run: Run, dataset: Dataset, room: int) -> None:
         """`room` is how many bytes of features the device may hold. This takes up to a quarter."""
         self.placed_bytes = 0
-        self._model, self._select_by = model, run.settings.train.select_by
+        self._model, self.select_by = model, selection_figure(run.settings, dataset.labels)
+        if self.select_by != run.settings.train.select_by:
+            _LOG.info("This validation set has no AUC, so %s picks the epoch.", self.select_by)
         self._split = dataset.labels.splits.get("val")
         if self._split is None:
             return
         self._features: Any = run.scaled(dataset.features["val"])
         if self._features.nbytes <= room // 4:
             self._features, self.placed_bytes = jnp.asarray(self._features), self._features.nbytes
-        self._open_world = self._select_by.startswith("open_world.")
+        self._open_world = self.select_by.startswith("open_world.")
         self._candidates = Candidates.for_split(
             run.vocabulary, run.pairs, "val", open_world=self._open_world
         )
@@ -45,10 +62,10 @@ class Validator:
         blank = np.zeros((2, len(self._candidates.pairs)), np.float32)
         scores = self._scores(summarise([blank], one_of_each, self._candidates, 1))
         usable = [name for name, value in scores.items() if value is not None]
-        if self._select_by not in usable:
+        if self.select_by not in usable:
             raise InputError(
-                f"config.train.select_by is {self._select_by}, which this validation set cannot "
-                f"give. {suggest(self._select_by, usable)}"
+                f"config.train.select_by is {self.select_by}, which this validation set cannot "
+                f"give. {suggest(self.select_by, usable)}"
             )
 
     def advance(
@@ -67,7 +84,7 @@ class Validator:
                     weights, self._features, labels, self._candidates, 1
                 )
                 own = self._scores(summary)
-                score = own[self._select_by] or 0.0
+                score = own[self.select_by] or 0.0
                 if choice.score is None or score > choice.score:
                     choice = Choice(choice.seed, epoch, score, best_bias(summary, "closed_world"))
             choices.append(choice)

@@ -6,11 +6,26 @@ from etils import epath
 
 from feature_extraction import InputError
 from feature_extraction.torch_file import read_torch_file
-from hidc_tce_jax.data.benchmark import read_benchmark, read_pairs
 from hidc_tce_jax.data.holdout import hold_out
 from hidc_tce_jax.data.labels import rows_of
+from hidc_tce_jax.data.pair_lists import read_pairs
+from hidc_tce_jax.data.sources import read_labels
+from hidc_tce_jax.settings import DataSettings
 
-from ..support import ATTRIBUTES, NATURAL_METADATA, OBJECTS, write_t7
+from ..support import ATTRIBUTES, NATURAL_METADATA, OBJECTS, write_t7, write_toy_benchmark
+
+
+@pytest.fixture(autouse=True)
+def no_image_checks(monkeypatch):
+    monkeypatch.setattr("hidc_tce_jax.data.sources._bad_images", lambda *_: {})
+
+
+def audited(root, split="auto"):
+    return read_labels(DataSettings(root=str(root), split=split), None)
+
+
+def read_benchmark(root, split):
+    return audited(root, split).labels
 
 
 def counts(labels):
@@ -77,7 +92,53 @@ def test_contradictory_records_are_refused(toy, tmp_path, record, message):
 def test_an_image_in_two_splits_is_named(toy, tmp_path, caplog):
     root = with_record(toy, tmp_path, image="dry_bag/0.png", attr="dry", obj="bag", set="test")
     read_benchmark(root, "natural")
-    assert "Images in more than one split: dry_bag/0.png" in caplog.text
+    assert "more than one split (1):\n  dry_bag/0.png: test (row 1), train (row 2)" in caplog.text
+
+
+def test_a_published_split_keeps_its_faults_and_names_them(toy, tmp_path):
+    root = with_record(toy, tmp_path, image="x.png", attr="torn", obj="bag", set="test")
+    for part, line in [("train", "dry pen"), ("test", "torn bag")]:
+        with open(root / f"compositional-split-natural/{part}_pairs.txt", "a") as file:
+            file.write(line)
+    found = audited(root)
+    assert found.findings.notices == {
+        "pairs_without_images": ["dry pen"],
+        "labels_absent_from_training": ["attribute torn (1 held out)"],
+    }
+    assert counts(found.labels)["train"] == (16, 360, 0)
+    assert "x.png" in found.labels.splits["test"].files
+
+
+def test_pair_lists_and_metadata_may_differ_in_case(toy, tmp_path, caplog):
+    root = epath.Path(shutil.copytree(toy, tmp_path / "root"))
+    listed = root / "compositional-split-natural/val_pairs.txt"
+    listed.write_text(listed.read_text().upper())
+    assert audited(root).labels.fingerprint() == audited(toy).labels.fingerprint()
+    assert "'DRY' into 'dry'" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("folder", "name"),
+    [
+        ("images", "{attr}_{obj}/{file}"),
+        ("release_dataset/images", "{attr} {obj}/{file}"),
+        ("ut-zap50k-images", "Shoes/{obj}/{attr} & Co./{file}"),
+        ("", "Shoes/{obj}/{attr} & Co./{file}"),
+        ("images", "{attr}-{obj}-{file}"),  # As C-GQA has them.
+    ],
+)
+def test_images_are_found_where_a_download_leaves_them(tmp_path, folder, name):
+    root = write_toy_benchmark(tmp_path, per_pair=(1, 1, 1))
+    records, trained = read_torch_file(epath.Path(root / NATURAL_METADATA)), []
+    for record in records:
+        own = name.format(**record, file=record["image"].partition("/")[2])
+        (root / folder / own).parent.mkdir(parents=True, exist_ok=True)
+        (root / folder / own).touch()
+        record |= {"_image": own} if "Shoes" in own else {} if "/" in own else {"image": own}
+        trained += [own] * (record["set"] == "train")
+    write_t7(root / NATURAL_METADATA, records)
+    found = audited(root)
+    assert (str(found.images), found.labels.splits["train"].files) == (str(root / folder), trained)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
@@ -86,6 +147,22 @@ def test_pair_lists_however_they_were_saved(tmp_path, encoding, newline):
     text = "usé\tsac \n\n  NA \xa0007".replace("\n", newline)
     (tmp_path / "pairs.txt").write_bytes(text.encode(encoding))
     assert read_pairs(epath.Path(tmp_path / "pairs.txt")) == {("usé", "sac"), ("NA", "007")}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "faux fur\tankle boots\nwet\tdog\t\n",
+        "My pairs;\n;\nAttribute;Object\nfaux  fur ; ankle boots\nwet;dog",
+        'attr,obj\n"faux fur", "ankle boots"\nwet, dog\n',
+    ],
+)
+def test_pair_lists_from_a_spreadsheet(tmp_path, text):
+    (tmp_path / "pairs.txt").write_text(text)
+    assert read_pairs(epath.Path(tmp_path / "pairs.txt")) == {
+        ("faux fur", "ankle boots"),
+        ("wet", "dog"),
+    }
 
 
 def test_a_bad_line_in_a_pair_list_is_named(tmp_path):

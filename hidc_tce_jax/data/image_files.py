@@ -1,0 +1,93 @@
+"""The files behind a data set's rows: where each is, whether it opens, and which are copies."""
+
+import collections
+import functools
+import hashlib
+import itertools
+import os
+import posixpath
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from etils import epath
+
+from feature_extraction.folders import is_remote
+from feature_extraction.images import check_image
+from feature_extraction.progress import progress_bar
+from feature_extraction.store import Stamp
+from hidc_tce_jax.data.text import normalise
+
+_FILES_A_TASK = 64
+_FILES_WORTH_A_BAR = 2000
+
+
+def path_finder(folder: epath.Path) -> Callable[[str], str]:
+    """Gives a path from a table in one spelling: as the disk has it, from `folder` if below it."""
+    root = os.fspath(folder).rstrip("/") + "/"
+
+    @functools.cache
+    def entries(parent: str) -> tuple[set[str], dict[str, list[str]]]:
+        try:
+            names = [] if is_remote(root) else os.listdir(os.path.join(root, parent))
+        except (OSError, ValueError):
+            names = []
+        alike = collections.defaultdict(list)
+        for name in names:
+            alike[normalise(name).casefold()].append(name)
+        return set(names), alike
+
+    def on_disk(path: str) -> str:
+        # Windows and macOS ignore case, and macOS spells accents its own way. Linux does neither.
+        found = "/" if path.startswith("/") else ""
+        for name in filter(None, path.split("/")):
+            exact, alike = entries(found)
+            others = () if name in exact else alike.get(normalise(name).casefold(), ())
+            found += (others[0] if len(others) == 1 else name) + "/"
+        return found.removesuffix("/")
+
+    def find(path: str) -> str:
+        if not path or is_remote(path):
+            return path
+        return on_disk(posixpath.normpath(path.replace("\\", "/")).removeprefix(root))
+
+    return find
+
+
+def find_missing(folder: epath.Path, files: Iterable[str]) -> list[str]:
+    root = os.fspath(folder)
+    return [name for name in files if not os.path.isfile(os.path.join(root, name))]
+
+
+def find_corrupt(
+    folder: epath.Path, files: Sequence[str], extracted: Mapping[str, Stamp]
+) -> dict[str, str]:
+    """With the reasons. A file that is as it was when it was `extracted` is not opened again."""
+    new = [n for n in files if n not in extracted or not extracted[n].matches(folder / n)]
+    tasks = [new[start : start + _FILES_A_TASK] for start in range(0, len(new), _FILES_A_TASK)]
+    reasons: list[str] = []
+    pool = ThreadPoolExecutor(os.cpu_count())
+    try:
+        with progress_bar(len(new), 0, "image", hidden=len(new) < _FILES_WORTH_A_BAR) as bar:
+            bar.set_description_str("Checking", refresh=False)
+            for own in pool.map(lambda task: [check_image(folder / n) for n in task], tasks):
+                reasons += own
+                bar.update(len(own))
+    finally:
+        pool.shutdown(cancel_futures=True)  # Or Ctrl-C would wait for them all.
+    return {name: reason for name, reason in zip(new, reasons, strict=True) if reason}
+
+
+def find_copies(folder: epath.Path, split_of: Mapping[str, str]) -> list[list[str]]:
+    """Files with the same bytes that are in different splits."""
+
+    def across_splits(files: Iterable[str], key: Callable[[str], object]) -> list[list[str]]:
+        alike = collections.defaultdict(list)
+        for name in files:
+            alike[key(name)].append(name)
+        return [own for own in alike.values() if len({split_of[name] for name in own}) > 1]
+
+    present = sorted(split_of.keys() - set(find_missing(folder, split_of)))
+    same_size = across_splits(present, lambda name: os.path.getsize(folder / name))
+    return across_splits(
+        itertools.chain(*same_size), lambda n: hashlib.sha256((folder / n).read_bytes()).digest()
+    )

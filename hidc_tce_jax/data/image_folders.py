@@ -1,0 +1,93 @@
+"""Reads labels from the names of folders: `wet_dog/1.jpg`, or `train/wet dog/1.jpg`."""
+
+import collections
+import logging
+import re
+from collections.abc import Iterable
+
+from etils import epath
+
+from feature_extraction.errors import InputError, name_some
+from feature_extraction.folders import is_remote
+from feature_extraction.images import find_images
+from hidc_tce_jax.data.labels import NamedPair
+from hidc_tce_jax.data.listing import Listing, Row, split_named
+from hidc_tce_jax.data.names import fold, shown, tidy
+
+_LOG = logging.getLogger(__name__)
+_WRAPPERS = ("images", "release_dataset", "ut-zap50k-images")
+_UT_ZAPPOS_CATEGORIES = {"Boots", "Sandals", "Shoes", "Slippers"}
+_TABLE_ENDINGS = (".csv", ".tsv", ".xlsx", ".jsonl")
+
+
+def read_image_folders(root: epath.Path) -> Listing:
+    if is_remote(root):
+        raise InputError(f"{root} is not a benchmark, and folders of images must be local.")
+    places = {name: _place(name) for name in find_images(root) if "__MACOSX/" not in name}
+    folders = {folder for _, folder in places.values()}
+    pairs = _parse_folders(folders)
+    if not pairs:
+        raise InputError(_why_no_labels(root, folders))
+    # MIT-States keeps the photos that have no attribute in folders like "adj dog".
+    plain = {folder for folder, (attribute, _) in pairs.items() if attribute == "adj"}
+    if plain:
+        _LOG.info("Left out %d folders named adj, which have no attribute.", len(plain))
+    rows = [
+        Row(name, *pairs[folder], split)
+        if folder in pairs
+        else Row(name, "", "", fault="is not in a folder named attribute_object")
+        for name, (split, folder) in places.items()
+        if folder not in plain
+    ]
+    return Listing(root, root, rows)
+
+
+def _place(name: str) -> tuple[str, str]:
+    """The split and the label folder that an image is below, or empty text."""
+    split = ""
+    for folder in name.split("/")[:-1]:
+        if split_named(folder):
+            split = folder
+        elif folder.lower() not in _WRAPPERS:
+            return split, folder
+    return split, ""
+
+
+def _parse_folders(folders: Iterable[str]) -> dict[str, NamedPair]:
+    """Where a name could be cut in several places, the other folders decide."""
+    cuts = {folder: _cuts(tidy(folder)) for folder in folders}
+    plain = [own[0] for own in cuts.values() if len(own) == 1]
+    attributes, objects = ({fold(pair[side]) for _, pair in plain} for side in (0, 1))
+    signs = collections.Counter(sign for sign, _ in plain)
+    usual = " " if signs[" "] > signs["_"] else "_"
+
+    def merit(sign: str, pair: NamedPair) -> tuple[bool, bool, int]:
+        known = (fold(pair[0]) in attributes) + (fold(pair[1]) in objects)
+        return sign == "__", sign == usual, known
+
+    pairs = {}
+    for folder, own in cuts.items():
+        merits = [merit(*cut) for cut in own]
+        if merits and merits.count(max(merits)) == 1:
+            pairs[folder] = own[merits.index(max(merits))][1]
+    return pairs
+
+
+def _cuts(name: str) -> list[tuple[str, NamedPair]]:
+    return [
+        (gap[0].strip() or " ", (name[: gap.start()], name[gap.end() :]))
+        for gap in re.finditer(r"[_ ]+", name)
+        if gap.start() and gap.end() < len(name)
+    ]
+
+
+def _why_no_labels(root: epath.Path, folders: set[str]) -> str:
+    if folders >= _UT_ZAPPOS_CATEGORIES:
+        return (
+            f"{root} holds UT-Zappos's photos without their labels. Unpack the split's archive "
+            "into it, so that it has compositional-split-natural/ (docs/benchmarks.md)."
+        )
+    tables = sorted(e.name for e in root.iterdir() if e.name.lower().endswith(_TABLE_ENDINGS))
+    cure = f"name the table itself, such as {shown(tables[0])}" if tables else "use a table"
+    has = f"; it has {name_some(map(shown, sorted(folders - {''})))}" if folders - {""} else ""
+    return f"{root} has no folder named attribute_object{has}. Rename the folders, or {cure}."

@@ -1,0 +1,43 @@
+"""Labels as people type them: which spellings are one label, and how to show one safely."""
+
+import collections
+import logging
+from collections.abc import Iterable
+
+from feature_extraction.errors import name_some
+from hidc_tce_jax.data.text import normalise
+
+_LOG = logging.getLogger(__name__)
+
+
+def tidy(label: str) -> str:
+    """With single spaces, and without the invisible marks that copying from a page leaves."""
+    return " ".join(normalise(label).replace("\ufeff", "").replace("\u200b", "").split())
+
+
+def fold(label: str) -> str:
+    """Equal for labels that differ only in case or spacing."""
+    return normalise(tidy(label).casefold())
+
+
+def merge_spellings(labels: Iterable[str], kind: str) -> dict[str, str]:
+    """For each spelling, the commonest of those that fold alike. `kind` is for the notice."""
+    counts = collections.Counter(labels)
+    alike: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
+    for label, count in counts.items():
+        alike[fold(label)][tidy(label)] += count
+    # Of equally common spellings, lower case comes last in code-point order, and wins.
+    chosen = {key: max(own, key=lambda name: (own[name], name)) for key, own in alike.items()}
+    merged = {label: chosen[fold(label)] for label in counts}
+    changed = (old for old, new in sorted(merged.items()) if normalise(old).strip() != new)
+    if notices := [f"{old!r} into {merged[old]!r}" for old in changed]:
+        _LOG.warning(
+            "Merged %s that differ only in case or spacing: %s", kind, name_some(notices, 10)
+        )
+    return merged
+
+
+def shown(text: str, longest: int = 200) -> str:
+    """Users' text for a terminal: cut short, and with control characters spelt out."""
+    text = text if len(text) <= longest else text[:longest] + "..."
+    return "".join(sign if sign.isprintable() else ascii(sign)[1:-1] for sign in text)

@@ -1,0 +1,190 @@
+import json
+import shutil
+import unicodedata
+
+import numpy as np
+import pytest
+
+from feature_extraction import InputError
+from hidc_tce_jax import evaluate_run, train_and_evaluate
+from hidc_tce_jax.data import limits
+from hidc_tce_jax.data.image_features import open_features
+from hidc_tce_jax.data.sources import read_labels
+from hidc_tce_jax.inspection import inspect_dataset
+from hidc_tce_jax.settings import DataSettings
+
+from ..support import run, toy_config, write_images
+
+PAIRS = [(a, o) for a in ("faux fur", "NA", "usé") for o in ("007", "=bag", "靴")]
+ROWS = [(f"photos/{a}_{o}/é{n}.png", a, o) for a, o in PAIRS for n in range(6)]
+
+
+@pytest.fixture(scope="module")
+def photos(tmp_path_factory):
+    return write_images(tmp_path_factory.mktemp("shop"), [row[0] for row in ROWS])
+
+
+@pytest.fixture
+def shop(photos, tmp_path):
+    return shutil.copytree(photos, tmp_path / "shop")
+
+
+def table(folder, rows, header="image;attribute;object", name="labels.csv"):
+    (folder / name).write_text("\n".join([header, *map(";".join, rows)]), encoding="utf-8")
+    return str(folder / name)
+
+
+def labels_of(root, **keys):
+    return read_labels(DataSettings(root=str(root), **keys), None).labels
+
+
+def named(labels):
+    """Each image's attribute, object and split."""
+    words = labels.vocabulary
+    return {
+        file: (words.attributes[a], words.objects[o], name)
+        for name, split in labels.splits.items()
+        for file, (a, o) in zip(split.files, split.labels, strict=True)
+    }
+
+
+def test_an_untidy_table_gives_the_clean_ones_split(shop, caplog):
+    clean = labels_of(table(shop, ROWS))
+    assert {(file, a, o) for file, (a, o, _) in named(clean).items()} == set(ROWS)
+    spellings = [
+        lambda path: ".\\" + path.replace("/", "\\"),
+        lambda path: str(shop / path),
+        lambda path: unicodedata.normalize("NFD", path.upper()),
+    ]
+    untidy = [(spellings[n % 3](path), a, o) for n, (path, a, o) in enumerate(ROWS)]
+    untidy[0] = (ROWS[0][0], "Faux \xa0FUR", "007\u200b")
+    assert labels_of(table(shop, [*untidy[::-1], ROWS[9]])).fingerprint() == clean.fingerprint()
+    assert "into 'faux fur'" in caplog.text
+    assert "Repeated rows, counted once (1):\n  row 56" in caplog.text
+
+
+def test_folders_give_what_a_table_gives(shop):
+    write_images(shop / "photos", ["NA_007/._é0.png", "__MACOSX/NA_007/x.png", "adj bag/1.png"])
+    (shop / "photos/.DS_Store").write_bytes(b"\0")
+    rows = [(path.removeprefix("photos/"), a, o) for path, a, o in ROWS]
+    listed = labels_of(table(shop, rows), images=str(shop / "photos"))
+    assert labels_of(shop / "photos").fingerprint() == listed.fingerprint()
+
+
+def test_folder_names_and_split_folders(tmp_path):
+    expected = {
+        "train/wet dog/1.png": ("wet", "dog", "train"),
+        "train/old cat/sku 1/1.PNG": ("old", "cat", "train"),
+        "train/old trash_can/1.png": ("old", "trash_can", "train"),
+        "train/very old dog/1.png": ("very old", "dog", "train"),
+        "train/a b__c d/1.png": ("a b", "c d", "train"),
+        "Validation/wet cat/1.png": ("wet", "cat", "val"),
+    }
+    assert named(labels_of(write_images(tmp_path, expected))) == expected
+    write_images(tmp_path, ["train/x y z/1.png", "loose.png"])
+    with pytest.raises(InputError, match=r"(?s)loose\.png is not in a folder.*x y z/1\.png is not"):
+        labels_of(tmp_path)
+
+
+def test_every_fault_is_named_at_once_and_skipped_only_on_request(shop):
+    rows = [(*row, "test" if row[1:] == PAIRS[0] else "Train") for row in ROWS]
+    write_images(shop, ["new.png"])
+    (shop / ROWS[6][0]).write_bytes((shop / ROWS[6][0]).read_bytes()[:60])
+    rows += [
+        ("gone.png", "usé", "lid", "train"),
+        (ROWS[7][0], "NA", "靴", "train"),
+        (*ROWS[8], "val"),
+        ("new.png", "torn", "007", "test"),
+        ("a.png", "", "007", "test"),
+        ("b.png", "x" * 201, "007", "test"),
+        ("c\x1b[2J\0.png", "NA", "007", "later"),
+        ("https://example.invalid/d.png", "NA", "007", "test"),
+    ]
+    root = table(shop, rows, "image;attribute;object;split")
+    with pytest.raises(InputError, match="has 9 faults") as caught:
+        labels_of(root)
+    for part in [
+        "Missing images (1):\n  row 56: gone.png",
+        f"cannot be read (1):\n  row 8: {ROWS[6][0]}",
+        f"{ROWS[7][0]}: faux fur =bag (row 9), NA 靴 (row 57)",
+        f"{ROWS[8][0]}: train (row 10), val (row 58)",
+        "attribute torn (1 held out)",
+        "Training pairs without a training image (1):\n  usé lid",
+        "row 60: a.png has no attribute",
+        "row 61: b.png has an attribute longer than the limit of 200",
+        r"row 62: c\x1b[2J\x00.png has the split 'later'",
+        "d.png is a link",
+    ]:
+        assert part in str(caught.value)
+    kept = named(labels_of(root, skip_bad_rows=True))
+    assert kept == {f: (a, o, s.lower()) for f, a, o, s in rows[:6] + rows[9 : len(ROWS)]}
+
+
+def test_given_features_are_checked_in_place_of_the_images(tmp_path):
+    features = np.ones((len(ROWS) - 1, 2))
+    features[3, 1] = np.nan
+    np.savez(tmp_path / "f.npz", features=features, files=[row[0] for row in ROWS[1:]])
+    keys = {"root": table(tmp_path, ROWS), "features": str(tmp_path / "f.npz")}
+    with pytest.raises(InputError, match=r"row 2: .* has no row\n  row 6: .* has NaN"):
+        inspect_dataset(DataSettings(**keys))
+    assert inspect_dataset(DataSettings(**keys, skip_bad_rows=True))["images"] == len(ROWS) - 2
+    with pytest.raises(InputError, match=r"None of the 54 images .* data\.images"):
+        labels_of(keys["root"])
+
+
+def test_a_vocabulary_past_the_limit_is_refused(shop, monkeypatch):
+    monkeypatch.setattr(limits, "PAIRS", 8)
+    with pytest.raises(InputError, match="3 attributes and 3 objects"):
+        labels_of(table(shop, ROWS))
+
+
+def test_groups_stay_together_and_a_saved_split_replaces_its_table(shop, tmp_path):
+    rows = [(*row, f"sku{number // 2}") for number, row in enumerate(ROWS)]
+    keys = {"root": table(shop, rows, "image;attribute;object;SKU"), "group_column": "sku"}
+    made = named(labels_of(**keys))
+    assert [made[row[0]][2] for row in rows[::2]] == [made[row[0]][2] for row in rows[1::2]]
+    first = inspect_dataset(DataSettings(**keys), str(shop / "split.csv"))
+    assert inspect_dataset(DataSettings(root=str(shop / "split.csv"), split_seed=5)) == first
+    inspect_dataset(DataSettings(**keys), str(tmp_path / "elsewhere/split.xlsx"))
+    moved = named(labels_of(tmp_path / "elsewhere/split.xlsx"))
+    assert moved == {f"../shop/{file}": own for file, own in made.items()}
+    with pytest.raises(InputError, match="may be your labels"):
+        inspect_dataset(DataSettings(**keys), keys["root"])
+
+
+def test_copies_and_groups_across_splits_are_noticed(shop):
+    rows = [(*row, "test" if n < 6 else "train", f"g{n // 4}") for n, row in enumerate(ROWS)]
+    shutil.copy(shop / ROWS[0][0], shop / ROWS[9][0])
+    found = inspect_dataset(DataSettings(root=table(shop, rows, "image;attr;obj;set;group")))
+    assert found["notices"] == {
+        "groups_in_two_splits": ["g1"],
+        "copies_in_two_splits": [f"{ROWS[0][0]} (test), {ROWS[9][0]} (train)"],
+    }
+    assert "no validation set" in found["warnings"][0]
+
+
+def test_the_command_prints_the_split(shop):
+    out, _ = run("hidc_tce_jax.dataset", "--data", table(shop, ROWS), "--json")
+    found = json.loads(out)
+    assert (found["attributes"], found["objects"]) == (
+        ["NA", "faux fur", "usé"],
+        ["007", "=bag", "靴"],
+    )
+    assert found["images"] == sum(split["images"] for split in found["splits"].values()) == 54
+    assert [split["unseen_images"] for split in found["splits"].values()] == [0, 6, 6]
+
+
+def test_a_table_whose_validation_pairs_are_all_unseen_trains(toy, tmp_path):
+    whole = named(
+        read_labels(
+            DataSettings(root=str(toy)), open_features(str(toy / "features.npz"), "")
+        ).labels
+    )
+    seen = {own[:2] for own in whole.values() if own[2] == "train"}
+    rows = [(f, *own) for f, own in whole.items() if own[2] != "val" or own[:2] not in seen]
+    root = table(tmp_path, rows, "image;attribute;object;split")
+    train_and_evaluate(toy_config(toy, changes={"data.root": root}), tmp_path / "run")
+    results = evaluate_run(tmp_path / "run")
+    assert results["hidc"]["closed"] > 1.5 * results["chance"]["hidc"]["closed"]
+    found = inspect_dataset(DataSettings(root=root, features=str(toy / "features.npz")))
+    assert results["fingerprint"] == found["fingerprint"]
