@@ -114,7 +114,7 @@ def examine(trained: Trained, name: str, split: str, photos: epath.Path | None) 
         world: [exact_curve(find_flips(summary, world)) for summary in summaries]
         for world in ("closed_world", "open_world")
     }
-    found = _find_photos(run, held.files, photos)
+    found = find_photos(run, held.files, photos)
     if found is None:
         _LOG.warning("The photos of %s were not found. Name their folder with --images.", name)
     return Findings(
@@ -141,7 +141,7 @@ def _read_log(trained: Trained) -> Iterator[dict[str, Any]]:
                 yield record
 
 
-def _find_photos(run: Run, files: Sequence[str], given: epath.Path | None) -> epath.Path | None:
+def find_photos(run: Run, files: Sequence[str], given: epath.Path | None) -> epath.Path | None:
     """The first likely folder that holds any of a sample of the files."""
     folders = [given, given / "images"] if given else []
     if run.images:

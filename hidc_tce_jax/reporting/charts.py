@@ -67,7 +67,11 @@ def draw(series: Sequence[Series], x_label: str, y_label: str) -> bytes:
                 ring = {"markeredgecolor": "white", "markeredgewidth": 1.5, "markersize": 9}
                 axes.plot(*one.dot, "o", color=style["color"], zorder=4, clip_on=False, **ring)
         axes.set_xlim(left=0)
-        axes.set_ylim(bottom=0 if axes.dataLim.ymin >= 0 else None)
+        lowest, highest = axes.dataLim.intervaly
+        if y_label == "loss" and 0 < 100 * lowest < highest:
+            axes.set_yscale("log")  # Methods' losses differ by orders of magnitude.
+        elif lowest >= 0:
+            axes.set_ylim(bottom=0)
         if x_label == "epoch":
             axes.locator_params(axis="x", integer=True)
         return render(axes, "svg")

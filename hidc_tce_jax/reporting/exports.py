@@ -2,12 +2,21 @@
 
 from collections.abc import Iterator, Sequence
 
-from hidc_tce_jax.reporting.findings import HEADLINES, Comparison, Findings, Score, compare
+from hidc_tce_jax.reporting.findings import Comparison, Findings, Score, compare
 from hidc_tce_jax.reporting.tables import Cell
 
 # Columns by which an earlier export is told from a file of the user's own.
 PREDICTIONS_MARK = ("run", "seed", "split", "bias", "image")
 METRICS_MARK = ("run", "split", "fingerprints", "seeds")
+_PRINTED = {
+    "standard.auc": "AUC",
+    "standard.best_hm": "Best HM",
+    "standard.best_seen": "Best seen",
+    "standard.best_unseen": "Best unseen",
+    "hidc.closed": "Closed",
+    "hidc.open": "Open",
+    "hidc.h_mean": "H-mean",
+}
 
 
 def prediction_rows(runs: Sequence[Findings]) -> Iterator[Sequence[Cell]]:
@@ -32,17 +41,20 @@ def metric_rows(runs: Sequence[Findings], *, for_print: bool) -> Iterator[Sequen
     groups = compare(runs)
     keys = list(dict.fromkeys(key for group in groups for key in group.table()))
     if for_print:
-        main = [f"{section}.{name}" for section, (_, names) in HEADLINES.items() for name in names]
-        keys = [key for key in main if key in keys]
+        keys = [key for key in _PRINTED if key in keys]
+        header = [_PRINTED[key] for key in keys]
+    else:
+        header = [name for key in keys for name in (key, f"{key}.std")]
 
     def cells(score: Score | None) -> list[Cell]:
         if not for_print:
             return list(score or (None, None))
-        spread = "" if score is None or score.std is None else f" ± {score.std:.2f}"
-        return [score and f"{score.mean:.2f}{spread}"]
+        if score is None:
+            return [None]
+        mean = format(score.mean, ".2g" if 0 < score.mean < 0.01 else ".2f")
+        return [mean if score.std is None else f"{mean} ± {score.std:.2f}"]
 
-    endings = [""] if for_print else ["", ".std"]
-    yield *METRICS_MARK, *(key + ending for key in keys for ending in endings)
+    yield *METRICS_MARK, *header
     for group in groups:
         about = group.runs[0].results["split"], _fingerprints(group)
         for run in group.runs:

@@ -1,11 +1,12 @@
 """The report as one HTML page that loads nothing and runs nothing. Its limits bound its size."""
 
 import base64
+import functools
 import hashlib
 import importlib.resources
 import logging
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from feature_extraction.errors import name_some
 from hidc_tce_jax.reporting import charts
@@ -38,10 +39,7 @@ class Chart(NamedTuple):
 
 
 def render_page(runs: Sequence[Findings]) -> bytes:
-    import jinja2  # Only this command needs it.
-
-    templates = importlib.resources.files(__package__) / "templates"
-    style = (templates / "page.css").read_text("utf-8")
+    style = _read("page.css")
     groups = compare(runs)
     detailed = runs[: LIMITS["runs"]]
     thumbnails = Thumbnails()
@@ -53,16 +51,7 @@ def render_page(runs: Sequence[Findings]) -> bytes:
     if thumbnails.unreadable:
         _LOG.warning("Missing or damaged photos: %s.", name_some(thumbnails.unreadable, 3))
 
-    environment = jinja2.Environment(
-        loader=jinja2.FunctionLoader(lambda name: (templates / name).read_text("utf-8")),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters |= {"base64": _base64, "flatten": flatten}
-    environment.globals |= {"limits": LIMITS, "colours": COLOURS, "dashes": DASHES}
-    page = environment.get_template("page.html").render(
+    page = _template().render(
         mark=PAGE_MARK,
         style=style,
         style_digest=hashlib.sha256(style.encode()).digest(),
@@ -76,6 +65,26 @@ def render_page(runs: Sequence[Findings]) -> bytes:
     )
     # A file name that is not valid UTF-8 reaches Python with surrogates.
     return page.encode(errors="backslashreplace")
+
+
+@functools.cache
+def _template() -> Any:
+    import jinja2  # Only this command needs it.
+
+    environment = jinja2.Environment(
+        loader=jinja2.FunctionLoader(_read),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"base64": _base64, "flatten": flatten}
+    environment.globals |= {"limits": LIMITS, "colours": COLOURS, "dashes": DASHES}
+    return environment.get_template("page.html")
+
+
+def _read(name: str) -> str:
+    return (importlib.resources.files(__package__) / "templates" / name).read_text("utf-8")
 
 
 def _base64(content: bytes) -> str:
