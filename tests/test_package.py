@@ -22,5 +22,6 @@ def test_the_wheel_trains_with_its_own_copy_of_the_configs(toy, tmp_path):
     packages = {path.name for path in (tmp_path / "site").iterdir() if path.suffix != ".dist-info"}
     assert packages == {"hidc_tce_jax", "feature_extraction"}
     assert (tmp_path / "site/hidc_tce_jax/tests/samples/run-1-tce/run.json").exists()
+    assert len(list((tmp_path / "site/hidc_tce_jax/reporting/templates").iterdir())) == 3
     table, _ = run(*train_arguments(toy, "run"), cwd=tmp_path, PYTHONPATH=str(tmp_path / "site"))
     assert "hidc:custom" in table

@@ -1,0 +1,77 @@
+import csv
+import io
+
+import openpyxl
+import pytest
+
+from feature_extraction import InputError
+from feature_extraction.folders import as_path
+from hidc_tce_jax.reporting import tables
+
+FORMULAS = ["=1+1", "+1", "-1", "@SUM(A1)", " =1", "\t1", "'=1"]
+PLAIN = ["007", "a,b", 'a"b', "a\nb", "猫", "it's", "a-b"]
+
+
+def test_csv_disarms_formulas_and_nothing_else(tmp_path):
+    tables.write_table(as_path(tmp_path / "a.CSV"), [FORMULAS, PLAIN, [-1.5, 2, None, "\udcff"]])
+    content = (tmp_path / "a.CSV").read_bytes()
+    assert content.startswith(b"\xef\xbb\xbf")
+    assert list(csv.reader(io.StringIO(content.decode("utf-8-sig"), newline=""))) == [
+        [f"'{text}" for text in FORMULAS],
+        PLAIN,
+        ["-1.5", "2", "", "\\udcff"],
+    ]
+
+
+def test_xlsx_keeps_text_as_text_and_numbers_as_numbers(tmp_path):
+    texts = [*FORMULAS, *PLAIN, "#N/A"]
+    tables.write_table(as_path(tmp_path / "a.xlsx"), iter([texts, [-1.5, None, "a\x01\udcff"]]))
+    first, second = openpyxl.load_workbook(tmp_path / "a.xlsx").active.iter_rows()
+    assert [(cell.value, cell.data_type) for cell in first] == [(text, "s") for text in texts]
+    assert [cell.value for cell in second[:3]] == [-1.5, None, "a\ufffd\\udcff"]
+
+
+def test_xlsx_refuses_more_rows_than_excel_opens(tmp_path):
+    with pytest.raises(InputError, match=r"Name a \.csv file"):
+        tables.write_table(as_path(tmp_path / "a.xlsx"), [["a"]] * (1_048_576 + 1))
+    assert not list(tmp_path.iterdir())
+
+
+def test_markdown():
+    assert tables.as_markdown([["a_b", "c"], ["<b>|$x$\n*y*", None]]).splitlines() == [
+        r"| a\_b | c |",
+        "| --- | --- |",
+        r"| \<b\>\|\$x\$ \*y\* |  |",
+    ]
+
+
+def test_latex():
+    rows = [["a_b", "%"], ["[1] & $x^2$", "1 ± 2"], ["\\input{x}\n\n#~", 3]]
+    assert tables.as_latex(rows).splitlines() == [
+        r"\begin{tabular}{ll}",
+        r"\hline",
+        r"a\_b & \% \\",
+        r"\hline",
+        r"{[}1] \& \$x\textasciicircum{}2\$ & 1 $\pm$ 2 \\",
+        r"\textbackslash{}input\{x\} \#\textasciitilde{} & 3 \\",
+        r"\hline",
+        r"\end{tabular}",
+    ]
+
+
+@pytest.mark.parametrize("ending", ["csv", "xlsx", "md", "tex"])
+def test_only_an_earlier_table_may_be_replaced(tmp_path, ending):
+    path = as_path(tmp_path / f"new/a.{ending}")
+    tables.check_replaceable(path, ["run", "seed"])
+    tables.write_table(path, [["run", "seed", "more"], ["a", 1, 2]])
+    tables.check_replaceable(path, ["run", "seed"])
+    with pytest.raises(InputError, match="holds something else"):
+        tables.check_replaceable(path, ["run", "split"])
+    path.write_bytes(b"\xff\x00 my own")
+    with pytest.raises(InputError, match="holds something else"):
+        tables.check_replaceable(path, ["run", "seed"])
+
+
+def test_an_unknown_ending_is_refused(tmp_path):
+    with pytest.raises(InputError, match=r"must end in one of \.csv"):
+        tables.write_table(as_path(tmp_path / "a.txt"), [["a"]])
