@@ -1,5 +1,6 @@
 """Fetches and unpacks archives from addresses that may be dead, or may hold something else."""
 
+import errno
 import functools
 import gzip
 import lzma
@@ -34,6 +35,8 @@ _DAMAGE = (
     zipfile.BadZipFile,
     zlib.error,
 )
+# A wrong offset, or names that cannot all be files. A full disk is not the archive's fault.
+_DAMAGE_CODES = (errno.EINVAL, errno.EEXIST, errno.EISDIR, errno.ENOTDIR, errno.ENAMETOOLONG)
 
 
 class BadArchiveError(InputError):
@@ -106,7 +109,9 @@ def unpack(archive: epath.Path, folder: epath.Path, place: Callable[[str], str |
                 (folder / target).parent.mkdir(parents=True, exist_ok=True)
                 with member.open() as source, open(folder / target, "wb") as file:
                     shutil.copyfileobj(source, file)
-    except _DAMAGE as error:
+    except (*_DAMAGE, OSError) as error:
+        if not isinstance(error, _DAMAGE) and error.errno not in _DAMAGE_CODES:
+            raise
         raise BadArchiveError(f"is cut short or damaged: {first_line(error)}") from error
 
 

@@ -3,12 +3,14 @@
 Everything after this wants image files, so the encoded images are copied once into the cache.
 """
 
+import collections
 import hashlib
 import json
 import logging
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import filelock
@@ -32,6 +34,7 @@ _USUAL_NAMES = {
     "attribute": ("attribute", "attr", "state", "adjective"),
     "object": ("object", "obj", "noun", "category", "class", "label"),
 }
+_WRITES_AT_ONCE = 16  # Each mostly waits for the disk.
 _SUFFIXES = {b"\x89PNG": ".png", b"GIF8": ".gif", b"RIFF": ".webp"}
 
 
@@ -172,32 +175,48 @@ def _export(
     cache = cache_folder() / "tfds" / key[:16]
     images = cache / "images"
     images.mkdir(parents=True, exist_ok=True)
-    examples = []
     with filelock.FileLock(os.fspath(cache / ".lock")):
-        for shard in prepared.shards:
-            index = cache / f"{shard.path.name}.json"
-            listed = json.loads(index.read_bytes()) if index.exists() else None
-            if listed is None or not all(os.path.exists(f"{images}/{n}") for n, _ in listed):
-                _LOG.info("Copying the images of %s to %s", shard.path.name, images)
-                listed = _export_shard(prepared, shard, image, images, keeps_names)
-                write_whole(index, json.dumps(listed).encode())
-            examples += [(name, shard.split, labels) for name, labels in listed]
-    return images, examples
+        listed = {shard: _read_index(cache, shard) for shard in prepared.shards}
+        if pending := [shard for shard in listed if len(listed[shard]) != shard.length]:
+            _LOG.info("Copying the images of %s to %s", prepared.folder, images)
+            total = sum(shard.length for shard in listed)
+            with progress_bar(total, total - sum(s.length for s in pending), "image") as bar:
+                for shard in pending:
+                    listed[shard] = _export_shard(prepared, shard, image, images, keeps_names)
+                    write_whole(_index(cache, shard), json.dumps(listed[shard]).encode())
+                    bar.update(shard.length)
+    return images, [(name, s.split, labels) for s, own in listed.items() for name, labels in own]
+
+
+def _index(cache: epath.Path, shard: Shard) -> epath.Path:
+    return cache / f"{shard.path.name}.json"
+
+
+def _read_index(cache: epath.Path, shard: Shard) -> list[Any]:
+    """The examples of a shard whose files are in the cache. Users may clean part of it."""
+    index, images = _index(cache, shard), os.fspath(cache / "images")
+    listed = json.loads(index.read_bytes()) if index.exists() else []
+    return [example for example in listed if os.path.exists(f"{images}/{example[0]}")]
 
 
 def _export_shard(
     prepared: Prepared, shard: Shard, image: str, images: epath.Path, keeps_names: bool
-) -> Sequence[Any]:
-    listed = []
-    with progress_bar(shard.length, 0, "image") as bar:
+) -> list[Any]:
+    listed, started = [], set()
+    writes: collections.deque[Future] = collections.deque()
+    with ThreadPoolExecutor(_WRITES_AT_ONCE) as pool:
         for position, (content, labels) in enumerate(prepared.read(shard, image), shard.start):
             numbered = f"{shard.split}/{position:06}{_SUFFIXES.get(content[:4], '.jpg')}"
             name = labels["image/filename"] if keeps_names else numbered
             if not stays_inside(name):
                 raise InputError(f"{shard.path} names {name!r}, which leaves its folder.")
-            if not (path := images / name).exists():
+            if name not in started and not (path := images / name).exists():
+                started.add(name)
                 path.parent.mkdir(parents=True, exist_ok=True)
-                write_whole(path, content)
+                writes.append(pool.submit(write_whole, path, content))
+            if len(writes) > 2 * _WRITES_AT_ONCE:
+                writes.popleft().result()
             listed.append((name, labels))
-            bar.update()
+        for write in writes:
+            write.result()
     return listed

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import tensorflow_datasets as tfds
 from etils import epath
+from tensorflow_datasets.core.writer import ExampleWriter
 
 from feature_extraction.errors import InputError, name_some
 from hidc_tce_jax.data.archives import stays_inside
@@ -22,12 +23,19 @@ from hidc_tce_jax.data.listing import Row
 from hidc_tce_jax.data.tfds import BENCHMARK_KEY
 
 _LOG = logging.getLogger(__name__)
-_SHARD_SIZE = 4096
+_SHARD_SIZE = 1024
 # Copies of UT-Zappos lack a file or two. More than this share means the wrong archive.
 _MOST_MISSING = 0.01
 
 
-class _Builder(tfds.core.ShardBasedBuilder, skip_registration=True):
+class _ListWriter(ExampleWriter):
+    """Given an iterator, TFDS 4.9.10's Parquet writer silently skips most examples after 100."""
+
+    def write(self, path: Any, examples: Any) -> Any:
+        return super().write(path, list(examples))
+
+
+class _Builder(tfds.core.ShardBasedBuilder, skip_registration=True):  # type: ignore[call-arg]
     """Writes shard by shard, in the metadata's order. TFDS's shuffler would hold a gigabyte."""
 
     VERSION = tfds.core.Version("1.0.0")
@@ -51,6 +59,9 @@ class _Builder(tfds.core.ShardBasedBuilder, skip_registration=True):
             features=tfds.features.FeaturesDict(features),
             metadata=tfds.core.MetadataDict(),
         )
+
+    def _example_writer(self) -> _ListWriter:
+        return _ListWriter(self.info.file_format)
 
     def _download_and_prepare(self, dl_manager: Any, download_config: Any = None) -> None:
         # TFDS's own downloader keeps a web page as if it were the archive.

@@ -40,17 +40,22 @@ class Prepared:
                 labels = {key: _as_text(values[key], names) for key, names in self.labels.items()}
                 yield b"".join(values[image].bytes_list.value), labels
                 count += 1
-            if count != shard.length:
-                raise EOFError(f"it has {count} of {shard.length} examples")
         except ImportError as error:
             raise InputError(
                 f"{shard.path} needs {error.name}, which is not installed here. "
-                "Prepare the data set with file_format='parquet'."
+                "Prepare the data set with file_format='tfrecord'."
             ) from error
         except Exception as error:  # Each format's library has its own kinds.
             raise InputError(
                 f"{shard.path} cannot be read: {first_line(error)}. Copy or prepare it again."
             ) from error
+        if count != shard.length:
+            is_known = self.file_format == "parquet" and count >= 100
+            cure = "TFDS 4.9.10 loses examples when it writes Parquet: use another file_format."
+            raise InputError(
+                f"{shard.path} cannot be read: it has {count} of {shard.length} examples. "
+                + (cure if is_known else "Copy or prepare it again.")
+            )
 
 
 def open_prepared(folder: epath.Path) -> Prepared:
@@ -73,7 +78,7 @@ def open_prepared(folder: epath.Path) -> Prepared:
     file_format = info.file_format.value if info.file_format else "tfrecord"
     if file_format not in _READERS:
         raise InputError(
-            f"{folder} is in the {file_format} format. Prepare it with file_format='parquet'."
+            f"{folder} is in the {file_format} format. Prepare it with file_format='tfrecord'."
         )
     images = [key for key, one in features.items() if isinstance(one, tfds.features.Image)]
     labels = {
