@@ -11,6 +11,7 @@ from hidc_tce_jax.reproduction.sections import (
     Record,
     Section,
     about_data,
+    idle_constraint,
     mean_and_deviation,
     mean_of,
     seed_list,
@@ -27,7 +28,7 @@ _GAPS_NOTE = (
     "The gap is measured minus published. On the old split it is in H-mean, against HiDC's "
     "Table 4. On the natural split it is in our standard AUC, against the later literature's "
     "standard AUC where there is one, and else against the 100-bin AUC of TCE's Table 2; then our "
-    "100-bin AUC stands beside it."
+    "100-bin AUC stands beside it. TCE's figure for HiDC is that of a rebuild with fixed margins."
 )
 
 
@@ -64,8 +65,7 @@ def _signed(value: float | None, digits: int = 1) -> str:
 
 
 def _claims(block: Block, claims: Sequence[Claim]) -> Part:
-    table = block.exhibit.title.partition(":")[0]
-    rows = [[table, "Rows", "Metric", "Published", "Measured", "p", "Verdict", "Seeds"]]
+    rows = [["Change", "Rows", "Metric", "Published", "Measured", "p", "Verdict", "Seeds"]]
     records: list[Record] = []
     for change, *numbers, metric in claims:
         pair = [block.exhibit.rows[number - 1] for number in numbers]
@@ -102,7 +102,8 @@ def _claims(block: Block, claims: Sequence[Claim]) -> Part:
                 **about_data(block),
             }
         )
-    return Part(block, rows, records)
+    subject = block.exhibit.title.partition(":")[0]
+    return Part(block, rows, records, idle_constraint(block), subject=subject)
 
 
 def _taken(row: Row, dataset: str) -> Printed | None:

@@ -18,8 +18,8 @@ _INTRODUCTION = """\
 `python -m hidc_tce_jax.reproduce` writes this page from the files in `cells/`, and overwrites it.
 
 - Figures are in percent. A **measured** one is this library's: the mean over the seeds named, ±
-  their sample standard deviation. A **published** one is quoted from the source named, and was
-  measured with that source's own features and split.
+  their sample standard deviation. A **published** one is quoted from the source named; its
+  features and split need not be the same.
 - Results on other features, splits or word vectors get a table of their own. The code after "data"
   tells them apart.
 - **Outdated** figures were measured with settings that the preset no longer has. No plot, claim or
@@ -103,10 +103,10 @@ def _markdown(section: Section, plots: str) -> str:
     for part in sorted(section.parts, key=lambda part: not part.block.data_id):
         if not part.block.data_id:
             # Folded away, so that the measured tables stand out. This caption has no user's text.
-            summary = f"<summary>{part.block.caption}</summary>"
+            summary = f"<summary>{part.caption}</summary>"
             pieces.append(f"<details>{summary}\n\n{as_markdown(part.rows)}\n</details>\n")
             continue
-        pieces.append(f"**{_as_text(part.block.caption)}**\n")
+        pieces.append(f"**{_as_text(part.caption)}**\n")
         if part.plot:
             pieces.append(f"![{section.title}]({plots}{_plot_name(part)})\n")
         if part.remark:
@@ -121,7 +121,7 @@ def _as_text(text: str) -> str:
 
 
 def _latex(section: Section, part: Part) -> str:
-    caption = f"{section.title}. {part.block.caption} {section.note} {part.remark}"
+    caption = f"{section.title}. {part.caption} {section.note} {part.remark}"
     return (
         "\\begin{table*}\n\\centering\\scriptsize\\setlength{\\tabcolsep}{3pt}\n"
         f"\\caption{{{escape_latex(' '.join(caption.split()))}}}\n"

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from hidc_tce_jax.reporting import plots
 from hidc_tce_jax.reporting.tables import Cell
 from hidc_tce_jax.reproduction.blocks import Block, Entry
-from hidc_tce_jax.reproduction.exhibits import DATASETS, METRICS, Exhibit, Row
+from hidc_tce_jax.reproduction.exhibits import DATASETS, METRICS, TCE_TABLE3, Exhibit
 
 Record = dict[str, Cell]
 
@@ -21,6 +21,11 @@ class Part:
     records: list[Record]  # For the CSV file.
     remark: str = ""
     plot: bytes = b""
+    subject: str = ""  # Where a section's parts have several.
+
+    @property
+    def caption(self) -> str:
+        return ". ".join(filter(None, [self.subject, self.block.caption]))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,10 +104,7 @@ def _table(block: Block) -> Part:
             }
             for metric in metrics
         ]
-    # Only in TCE's ablation does it matter to the reader, and there the last row has the term.
-    is_ablation = all(row.recipe and row.recipe.method == "tce" for row in block.exhibit.rows)
-    remark = _idle_constraint(block, block.exhibit.rows[-2:], "in") if is_ablation else ""
-    return Part(block, rows, records, remark)
+    return Part(block, rows, records, idle_constraint(block))
 
 
 def _figure(block: Block) -> Part:
@@ -122,11 +124,15 @@ def _figure(block: Block) -> Part:
             {exhibit.axis: row.label, **_measured(entry, metric), **active, **about_data(block)}
             for metric in exhibit.metrics
         ]
-    remark = _idle_constraint(block, exhibit.rows, f"at {exhibit.axis}")
-    return Part(block, rows, records, remark, _plot(block))
+    return Part(block, rows, records, idle_constraint(block), _plot(block))
 
 
-def _idle_constraint(block: Block, rows: Sequence[Row], where: str) -> str:
+def idle_constraint(block: Block) -> str:
+    """A sentence for TCE's ablations, if the term was switched on and yet always zero."""
+    exhibit = block.exhibit
+    if not exhibit.axis and exhibit != TCE_TABLE3:
+        return ""
+    rows = exhibit.rows if exhibit.axis else exhibit.rows[-2:]  # The others have no such term.
     entries = {row.label: block.entry(row.recipe) for row in rows}
     idle = [
         label
@@ -135,10 +141,10 @@ def _idle_constraint(block: Block, rows: Sequence[Row], where: str) -> str:
     ]
     if not idle:
         return ""
-    if not block.exhibit.axis:
-        idle = [f"row {label.split()[0]}" for label in idle]
+    where = f"at {exhibit.axis}" if exhibit.axis else "in row" + "s" * (len(idle) > 1)
+    named = ", ".join(label.split()[0] for label in idle)
     return (
-        f"The ratio variance constraint never acted {where} {', '.join(idle)}: the variance stayed "
+        f"The ratio variance constraint never acted {where} {named}: the variance stayed "
         "within the margin at every step, so the term had no part in those figures."
     )
 
@@ -156,5 +162,6 @@ def _plot(block: Block) -> bytes:
             axes.plot(values, marker="os^"[number], markersize=4, **plots.line_style(number))
         axes.set_xticks(range(len(entries)), [row.label for row in exhibit.rows])
         axes.set_xlim(-0.3, len(entries) - 0.7)
-        plots.add_legend(axes, axes.lines, [METRICS[metric] for metric in exhibit.metrics])
+        names = [METRICS[metric] for metric in exhibit.metrics]
+        axes.figure.legend(axes.lines, names, loc="outside upper center", ncols=len(names))
         return plots.render(axes, "svg")

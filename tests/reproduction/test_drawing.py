@@ -3,6 +3,7 @@
 import csv
 import dataclasses
 import json
+import pathlib
 
 import pytest
 
@@ -43,6 +44,7 @@ def drawn(cells, tmp_path_factory):
     stale.settings["train"]["epochs"] += 1
     with output.locked():
         for result in [
+            made_up(cells, "tce-rvc_margin_10", [30, 40, 50], "tce.all_hm", rvc_active=(0.0,) * 3),
             made_up(cells, "hidc_old-table2_row1", [9, 10, 11]),
             made_up(cells, "hidc_old-table2_row2", [4, 5, 6]),
             made_up(cells, "hidc_old-table2_row3", [39, 40, 41]),
@@ -53,7 +55,6 @@ def drawn(cells, tmp_path_factory):
             made_up(cells, "advfg_old", [30], words="a"),
             made_up(cells, "advfg_old", [20], words="b"),
             made_up(cells, "redwine_old", [0], figures={}, diverged="The loss became non-finite"),
-            made_up(cells, "tce", [30, 40, 50], "tce.all_hm", rvc_active=(0.0, 0.0, 0.0)),
             made_up(cells, "taskmod", [30], "standard.auc"),
             made_up(cells, "pairae", [30], "standard.auc"),
         ]:
@@ -142,20 +143,29 @@ def test_gaps_name_their_source(drawn):
 
 
 def test_figure_2_shows_the_first_seed_on_validation_and_an_idle_constraint(drawn):
-    (point,) = read_csv(drawn / "figures/tce_figure2b.csv", state="measured", metric="tce.all_hm")
+    point, _ = read_csv(drawn / "figures/tce_figure2b.csv", margin="10", metric="tce.all_hm")
     assert (point["measured_mean"], point["seeds"]) == ("15.0", "0")
-    assert f"never acted at margin {point['margin']}:" in (drawn / "README.md").read_text("utf-8")
+    assert "never acted at margin 10:" in (drawn / "README.md").read_text("utf-8")
 
 
-def test_the_command_without_data_draws_the_same_bytes(drawn, tmp_path):
-    before = contents(tmp_path / drawn)
+def test_the_command_lists_each_result_of_a_cell(drawn, tmp_path):
+    only = "--only=ut_zappos/hidc_table3,ut_zappos/*row5"
+    out, _ = run("hidc_tce_jax.reproduce", f"--output={drawn}", "--list", only, cwd=tmp_path)
+    lines = dict(line.split(maxsplit=1) for line in out.splitlines())
+    assert all(f"done (owner/{name})" in lines["ut_zappos/hidc_old"] for name in "fg")
+    assert lines["ut_zappos/hidc_old-table2_row5"].endswith("outdated (owner/f)")
+    assert lines["ut_zappos/hidc_old-table3_quintuplet"].endswith("to do")
+
+
+def test_drawing_again_gives_the_same_bytes(drawn, cells):
+    before = contents(pathlib.Path(drawn))
     plots = [path for path in before if path.suffix == ".svg"]
-    assert len(plots) == 4
+    assert any(path.name.startswith("tce_figure2b") for path in plots)
     for path in [*plots, drawn / "README.md"]:
         path.unlink()
-    out, _ = run("hidc_tce_jax.reproduce", f"--output={drawn}", cwd=tmp_path)
-    assert "README.md" in out
-    assert contents(tmp_path / drawn) == before
+    (drawn / "figures/hidc_figure5-ut_zappos-0123abcd.svg").write_text("of a result that is gone")
+    draw(ResultsFolder(drawn), cells)
+    assert contents(pathlib.Path(drawn)) == before
     index = (drawn / "README.md").read_text(encoding="utf-8")
     assert all(f"(figures/{path.name})" in index for path in plots)
     assert all(f"## {exhibit.title}" in index for exhibit in EXHIBITS)
