@@ -11,7 +11,6 @@ import numpy as np
 from etils import epath
 from jaxtyping import Float, UInt8
 from PIL import Image, ImageOps
-from tqdm import tqdm
 
 from feature_extraction.encoder import Encoder, Pooled, choose_batch_size
 from feature_extraction.errors import InputError, first_line
@@ -33,8 +32,7 @@ def compute_features(
 ) -> Float[np.ndarray, "pictures size"]:
     """Nothing is stored."""
     parts = []
-    is_long = len(pictures) >= _FEWEST_FOR_A_BAR
-    with progress_bar(len(pictures), 0, "image") if is_long else tqdm(disable=True) as bar:
+    with progress_bar(len(pictures), 0, "image", hidden=len(pictures) < _FEWEST_FOR_A_BAR) as bar:
 
         def keep(stamps: Stamps, arrays: Pooled) -> None:
             parts.append(arrays["features"])

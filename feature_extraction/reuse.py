@@ -1,4 +1,4 @@
-"""Finds the rows that stores and feature files already have for a folder's images. It only reads."""
+"""Finds the rows that stores and feature files already have for a folder's images."""
 
 import contextlib
 import os

@@ -12,7 +12,7 @@ from jaxtyping import Float, Int
 from feature_extraction.errors import InputError
 from feature_extraction.folders import PathLike, as_path
 from hidc_tce_jax.data.labels import rows_of
-from hidc_tce_jax.evaluation.candidates import CANDIDATE_SETS, Candidates, Group
+from hidc_tce_jax.evaluation.candidates import Candidates, Group
 from hidc_tce_jax.evaluation.curves import best_bias
 from hidc_tce_jax.evaluation.protocols import closed_world_protocols, open_world_protocols
 from hidc_tce_jax.evaluation.results import check_top_k, make_results
@@ -88,8 +88,13 @@ class Trained:
         inputs = self.run.scaled(features), no_labels, candidates, min(top_k, len(pairs))
         summary = self.model.summarise(weights, *inputs)
         summary.top_scores[:, Group.UNSEEN] += bias
-        scores, columns = summary.best_of(CANDIDATE_SETS["closed_world"])
-        return scores, candidates.pairs[columns]
+        scores, columns = (
+            part.reshape(len(features), -1) for part in (summary.top_scores, summary.top_columns)
+        )
+        # Stable, so that small scores keep their order where the bias has swallowed them.
+        best = np.argsort(-scores, axis=1, kind="stable")[:, : summary.k]
+        columns = np.take_along_axis(columns, best, axis=1)
+        return np.take_along_axis(scores, best, axis=1), candidates.pairs[columns]
 
     def score_chunks(
         self, position: int, features: Float[np.ndarray, "n size"], pairs: Int[np.ndarray, "p 2"]

@@ -27,7 +27,7 @@ def test_case_and_spacing_count_only_between_labels_that_differ_in_nothing_else(
         ("sneakers", OBJECTS[3:4]),
         ("sneeker", OBJECTS[3:4]),
         ("boot", OBJECTS[:2]),
-        ("ankle boots", OBJECTS[:1]),
+        ("calf boots", OBJECTS[1::-1]),
         ("鞋", OBJECTS[4:]),
         ("piano", ()),
         ("", ()),
