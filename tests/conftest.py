@@ -40,8 +40,15 @@ os.environ |= {
 }
 # In the wheel the tests are inside the package, and the hook would hide that a fixture yields.
 if not __name__.startswith("hidc_tce_jax."):
+    # Only where there are shapes: the check would slow the readers' row-by-row code many times.
+    _ROOT = pathlib.Path(__file__).parents[1]
     install_import_hook(
-        ["hidc_tce_jax", "feature_extraction"],
+        [
+            ".".join(path.relative_to(_ROOT).with_suffix("").parts)
+            for package in ("hidc_tce_jax", "feature_extraction")
+            for path in (_ROOT / package).rglob("*.py")
+            if b"from jaxtyping import" in path.read_bytes()
+        ],
         "beartype.beartype(conf=beartype.BeartypeConf(is_pep484_tower=True))",
     )
 
