@@ -3,8 +3,8 @@
 python -m hidc_tce_jax.main --config=configs/hidc.py[:PRESET] [--workdir=RUN] [--config.KEY=VALUE]
 
 Without a preset this runs the demo. Presets: ut_zappos, mit_states, ut_zappos_old, mit_states_old
-and custom, each with --config.data.root=FOLDER. Other common keys: data.features, data.weights,
-data.word_vectors, train.epochs, seed and num_seeds.
+and custom, each with --config.data.root=FOLDER_OR_TABLE. Other common keys: data.features,
+data.weights, data.word_vectors, train.epochs, seed and num_seeds.
 """
 
 import logging

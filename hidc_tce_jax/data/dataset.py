@@ -35,15 +35,16 @@ def load_dataset(settings: DataSettings, with_word_vectors: bool) -> Dataset:
     weights = settings.weights or PAPERS_WEIGHTS
     stored = open_features(settings.features, settings.weights) if settings.features else None
     images, labels, _, _ = read_labels(settings, stored, weights=weights)
-    vocabulary = labels.vocabulary
+    vocabulary, fingerprint = labels.vocabulary, labels.fingerprint()
     sizes = [
         f"{name} {len(s.files)} images of {len(s.pairs)} pairs" for name, s in labels.splits.items()
     ]
     _LOG.info(
-        "Data: %d attributes, %d objects; %s",
+        "Data: %d attributes, %d objects; %s; fingerprint %.12s",
         len(vocabulary.attributes),
         len(vocabulary.objects),
         ", ".join(sizes),
+        fingerprint,
     )
 
     words = vocabulary.attributes + vocabulary.objects
@@ -56,7 +57,7 @@ def load_dataset(settings: DataSettings, with_word_vectors: bool) -> Dataset:
     ends = np.cumsum([len(split.files) for split in labels.splits.values()])
     features = dict(zip(labels.splits, np.split(found.values, ends[:-1]), strict=True))
     fingerprints = {
-        "labels": labels.fingerprint(),
+        "labels": fingerprint,
         "features": found.fingerprint,
         "word_vectors": hashlib.sha256(word_vectors.tobytes()).hexdigest(),
     }
