@@ -106,9 +106,8 @@ class AttrAsOp(Method):
             )
 
         # A(C(o)) and C(A(o)) should meet.
-        outer, inner = jnp.concatenate([a, c]), jnp.concatenate([c, a])
-        both_orders = self._apply_two(outer, inner, jnp.concatenate([o, o]))
-        commutative = jnp.sum(jnp.subtract(*jnp.split(both_orders, 2)) ** 2, axis=1)
+        first, second = self._both_orders(a, c, o, positive)
+        commutative = jnp.sum((first - second) ** 2, axis=1)
         near, far = distance(image, positive), distance(image, negative)
         terms = {
             "triplet": triplet(near, far, settings.margin),
@@ -128,13 +127,18 @@ class AttrAsOp(Method):
         stacked = self.operators[...].reshape(-1, x.shape[1])
         return jax.nn.relu(x @ stacked.T).reshape(len(x), -1, x.shape[1])
 
-    def _apply_two(self, a: Int[Array, " n"], c: Int[Array, " n"], o: Int[Array, " n"]) -> Points:
-        """A(C(o)). For a small vocabulary, working out every case is the cheaper way."""
+    def _both_orders(
+        self, a: Int[Array, " n"], c: Int[Array, " n"], o: Int[Array, " n"], positive: Points
+    ) -> list[Points]:
+        """A(C(o)) and C(A(o)), given A(o)."""
         count, objects = len(self.operators[...]), self.object_embeddings[...]
-        if count * count * len(objects) > 4 * len(o):
-            return self._apply(a, self.embed_pairs(jnp.stack([c, o], axis=1)))
+        outer, inner = jnp.concatenate([a, c]), jnp.concatenate([c, a])
+        if count * count * len(objects) > 8 * len(o):
+            once = jnp.concatenate([self.embed_pairs(jnp.stack([c, o], axis=1)), positive])
+            return jnp.split(self._apply(outer, once), 2)
+        # For a small vocabulary, working out every case is the cheaper way.
         once = self._apply_all(objects).reshape(count * len(objects), -1)
-        return self._apply_all(once)[o * count + c, a]
+        return jnp.split(self._apply_all(once)[jnp.tile(o, 2) * count + inner, outer], 2)
 
     def embed_images(self, features: Float[Array, "n feature_size"]) -> Points:
         return self.image_encoder(features)
