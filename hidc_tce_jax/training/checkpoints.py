@@ -4,16 +4,12 @@ One checkpoint holds the latest state and each seed's best weights, so the two a
 or not at all. Arrays are saved from the host, so any number of devices can restore them.
 The first process of a job saves what all have gathered, and each process restores by itself.
 
-Orbax only ever sees local folders. A bucket cannot rename, so its checkpoint is copied file by
-file, and counts only once its marker is there.
+Orbax only ever sees local folders.
 """
 
-import contextlib
 import dataclasses
 import pathlib
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -23,11 +19,11 @@ from etils import epath
 
 from feature_extraction.buckets import BucketPath
 from feature_extraction.errors import InputError, first_line
+from hidc_tce_jax.training.bucket_checkpoints import local_copy, upload, whole_epochs
 from hidc_tce_jax.training.epoch import TrainState
 from hidc_tce_jax.training.models import Weights
 
 _FOLDER = "checkpoints"
-_MARKER = "commit_success.txt"  # Orbax writes it last, in a local folder too.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,8 +50,7 @@ def latest_epoch(workdir: epath.Path) -> int:
     """The epoch of the newest whole checkpoint, or 0."""
     folder = workdir / _FOLDER
     if isinstance(folder, BucketPath):
-        whole = (path.parent.name for path in folder.files() if _is_marker(path, folder))
-        return max((int(name) for name in whole if name.isdecimal()), default=0)
+        return max(whole_epochs(folder), default=0)
     return max(ocp.utils.checkpoint_steps(folder), default=0) if folder.exists() else 0
 
 
@@ -66,7 +61,7 @@ def save(workdir: epath.Path, checkpoint: Checkpoint) -> None:
         if isinstance(folder, BucketPath):
             with tempfile.TemporaryDirectory() as staging:
                 _save_locally(epath.Path(staging), checkpoint)
-                _upload(pathlib.Path(staging, str(checkpoint.epoch)), folder)
+                upload(pathlib.Path(staging, str(checkpoint.epoch)), folder)
         else:
             _save_locally(folder, checkpoint)
     except ValueError as error:  # How TensorStore reports a full disk.
@@ -116,7 +111,7 @@ def restore(workdir: epath.Path, outline: TrainState) -> Checkpoint:
     try:
         handler = ocp.CompositeCheckpointHandler()
         with (
-            _local_copy(path) as local,
+            local_copy(path) as local,
             ocp.Checkpointer(handler, multiprocessing_options=_alone()) as reader,
         ):
             saved = reader.restore(local, args=items)
@@ -128,54 +123,6 @@ def restore(workdir: epath.Path, outline: TrainState) -> Checkpoint:
     return Checkpoint(
         epoch, _from_names(outline, saved.latest), _from_names(outline.weights, saved.best), choices
     )
-
-
-def _is_marker(path: epath.Path, folder: epath.Path) -> bool:
-    """Each item has a file of the same name, one level down."""
-    return path.name == _MARKER and path.parent.parent == folder
-
-
-def _upload(staged: pathlib.Path, folder: BucketPath) -> None:
-    """Wherever this stops, each marker in `folder` stands for a whole checkpoint."""
-    target, before = folder / staged.name, folder.files()
-
-    def delete(paths: list[BucketPath]) -> None:
-        _for_each(BucketPath.unlink, (path for path in paths if _is_marker(path, folder)))
-        _for_each(BucketPath.unlink, (path for path in paths if not _is_marker(path, folder)))
-
-    def send(name: str) -> None:
-        (target / name).write_bytes((staged / name).read_bytes())
-
-    names = {path.relative_to(staged).as_posix() for path in staged.rglob("*") if path.is_file()}
-    delete([path for path in before if target in path.parents])  # Left by a killed upload.
-    _for_each(send, sorted(names - {_MARKER}))
-    send(_MARKER)
-    others = (path for path in before if target not in path.parents)
-    delete([path for path in others if path.relative_to(folder).parts[0].isdecimal()])
-
-
-@contextlib.contextmanager
-def _local_copy(source: epath.Path) -> Iterator[epath.Path]:
-    if not isinstance(source, BucketPath):
-        yield source
-        return
-    with tempfile.TemporaryDirectory() as staging:
-
-        def fetch(path: BucketPath) -> None:
-            local = pathlib.Path(staging, path.relative_to(source))
-            local.parent.mkdir(parents=True, exist_ok=True)
-            local.write_bytes(path.read_bytes())
-
-        # The marker last: it is deleted first, so if it is still there, no file was missed.
-        _for_each(fetch, source.files())
-        fetch(source / _MARKER)
-        yield epath.Path(staging)
-
-
-def _for_each(request: Callable[[Any], None], items: Iterable[Any]) -> None:
-    """Several at a time, because the files are small and the time goes in waiting."""
-    with ThreadPoolExecutor(8) as pool:
-        list(pool.map(request, items))
 
 
 def _alone() -> ocp.options.MultiprocessingOptions:
