@@ -90,6 +90,18 @@ def decode(
     return np.asarray(image.crop((left, top, left + preprocessing.crop, top + preprocessing.crop)))
 
 
+def shrink(path: epath.Path, side: int) -> Image.Image:
+    """The whole picture, upright and on white, in a square."""
+    try:
+        with path.open("rb") as file, _opened(file) as image:
+            image.draft(None, (2 * side, 2 * side))
+            return ImageOps.pad(
+                _upright_rgb(image), (side, side), Image.Resampling.LANCZOS, "white"
+            )
+    except _BadImageError as error:
+        raise InputError(f"{path} {error}.") from error
+
+
 def check_image(path: epath.Path) -> str:
     """Why `decode` would refuse the file, in words that follow its name, or "" if it would not."""
     try:

@@ -1,11 +1,9 @@
 """Opens runs, and writes their report and its tables."""
 
 import contextlib
-import json
 import logging
 import os
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from etils import epath
@@ -17,6 +15,7 @@ from hidc_tce_jax.reporting import exports, tables
 from hidc_tce_jax.reporting.findings import Findings, Query
 from hidc_tce_jax.reporting.outcomes import Outcomes
 from hidc_tce_jax.reporting.page import LIMITS, PAGE_MARK, render_page
+from hidc_tce_jax.training.logs import read_records
 from hidc_tce_jax.training.run_folder import RUN_FORMAT, Run
 from hidc_tce_jax.training.trained import Trained
 
@@ -123,22 +122,13 @@ def examine(trained: Trained, name: str, split: str, photos: epath.Path | None) 
         "val" in run.pairs,
         run.fingerprints,
         trained.evaluate(split),
-        list(_read_log(trained)),
+        read_records(trained.folder, trained.checkpoint.epoch),
         curves,
         position,
         outcomes,
         queries,
         found,
     )
-
-
-def _read_log(trained: Trained) -> Iterator[dict[str, Any]]:
-    """Up to the checkpoint, which the log of a run in training is ahead of."""
-    path = trained.folder / "metrics.jsonl"
-    for line in path.read_bytes().splitlines() if path.exists() else []:
-        with contextlib.suppress(ValueError):  # The last line may be half written.
-            if (record := json.loads(line))["epoch"] <= trained.checkpoint.epoch:
-                yield record
 
 
 def find_photos(run: Run, files: Sequence[str], given: epath.Path | None) -> epath.Path | None:

@@ -3,11 +3,10 @@
 import io
 
 from etils import epath
-from PIL import Image
 
-from feature_extraction.images import Preprocessing, decode
+from feature_extraction.images import shrink
 
-_CENTRE = Preprocessing(resize=128, crop=128, interpolation="lanczos")
+_SIDE = 128
 
 
 class Thumbnails:
@@ -17,7 +16,7 @@ class Thumbnails:
         self._made: dict[epath.Path, bytes | None] = {}
 
     def get(self, folder: epath.Path | None, file: str) -> bytes | None:
-        """A JPEG of the photo's central square, without the photo's metadata."""
+        """A JPEG of the whole photo, without its metadata."""
         if folder is None:
             return None
         path = folder / file
@@ -32,9 +31,10 @@ class Thumbnails:
 
 def _shrink(path: epath.Path) -> bytes | None:
     try:
-        pixels = decode(path.read_bytes(), _CENTRE, str(path))
+        small = shrink(path, _SIDE)
     except (OSError, ValueError):  # A damaged photo gives an InputError, which is a ValueError.
         return None
     buffer = io.BytesIO()
-    Image.fromarray(pixels).save(buffer, "JPEG", quality=75, optimize=True)
+    small.info.clear()
+    small.save(buffer, "JPEG", quality=75, optimize=True)
     return buffer.getvalue()

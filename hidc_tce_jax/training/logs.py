@@ -36,7 +36,7 @@ class Log:
         # Not at the top: it imports PyTorch where that is installed, which takes seconds.
         from tensorboardX import SummaryWriter
 
-        kept = [r for r in _read_records(self._workdir / _RECORDS) if r["epoch"] <= epoch]
+        kept = read_records(self._workdir, epoch)
         # Event files cannot be cut short, so they are written again from the records.
         folders = {seed: f"tensorboard/seed_{seed}" for seed in self._seeds}
         for folder in folders.values():
@@ -93,7 +93,10 @@ def _as_line(record: Record) -> str:
     return json.dumps(record, allow_nan=False) + "\n"
 
 
-def _read_records(path: epath.Path) -> Iterator[Record]:
+def read_records(workdir: epath.Path, epoch: int) -> list[Record]:
+    """Up to a checkpoint's epoch, which the log may be ahead of."""
+    path, records = workdir / _RECORDS, []
     for line in path.read_bytes().splitlines() if path.exists() else []:
         with contextlib.suppress(ValueError):  # A kill can cut a line short.
-            yield json.loads(line)
+            records.append(json.loads(line))
+    return [record for record in records if record["epoch"] <= epoch]
