@@ -14,7 +14,7 @@ from feature_extraction import hosts
 from feature_extraction.batches import Stamps, encode_in_batches
 from feature_extraction.encoder import Encoder, Pooled
 from feature_extraction.errors import InputError, name_some
-from feature_extraction.folders import PathLike, as_path, is_remote
+from feature_extraction.folders import PathLike, as_path, cache_folder, is_remote
 from feature_extraction.images import find_images
 from feature_extraction.progress import progress_bar
 from feature_extraction.recipes import follow_recipe, make_recipe, name_weights
@@ -132,7 +132,8 @@ def _pending_files(
             f"{store} was made with other weights or preprocessing ({name_weights(stored)}) than "
             f"these ({name_weights(recipe)}). Name another output."
         )
-    if not any(name in stamps for name in names):
+    # The cache has a store for each folder, which two tables may describe different parts of.
+    if cache_folder() not in store.parents and not any(name in stamps for name in names):
         raise InputError(f"{store} holds other images than those in {folder}. Name another output.")
     changed = {name for name in names if name in stamps and not stamps[name].matches(folder / name)}
     if changed:

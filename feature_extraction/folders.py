@@ -57,11 +57,18 @@ def write_whole(path: epath.Path, content: bytes) -> None:
         path.write_bytes(content)
         return
     partial = path.with_name(path.name + _PARTIAL)
-    with open(partial, "wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    os.replace(partial, path)
+    try:
+        with open(partial, "wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(partial, path)
+    except BaseException as error:
+        with contextlib.suppress(OSError):  # It would only keep a full disk full.
+            os.unlink(partial)
+        if isinstance(error, OSError):
+            error.filename = os.fspath(path)
+        raise
 
 
 def write_arrays(path: epath.Path, arrays: Mapping[str, Any]) -> None:

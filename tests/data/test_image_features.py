@@ -62,6 +62,12 @@ def test_a_store_is_checked_against_the_images_and_the_weights(tmp_path, random_
     assert features_of(images, "", weights).fingerprint != given.fingerprint
 
 
+def test_two_tables_may_list_different_images_of_one_folder(tmp_path, random_weights):
+    images = epath.Path(write_images(tmp_path / "images", FILES))
+    first, second = (features_of(images, "", str(random_weights), [name]) for name in FILES)
+    assert (first.values != second.values).any()
+
+
 def test_wide_rows_are_put_in_order_whole(tmp_path):
     features = np.random.RandomState(0).randn(3, 70).astype(np.float32)
     found = from_npz(tmp_path, ["a/1.png", "c/1.png", "b/1.png"], np.asfortranarray(features))
