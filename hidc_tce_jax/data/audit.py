@@ -9,7 +9,7 @@ from hidc_tce_jax.data import limits
 from hidc_tce_jax.data.findings import Findings, name_row
 from hidc_tce_jax.data.image_files import path_finder
 from hidc_tce_jax.data.listing import Listing, Row, split_named
-from hidc_tce_jax.data.names import fold, merge_spellings, shown
+from hidc_tce_jax.data.names import find_similar, fold, merge_spellings, shown
 
 # Given the files, it gives the bad ones with their reasons, by the kind of finding.
 FileCheck = Callable[[list[str]], Mapping[str, Mapping[str, str]]]
@@ -72,6 +72,9 @@ def _usable_rows(listing: Listing, findings: Findings) -> list[Row]:
     rows = [row for row, own in zip(listing.rows, faults, strict=True) if not own]
     attributes = merge_spellings((row.attribute for row in rows), "attributes")
     objects = merge_spellings((row.object for row in rows), "objects")
+    for spellings in (attributes, objects):
+        similar = (", ".join(map(repr, own)) for own in find_similar(set(spellings.values())))
+        findings.add("similar_labels", similar, is_fault=False)
     find = path_finder(listing.images)
     return [
         Row(find(image), attributes[a], objects[o], splits[split], folded[group], number)

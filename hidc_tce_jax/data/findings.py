@@ -15,6 +15,7 @@ TITLES = {
     "images_in_two_splits": "Images in more than one split",
     "labels_absent_from_training": "Labels without a training image",
     "pairs_without_images": "Training pairs without a training image",
+    "similar_labels": "Labels that look alike, kept apart",
     "repeated_rows": "Repeated rows, counted once",
     "groups_in_two_splits": "Groups in more than one split",
     "copies_in_two_splits": "Identical files in more than one split",

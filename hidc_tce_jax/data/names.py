@@ -2,17 +2,19 @@
 
 import collections
 import logging
+import unicodedata
 from collections.abc import Iterable
 
 from feature_extraction.errors import name_some
 from hidc_tce_jax.data.text import normalise
 
 _LOG = logging.getLogger(__name__)
+_INVISIBLE = dict.fromkeys(map(ord, "\0\ufeff\u200b"))
 
 
 def tidy(label: str) -> str:
     """With single spaces, and without the invisible marks that copying from a page leaves."""
-    return " ".join(normalise(label).replace("\ufeff", "").replace("\u200b", "").split())
+    return " ".join(normalise(label).translate(_INVISIBLE).split())
 
 
 def fold(label: str) -> str:
@@ -35,6 +37,15 @@ def merge_spellings(labels: Iterable[str], kind: str) -> dict[str, str]:
             "Merged %s that differ only in case or spacing: %s", kind, name_some(notices, 10)
         )
     return merged
+
+
+def find_similar(labels: Iterable[str]) -> list[list[str]]:
+    """Labels that differ only in punctuation or letter width. That may be meant, as in 1.5, 15."""
+    alike = collections.defaultdict(list)
+    for label in sorted(labels):
+        plain = unicodedata.normalize("NFKC", label).casefold()
+        alike["".join(s for s in plain if unicodedata.category(s)[0] not in "PZC")].append(label)
+    return [own for own in alike.values() if len(own) > 1]
 
 
 def shown(text: str, longest: int = 200) -> str:

@@ -1,6 +1,7 @@
 """Reads a list of attribute-object pairs, one a line."""
 
 import csv
+import itertools
 
 from etils import epath
 
@@ -10,7 +11,7 @@ from hidc_tce_jax.data.labels import NamedPair
 from hidc_tce_jax.data.names import fold, tidy
 from hidc_tce_jax.data.text import read_lines
 
-_HEADERS = (["attribute", "object"], ["attr", "obj"])
+_HEADERS = (("attribute", "object"), ("attr", "obj"))
 _LINES_BEFORE_HEADER = 20
 
 
@@ -21,36 +22,46 @@ def read_pairs(path: epath.Path) -> set[NamedPair]:
     if path.stat().length > limits.TABLE_BYTES:
         raise InputError(f"{path} is larger than the limit of {limits.TABLE_BYTES:,} bytes.")
     with path.open("rb") as file:
-        lines = _below_header([own for own in read_lines(file) if own[1].strip(",; \t")])
+        lines = [own for own in read_lines(file) if own[1].strip(",; \t")]
+    if header := _find_header(lines):
+        start, delimiter, columns, width = header
+        lines = lines[start:]
+    else:
+        fitting = (s for s in "\t;," if all(len(_cells(line, s)) == 2 for _, line in lines))
+        delimiter, columns, width = next(fitting, " "), [0, 1], 2
     if not lines:
         raise InputError(f"{path} lists no pairs.")
-    fitting = (sign for sign in "\t;," if all(len(_cells(line, sign)) == 2 for _, line in lines))
-    delimiter = next(fitting, " ")
     pairs = set()
     for number, line in lines:
         cells = _cells(line, delimiter)
-        if len(cells) != 2 or max(map(len, cells)) > limits.LABEL_LENGTH:
+        pair = [cells[column] for column in columns if column < len(cells) <= width]
+        if len(pair) != 2 or not all(0 < len(label) <= limits.LABEL_LENGTH for label in pair):
             raise InputError(
                 f"{path}, line {number}: expected an attribute and an object, each of at most "
                 f"{limits.LABEL_LENGTH} characters, found {line[:60]!r}. If labels hold spaces, "
                 "put a tab or a comma between the two on every line."
             )
-        pairs.add((cells[0], cells[1]))
+        pairs.add((pair[0], pair[1]))
     return pairs
 
 
-def _below_header(lines: list[tuple[int, str]]) -> list[tuple[int, str]]:
-    for position, (_, line) in enumerate(lines[:_LINES_BEFORE_HEADER], start=1):
-        if any(_cells(fold(line), sign) in _HEADERS for sign in ";, "):
-            return lines[position:]
-    return lines
+def _find_header(lines: list[tuple[int, str]]) -> tuple[int, str, list[int], int] | None:
+    """Where the rows start, the delimiter, the two columns, and how many there are."""
+    for start, (_, line) in enumerate(lines[:_LINES_BEFORE_HEADER], start=1):
+        for delimiter, names in itertools.product("\t;, ", _HEADERS):
+            cells = list(map(fold, _cells(line, delimiter)))
+            if set(names) <= set(cells) and (delimiter != " " or len(cells) == 2):
+                return start, delimiter, list(map(cells.index, names)), len(cells)
+    return None
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
     if delimiter == " ":
-        return line.split()
+        return tidy(line).split()
     try:
         cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
     except csv.Error:
         return []
-    return [cell for cell in map(tidy, cells) if cell]
+    while cells and not cells[-1].strip():
+        cells.pop()
+    return list(map(tidy, cells))

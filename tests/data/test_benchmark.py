@@ -155,6 +155,7 @@ def test_pair_lists_however_they_were_saved(tmp_path, encoding, newline):
         "faux fur\tankle boots\nwet\tdog\t\n",
         "My pairs;\n;\nAttribute;Object\nfaux  fur ; ankle boots\nwet;dog",
         'attr,obj\n"faux fur", "ankle boots"\nwet, dog\n',
+        "n,object,attribute,note\n1,ankle boots,faux fur,\n2,dog,wet,rare\n",
     ],
 )
 def test_pair_lists_from_a_spreadsheet(tmp_path, text):

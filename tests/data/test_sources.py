@@ -152,11 +152,13 @@ def test_groups_stay_together_and_a_saved_split_replaces_its_table(shop, tmp_pat
         inspect_dataset(DataSettings(**keys), keys["root"])
 
 
-def test_copies_and_groups_across_splits_are_noticed(shop):
+def test_copies_groups_across_splits_and_similar_labels_are_noticed(shop):
     rows = [(*row, "test" if n < 6 else "train", f"g{n // 4}") for n, row in enumerate(ROWS)]
+    rows[-1] = (ROWS[-1][0], "faux-fur", "007", "train", "")
     shutil.copy(shop / ROWS[0][0], shop / ROWS[9][0])
     found = inspect_dataset(DataSettings(root=table(shop, rows, "image;attr;obj;set;group")))
     assert found["notices"] == {
+        "similar_labels": ["'faux fur', 'faux-fur'"],
         "groups_in_two_splits": ["g1"],
         "copies_in_two_splits": [f"{ROWS[0][0]} (test), {ROWS[9][0]} (train)"],
     }
