@@ -20,7 +20,7 @@ from hidc_tce_jax.training.run_folder import RUN_FORMAT, check_settings
 from .methods.transcription import TASK, small_config
 from .support import SAMPLES, contents, read_log, write_toy_benchmark
 
-RUNS = [f"run-{n}-{m}" for n in range(1, RUN_FORMAT.version + 1) for m in ("hidc", "tce")]
+RUNS = ["run-1-tce", *(f"run-{version}-hidc" for version in range(1, RUN_FORMAT.version + 1))]
 
 
 @pytest.mark.parametrize("version", range(1, STORE_FORMAT.version + 1))

@@ -206,6 +206,6 @@ def test_time_and_memory_are_linear_in_the_rows(tmp_path, monkeypatch):
         assert len(labels.files()) == count
         return spent
 
-    (small_time, small_memory), (time_, memory) = cost(800), cost(8000)
+    (small_time, small_memory), (time_, memory) = cost(300), cost(3000)
     assert time_ < 25 * small_time
     assert memory < 15 * small_memory

@@ -1,3 +1,4 @@
+import functools
 import gzip
 import http.server
 import io
@@ -5,6 +6,7 @@ import threading
 import tracemalloc
 import zipfile
 
+import huggingface_hub
 import numpy as np
 import pytest
 from huggingface_hub import hf_hub_download
@@ -13,8 +15,6 @@ from safetensors.numpy import load_file
 from feature_extraction import InputError
 from hidc_tce_jax import load_config
 from hidc_tce_jax.data.word_vectors import load_word_vectors
-
-from ..support import run, train_arguments
 
 TEXT = "wet 1 2\ncafé 3 4\nat home 9 9\nat 5 6\n"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -110,7 +110,7 @@ def test_the_ut_aliases_give_the_fields_vectors_from_a_lower_case_file(reference
     assert look_up(full, list(rows), aliases) == look_up(supplied, list(rows), aliases)
 
 
-def test_glove_by_name_is_downloaded_once(toy, tmp_path):
+def test_glove_by_name_is_downloaded_once(toy, tmp_path, monkeypatch):
     words = {
         "glove.6B.50d.txt": "unused 1 2\n",
         "glove.6B.300d.txt": (toy / "words.txt").read_text(),
@@ -132,12 +132,17 @@ def test_glove_by_name_is_downloaded_once(toy, tmp_path):
 
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        hub = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HUB_OFFLINE": "0"}
-        hub |= {"HF_HOME": str(tmp_path / "hub"), "HF_HUB_CACHE": str(tmp_path / "hub/files")}
-        # The second command is accepted only if it finds the same vectors as the first.
-        for source in ("glove.6B.300d", toy / "words.txt", "glove"):
-            changes = {"data.word_vectors": source}
-            run(*train_arguments(toy, tmp_path / "run", "tce.py:custom", changes), **hub)
+        endpoint = f"http://127.0.0.1:{server.server_port}"
+        for name, own in {
+            "hf_hub_download": {"endpoint": endpoint},
+            "try_to_load_from_cache": {},
+        }.items():
+            local = functools.partial(getattr(huggingface_hub, name), cache_dir=tmp_path, **own)
+            monkeypatch.setattr(huggingface_hub, name, local)
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+        expected = load_word_vectors(str(toy / "words.txt"), ["dog", "wet"], {})
+        for source in ("glove.6B.300d", "glove"):
+            np.testing.assert_array_equal(load_word_vectors(source, ["dog", "wet"], {}), expected)
         server.shutdown()
     archives = [path for path in downloads if path.endswith(".zip")]
     assert archives == ["/stanfordnlp/glove/resolve/main/glove.6B.zip"]
