@@ -9,6 +9,7 @@ Orbax only ever sees local folders.
 
 import dataclasses
 import pathlib
+import shutil
 import tempfile
 from typing import Any
 
@@ -24,6 +25,7 @@ from hidc_tce_jax.training.epoch import TrainState
 from hidc_tce_jax.training.models import Weights
 
 _FOLDER = "checkpoints"
+_BYTES_BESIDE_AN_ARRAY = 2**14  # For its metadata, in whole blocks.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,6 +79,7 @@ def _save_locally(folder: epath.Path, checkpoint: Checkpoint) -> None:
         create=False,
     )
     folder.mkdir(exist_ok=True)
+    _check_room(folder, checkpoint)
     items = ocp.args.Composite(
         latest=ocp.args.StandardSave(_by_name(jax.device_get(checkpoint.latest))),
         best=ocp.args.StandardSave(_by_name(jax.device_get(checkpoint.best))),
@@ -95,6 +98,18 @@ def _save_locally(folder: epath.Path, checkpoint: Checkpoint) -> None:
         item_handlers={**handlers, "choices": ocp.JsonCheckpointHandler()},
     ) as manager:
         manager.save(checkpoint.epoch, args=items, force=True)
+
+
+def _check_room(folder: epath.Path, checkpoint: Checkpoint) -> None:
+    """Orbax would lose nothing on a full disk either, but it would print pages of tracebacks."""
+    arrays = jax.tree.leaves((checkpoint.latest, checkpoint.best))
+    needed = sum(array.nbytes + _BYTES_BESIDE_AN_ARRAY for array in arrays)
+    disk = shutil.disk_usage(folder)
+    if disk.total and disk.free < needed:  # Some network file systems report no size at all.
+        raise OSError(
+            f"The disk of {folder} is full: a checkpoint needs {needed / 1e6:.1f} MB. "
+            "Make room, and the same command resumes."
+        )
 
 
 def restore(workdir: epath.Path, outline: TrainState) -> Checkpoint:

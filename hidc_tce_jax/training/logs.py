@@ -4,6 +4,7 @@ import contextlib
 import json
 import pathlib
 import tempfile
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -34,7 +35,8 @@ class Log:
     def opened(self, epoch: int) -> Iterator[None]:
         """What a killed run logged after `epoch` is dropped."""
         # Not at the top: it imports PyTorch where that is installed, which takes seconds.
-        from tensorboardX import SummaryWriter
+        # Not its SummaryWriter: on a full disk that one's thread dies, and training waits for ever.
+        from tensorboardX.event_file_writer import EventsWriter
 
         kept = read_records(self._workdir, epoch)
         # Event files cannot be cut short, so they are written again from the records.
@@ -53,8 +55,9 @@ class Log:
             write_whole(epath.Path(self._local / _RECORDS), "".join(map(_as_line, kept)).encode())
             stack.callback(self.upload)  # After the writers are closed, so that all is there.
             for seed, folder in folders.items():
-                board = SummaryWriter(str(self._local / folder), flush_secs=10)
-                self._boards[seed] = stack.enter_context(board)
+                (self._local / folder).mkdir(parents=True, exist_ok=True)
+                board = EventsWriter(str(self._local / folder / "events"))
+                self._boards[seed] = stack.enter_context(contextlib.closing(board))
             stack.callback(self._boards.clear)
             self._draw(kept)
             yield
@@ -71,12 +74,17 @@ class Log:
         return jax.profiler.trace(self._local / "tensorboard/profile")
 
     def _draw(self, records: Iterable[Record]) -> None:
+        from tensorboardX.proto.event_pb2 import Event
+
         for record in records:
-            board = self._boards[record["seed"]]
+            event = Event(wall_time=time.time(), step=record["epoch"])
             for section in ("train", "val"):
                 for name, value in record[section].items():
                     if value is not None:
-                        board.add_scalar(f"{section}/{name}", value, record["epoch"])
+                        event.summary.value.add(tag=f"{section}/{name}", simple_value=value)
+            self._boards[record["seed"]].write_event(event)
+        for board in self._boards.values():
+            board.flush()
 
     def upload(self) -> None:
         """Called before each checkpoint, so that a bucket's log is never behind it."""

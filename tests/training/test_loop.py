@@ -1,3 +1,4 @@
+import errno
 import json
 import shutil
 import struct
@@ -73,11 +74,36 @@ def test_test_labels_change_nothing_in_training(trained, toy, tmp_path):
     for record, image in zip(tested, [record["image"] for record in reversed(tested)], strict=True):
         record["image"] = image
     write_t7(root / NATURAL_METADATA, records)
-    assert train_and_evaluate(toy_config(root, changes=TWO_SEEDS), tmp_path / "run") == trained[1]
+    results = train_and_evaluate(toy_config(root, changes=TWO_SEEDS), tmp_path / "run")
+    assert results["fingerprint"] != trained[1]["fingerprint"]
+    assert results | {"fingerprint": ""} == trained[1] | {"fingerprint": ""}
     assert (
         evaluate_run(tmp_path / "run")["exact"]["auc"]
         < evaluate_run(trained[0])["exact"]["auc"] / 2
     )
+
+
+@pytest.mark.parametrize("place", ["checkpoint", "log"])
+def test_a_full_disk_stops_training_and_loses_nothing(copy, toy, monkeypatch, place):
+    def refuse_late_epochs(self, event):
+        if event.step > epochs:
+            raise OSError(errno.ENOSPC, "The disk is full")
+
+    config = json.loads((copy / "run.json").read_text())["config"]
+    epochs = config["train"]["epochs"]
+    config["train"]["epochs"] += 1
+    before = contents(copy / "checkpoints")
+    with monkeypatch.context() as full:
+        usage = shutil.disk_usage(copy)._replace(free=1000)
+        full.setattr("shutil.disk_usage", lambda _: usage)
+        if place == "log":
+            full.setattr(
+                "tensorboardX.event_file_writer.EventsWriter.write_event", refuse_late_epochs
+            )
+        with pytest.raises(OSError, match="is full"):
+            train_and_evaluate(config, copy)
+    assert contents(copy / "checkpoints") == before
+    assert train_and_evaluate(config, copy)["epochs"] == epochs + 1
 
 
 def test_tensorboard_has_each_epoch_once_after_a_resume(copy, toy):
