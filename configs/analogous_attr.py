@@ -15,6 +15,7 @@ _PUBLISHED: Changes = {"train.epochs": 500}
 _PRESETS: dict[str, Changes] = for_mit_states({"model.size": 30, "model.clip": 1.0})
 _TUNED: dict[str, Changes] = {
     "ut_zappos": {"model.svm_cost": 0.01, "train.epochs": 300},
+    "ut_zappos_old": {"model.svm_cost": 0.01},
     "custom": {"model.size": 30, "train.epochs": 200},
     "demo": {"model.size": 30, "train.epochs": 200},
 }
