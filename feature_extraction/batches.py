@@ -5,7 +5,7 @@ import io
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from etils import epath
@@ -18,7 +18,7 @@ from feature_extraction.images import Preprocessing, decode
 from feature_extraction.progress import progress_bar
 from feature_extraction.store import Stamp, read_stamped
 
-Picture = epath.Path | Image.Image
+Picture: TypeAlias = epath.Path | Image.Image
 Stamps = dict[int, Any]  # Each picture's Stamp, by its position. None if it is not a file.
 
 # A second batch fills the gaps of the first: a transfer, or a core that waits for another.

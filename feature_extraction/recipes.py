@@ -27,7 +27,9 @@ def follow_recipe(recipe: Mapping[str, Any], weights: Weights) -> Encoder:
         raise InputError(
             f"This release has no backbone {recipe['backbone']}. Upgrade hidc_tce_jax."
         )
-    steps = {k: tuple(v) if isinstance(v, list) else v for k, v in recipe["preprocessing"].items()}
+    steps: Any = {
+        k: tuple(v) if isinstance(v, list) else v for k, v in recipe["preprocessing"].items()
+    }
     backbone = convert_resnet18(weights.read(), weights.name)
     return Encoder(backbone, Preprocessing(**steps), OUTPUT_SIZES)
 

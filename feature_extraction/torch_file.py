@@ -182,7 +182,7 @@ _ALLOWED: dict[str, Callable[..., Any]] = {
 class _Unpickler(BoundedUnpickler):
     def __init__(self, file: io.BytesIO, budget: Budget) -> None:
         super().__init__(file, budget)
-        self.storages: dict[str, _Storage] = {}
+        self.storages: dict[str | int, _Storage] = {}
 
     def find_class(self, module: str, name: str) -> Any:
         if module == "torch" and name in _STORAGE_TYPES:

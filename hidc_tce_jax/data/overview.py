@@ -6,7 +6,8 @@ from hidc_tce_jax.data.labels import Labels, rows_of
 
 
 def count_splits(labels: Labels) -> dict[str, dict[str, int]]:
-    seen_pairs, counts = labels.splits["train"].pairs, {}
+    seen_pairs = labels.splits["train"].pairs
+    counts: dict[str, dict[str, int]] = {}
     for name, split in labels.splits.items():
         counts[name] = {}
         for unit, pairs in (("images", split.labels), ("pairs", split.pairs)):

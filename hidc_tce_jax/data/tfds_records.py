@@ -81,7 +81,7 @@ def open_prepared(folder: epath.Path) -> Prepared:
             f"{folder} is in the {file_format} format. Prepare it with file_format='tfrecord'."
         )
     images = [key for key, one in features.items() if isinstance(one, tfds.features.Image)]
-    labels = {
+    labels: dict[str, list[str]] = {
         key: one.names if isinstance(one, tfds.features.ClassLabel) else []
         for key, one in features.items()
         if isinstance(one, tfds.features.Tensor) and one.shape == () and _is_discrete(one.np_dtype)

@@ -55,7 +55,8 @@ def run_cells(
     after_each: Callable[[], None],
 ) -> dict[str, str]:
     """Gives the reason for each cell that could not run. One such does not stop the others."""
-    worker, failures = _Worker(output, workdir), {}
+    worker = _Worker(output, workdir)
+    failures: dict[str, str] = {}
     for number, cell in enumerate(cells, start=1):
         place = f"Cell {number} of {len(cells)}, {cell.name}"
         try:
