@@ -30,11 +30,34 @@ _PRESETS: dict[str, Changes] = {
     "mit_states": {**_NATURAL, "model.cls_weight": 1000.0},
 }
 
+# Chosen on held-out training pairs of UT-Zappos's old split.
+_OLD_MODEL = {
+    "data.standardize": True,
+    "model.subspace_activation": "leaky_relu",
+    "model.composition_activation": "leaky_relu",
+    "model.anchor_activation": "none",
+    "model.reconstruction": "mean_square",
+}
+_TUNED: dict[str, Changes] = {
+    "ut_zappos_old": {
+        **_OLD_MODEL,
+        "model.size": 128,
+        "model.every_negative": True,
+        "optimizer.learning_rate": 2e-3,
+        "optimizer.rate_decay": 0.88,
+        "train.epochs": 16,
+    },
+    # Untried. Its 28,175 compositions make every negative dear, so one is drawn.
+    "mit_states_old": _OLD_MODEL,
+}
+
 _PAPER = {
     "data.standardize": False,
     "model.composition_activation": "none",
     "model.anchor_activation": "none",
     "model.negatives": "any",
+    "model.every_negative": False,
+    "model.reconstruction": "distance",
     "model.detach_anchor": False,
     "model.cls_weight": 1.0,
 }
@@ -59,8 +82,11 @@ def _tce_rebuild(preset: str) -> Changes:
         "model.subspace_activation": "relu",
         "model.composition_activation": "relu",
         "model.anchor_activation": "relu",
+        "model.size": 300,
         "optimizer.learning_rate": 1e-4,
+        "optimizer.rate_decay": 1.0,
         "optimizer.weight_decay": 5e-5,
+        "train.epochs": 100,
         **by_data,
     }
 
@@ -85,5 +111,6 @@ def get_config(preset: str = "") -> Any:
         model=HiDCSettings(),
         common=_COMMON,
         presets=_PRESETS,
+        tuned=_TUNED,
         variants=_VARIANTS,
     )

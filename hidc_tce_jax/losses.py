@@ -47,19 +47,19 @@ def distances_to_rows(
 
 
 def triplet(
-    near: Float[Array, " n"], far: Float[Array, " n"], margin: Number | Float[Array, " n"]
-) -> Float[Array, " n"]:
+    near: Float[Array, "*#n"], far: Float[Array, "*#n"], margin: Number | Float[Array, "*#n"]
+) -> Float[Array, "*n"]:
     """max(0, d(anchor, positive) - d(anchor, negative) + margin), given the two distances."""
     return jax.nn.relu(near - far + margin)
 
 
 def quintuplet(
-    positive: Float[Array, " n"],
-    other_attribute: Float[Array, " n"],
-    other_object: Float[Array, " n"],
-    negative: Float[Array, " n"],
+    positive: Float[Array, "*#n"],
+    other_attribute: Float[Array, "*#n"],
+    other_object: Float[Array, "*#n"],
+    negative: Float[Array, "*#n"],
     margin: Number,
-) -> Float[Array, " n"]:
+) -> Float[Array, "*n"]:
     """Given four distances: the two half-right pairs are pushed away at half the strength."""
     semi = triplet(positive, other_attribute, margin) + triplet(positive, other_object, margin)
     return triplet(positive, negative, margin) + 0.5 * semi

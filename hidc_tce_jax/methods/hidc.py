@@ -16,7 +16,14 @@ from optax import softmax_cross_entropy_with_integer_labels as cross_entropy
 
 from hidc_tce_jax import sampling
 from hidc_tce_jax.layers import ACTIVATIONS, MLP, Activation, PairLinear, linear
-from hidc_tce_jax.losses import RECONSTRUCTIONS, distance, distances_to_rows, quintuplet, triplet
+from hidc_tce_jax.losses import (
+    RECONSTRUCTIONS,
+    distance,
+    distances_to_rows,
+    pairwise_distances,
+    quintuplet,
+    triplet,
+)
 from hidc_tce_jax.methods.contract import (
     Batch,
     Loss,
@@ -28,8 +35,10 @@ from hidc_tce_jax.methods.contract import (
 )
 from hidc_tce_jax.settings import at_least
 
-Points = Float[Array, "batch size"]
-Values = Float[Array, " batch"]
+# The leading axes are the batch; with `every_negative` they broadcast to (batch, a', o').
+Points = Float[Array, "... size"]
+Values = Float[Array, "..."]
+Chances = Float[Array, "batch attributes objects"]  # Of each pair, to be an example's negative.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +50,7 @@ class HiDCSettings:
     composition_activation: Activation = "none"
     anchor_activation: Activation = "none"
     negatives: Literal["any", "seen"] = "any"
+    every_negative: bool = False
     margin: float = at_least(0, default=2.0)
     adaptive_margins: bool = True
     margin_lambda: float = at_least(0, default=2.0)
@@ -64,6 +74,15 @@ class _Halves(NamedTuple):
     negative: Points
 
 
+class _Distances(NamedTuple):
+    """From the anchor to the four word compositions."""
+
+    positive: Values
+    other_attribute: Values
+    other_object: Values
+    negative: Values
+
+
 class HiDC(Method):
     Settings = HiDCSettings
 
@@ -84,6 +103,8 @@ class HiDC(Method):
         self.anchor = MLP([task.feature_size, size], settings.anchor_activation, rngs)  # p_{a,o}
 
     def sampler(self, task: Task) -> Sampler:
+        if self.settings.every_negative:
+            return lambda key, batch: _chances(task, batch, self.settings.negatives == "seen")
         if self.settings.negatives == "any":
             return part_sampler(task)
         draw_row = sampling.disjoint_pair_sampler(task.seen_pairs)
@@ -91,9 +112,9 @@ class HiDC(Method):
             *jnp.asarray(task.seen_pairs)[draw_row(key, batch.seen_rows)].T
         )
 
-    def loss(self, batch: Batch, draws: Negatives) -> Loss:
+    def loss(self, batch: Batch, draws: Negatives | Chances) -> Loss:
         settings = self.settings
-        a, o, not_a, not_o = batch.attributes, batch.objects, draws.attributes, draws.objects
+        a, o = batch.attributes, batch.objects
 
         # Eq. 1: decompose the image, and classify each part.
         v_a = self.attribute_decomposer(batch.features)
@@ -101,25 +122,41 @@ class HiDC(Method):
         cls = cross_entropy(self.attribute_classifier(v_a), a)
         cls += cross_entropy(self.object_classifier(v_o), o)
 
-        # Eq. 2: a triplet in each subspace.
         x_a, x_o = self.attribute_visual_projection(v_a), self.object_visual_projection(v_o)
         w_a, w_o = self._words()
-        near_a, far_a = distances_to_rows(x_a, w_a, a, not_a)
-        near_o, far_o = distances_to_rows(x_o, w_o, o, not_o)
-        conc = triplet(near_a, far_a, settings.margin) + triplet(near_o, far_o, settings.margin)
-
+        visual_a, visual_o = self.composer.attribute(x_a), self.composer.object(x_o)
         words_a, words_o = self.composer.attribute(w_a), self.composer.object(w_o)
-        attribute = _Halves(self.composer.attribute(x_a), words_a[a], words_a[not_a])
-        object_ = _Halves(self.composer.object(x_o), words_o[o], words_o[not_o])
         anchor = self.anchor(batch.features)
+
+        if isinstance(draws, Negatives):
+            near_a, far_a = distances_to_rows(x_a, w_a, a, draws.attributes)
+            near_o, far_o = distances_to_rows(x_o, w_o, o, draws.objects)
+            attribute = _Halves(visual_a, words_a[a], words_a[draws.attributes])
+            object_ = _Halves(visual_o, words_o[o], words_o[draws.objects])
+            distances = self._distances_to_drawn(anchor, attribute, object_)
+        else:
+            rows, lift = jnp.arange(len(a)), jnp.s_[:, None, None]
+            far_a = pairwise_distances(x_a, w_a)[:, :, None]
+            far_o = pairwise_distances(x_o, w_o)[:, None, :]
+            near_a, near_o = far_a[rows, a, 0][lift], far_o[rows, 0, o][lift]
+            attribute = _Halves(visual_a[lift], words_a[a][lift], words_a[None, :, None])
+            object_ = _Halves(visual_o[lift], words_o[o][lift], words_o[None, None, :])
+            distances = self._distances_to_every(anchor, attribute, object_, batch)
+
+        def over_negatives(values: Values) -> Float[Array, " batch"]:
+            return values if isinstance(draws, Negatives) else (draws * values).sum(axis=(1, 2))
+
+        # Eq. 2: a triplet in each subspace.
+        conc = triplet(near_a, far_a, settings.margin) + triplet(near_o, far_o, settings.margin)
 
         # Eq. 3: the visual composition reconstructs the anchor.
         target = jax.lax.stop_gradient(anchor) if settings.detach_anchor else anchor
-        visual = self._compose(attribute.visual, object_.visual)
+        visual = self._compose(visual_a, visual_o)
         rec = RECONSTRUCTIONS[settings.reconstruction](visual, target)
 
         alpha, beta = self._margin_factors(attribute, object_)
-        comp = self._composition_loss(anchor, attribute, object_, alpha, beta)
+        comp = self._composition_loss(distances, alpha, beta)
+        conc, comp, alpha, beta = map(over_negatives, (conc, comp, alpha, beta))
 
         terms = {
             "cls": settings.cls_weight * cls,
@@ -130,15 +167,34 @@ class HiDC(Method):
         spreads = {"alpha_std": alpha.std(where=batch.mask), "beta_std": beta.std(where=batch.mask)}
         return Loss(terms, {"alpha": alpha, "beta": beta, **spreads})
 
-    def _composition_loss(
-        self, anchor: Points, attribute: _Halves, object_: _Halves, alpha: Values, beta: Values
-    ) -> Values:
-        """Eq. 4, over the four word compositions."""
-        positive = distance(anchor, self._compose(attribute.word, object_.word))
-        other_attribute = distance(anchor, self._compose(attribute.negative, object_.word))
-        other_object = distance(anchor, self._compose(attribute.word, object_.negative))
-        negative = distance(anchor, self._compose(attribute.negative, object_.negative))
+    def _distances_to_drawn(
+        self, anchor: Points, attribute: _Halves, object_: _Halves
+    ) -> _Distances:
+        return _Distances(
+            distance(anchor, self._compose(attribute.word, object_.word)),
+            distance(anchor, self._compose(attribute.negative, object_.word)),
+            distance(anchor, self._compose(attribute.word, object_.negative)),
+            distance(anchor, self._compose(attribute.negative, object_.negative)),
+        )
 
+    def _distances_to_every(
+        self, anchor: Points, attribute: _Halves, object_: _Halves, batch: Batch
+    ) -> _Distances:
+        """All four are parts of one table, which one matrix product gives."""
+        (every,) = self._compose(attribute.negative, object_.negative)
+        table = pairwise_distances(anchor, jax.lax.collapse(every, 0, 2))
+        table = table.reshape(len(anchor), *every.shape[:2])
+        rows, a, o = jnp.arange(len(anchor)), batch.attributes, batch.objects
+        return _Distances(
+            table[rows, a, o][:, None, None],
+            table[rows, :, o][:, :, None],
+            table[rows, a, :][:, None, :],
+            table,
+        )
+
+    def _composition_loss(self, distances: _Distances, alpha: Values, beta: Values) -> Values:
+        """Eq. 4"""
+        positive, other_attribute, other_object, negative = distances
         if self.settings.composition_loss == "quintuplet":
             m = self.settings.quintuplet_margin  # Table 3's L_quin
             return quintuplet(positive, other_attribute, other_object, negative, m)
@@ -155,7 +211,7 @@ class HiDC(Method):
     def _margin_factors(self, attribute: _Halves, object_: _Halves) -> tuple[Values, Values]:
         """Eqs. 5 and 6: how far each hybrid composition lies from its word composition."""
         if not self.settings.adaptive_margins:
-            half = jnp.full(len(attribute.word), 0.5)
+            half = jnp.full(attribute.word.shape[:-1], 0.5)
             return half, half
 
         def word_visual(word: Points) -> Values:
@@ -205,3 +261,15 @@ class HiDC(Method):
             return super().score(images, pairs)
         attributes, objects = images
         return attributes[:, pairs[:, 0]] + objects[:, pairs[:, 1]]
+
+
+def _chances(task: Task, batch: Batch, seen_only: bool) -> Chances:
+    """The distribution that the samplers draw one negative from."""
+    other_a = jnp.arange(task.num_attributes)[None, :, None] != batch.attributes[:, None, None]
+    other_o = jnp.arange(task.num_objects)[None, None, :] != batch.objects[:, None, None]
+    allowed = other_a & other_o
+    if seen_only:
+        seen = jnp.zeros_like(allowed[:1]).at[0, *task.seen_pairs.T].set(True)
+        has_disjoint = (allowed & seen).any(axis=(1, 2), keepdims=True)
+        allowed = seen & jnp.where(has_disjoint, allowed, other_a | other_o)
+    return allowed / allowed.sum(axis=(1, 2), keepdims=True)

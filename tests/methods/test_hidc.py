@@ -1,3 +1,5 @@
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -91,6 +93,7 @@ class Paper:
         (
             "ut_zappos_old",
             {
+                "model.every_negative": False,
                 "model.detach_margins": False,
                 "model.margin_lambda": 0.7,
                 "model.composition_activation": "tanh",
@@ -112,6 +115,43 @@ def test_each_loss_and_its_gradient_follow_the_equations(preset, changes):
 
     values = assert_same_terms_and_gradients(model, weights, draws, slow_terms)
     assert min(values.values()) > 0
+
+
+@pytest.mark.parametrize(
+    ("preset", "changes"),
+    [
+        ("ut_zappos_old", {"model.detach_margins": False}),
+        ("ut_zappos_old,table3_quintuplet", {"model.negatives": "any"}),
+    ],
+)
+def test_every_negative_gives_the_mean_loss_over_those_that_could_be_drawn(preset, changes):
+    model, weights, draws = build(f"hidc.py:{preset}", {"model.every_negative": True, **changes})
+    settings = model.bind(weights).settings
+    pool = SEEN if settings.negatives == "seen" else np.array(list(np.ndindex(4, 4)))
+
+    @jax.jit
+    def slow_terms(params):
+        def mean_terms(v, a, o):
+            each = jax.vmap(lambda pair: Paper(params, settings).terms(v, a, o, *pair))(pool)
+            return {
+                name: x.mean(where=(pool[:, 0] != a) & (pool[:, 1] != o))
+                for name, x in each.items()
+            }
+
+        return jax.tree.map(jnp.mean, jax.vmap(mean_terms)(*BATCH[:3]))
+
+    values = assert_same_terms_and_gradients(model, weights, draws, slow_terms)
+    assert min(values.values()) > 0
+
+
+def test_a_pair_that_shares_a_part_with_all_others_has_them_all_as_negatives():
+    task = dataclasses.replace(TASK, seen_pairs=np.array([[0, 0], [0, 1], [1, 0]]))
+    model, _, _ = build("hidc.py", {"model.every_negative": True})
+    chances = model.network.outline.sampler(task)(jax.random.key(0), BATCH)[0]
+    assert {tuple(pair): chances[*pair] for pair in np.argwhere(chances)} == {
+        (0, 1): 0.5,
+        (1, 0): 0.5,
+    }
 
 
 def margins(preset, changes=None):
