@@ -13,7 +13,7 @@ from hidc_tce_jax.training.inputs import Inputs
 from hidc_tce_jax.training.run_folder import Run, check_settings
 from hidc_tce_jax.training.runner import Runner
 
-_CONFIG, _SIZE = "configs/hidc.py:ut_zappos", SIZES["ut_zappos"]
+_CONFIG, _SIZE = "configs/hidc.py:custom", SIZES["ut_zappos"]
 _HELD_OUT = (3214, 2914)
 
 

@@ -33,6 +33,11 @@ CASES = (
     "tce:mit_states",
     "attr_as_op:ut_zappos",
 )
+# The PyTorch baselines have one form of each model: the papers' widths, and one drawn negative.
+_MODELS: dict[str, tuple[str, dict[str, Any]]] = {
+    "hidc": ("custom", {"model.negatives": "any"}),
+    "tce": ("custom", {}),
+}
 _OURS = "this project"
 _TOLERANCE = 1e-4
 
@@ -50,7 +55,8 @@ def product_peak(size: int) -> float:
 class Case:
     def __init__(self, name: str, seeds: int = 1) -> None:
         method, preset = name.split(":")
-        config = load_config(f"configs/{method}.py:{preset}", {"num_seeds": seeds})
+        model, changes = _MODELS.get(method, (preset, {}))
+        config = load_config(f"configs/{method}.py:{model}", {"num_seeds": seeds, **changes})
         self.settings: RunSettings = check_settings(config)
         self.problem: Problem = make_problem(SIZES[preset])
         self.model = Model.create(self.settings, self.problem.task)

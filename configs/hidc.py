@@ -39,6 +39,15 @@ _OLD_MODEL = {
     "model.reconstruction": "mean_square",
 }
 _TUNED: dict[str, Changes] = {
+    # Chosen on the natural validation set, and on held-out training pairs.
+    "ut_zappos": {
+        "model.composition_activation": "none",  # So the margins are fixed, as in TCE's rebuild.
+        "model.size": 128,
+        "model.every_negative": True,
+        "optimizer.learning_rate": 2e-3,
+        "optimizer.rate_decay": 0.9,
+        "train.epochs": 16,
+    },
     "ut_zappos_old": {
         **_OLD_MODEL,
         "model.size": 128,

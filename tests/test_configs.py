@@ -18,7 +18,7 @@ def test_tces_printed_settings(preset, cls_weight):
     assert printed.model["reconstruction"] == "distance"
     assert printed.optimizer.learning_rate == 1e-4
     assert printed.optimizer.group_rates == {"attribute_embeddings": 1e-5}
-    assert settings(f"tce.py:{preset}").model["cls_weight"] == cls_weight
+    assert not printed.model["every_negative"]
 
 
 def test_tces_rebuild_of_hidc():

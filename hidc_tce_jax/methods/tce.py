@@ -9,14 +9,16 @@ from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 from optax import softmax_cross_entropy_with_integer_labels as cross_entropy
 
 from hidc_tce_jax import losses, sampling
+from hidc_tce_jax.arrays import Number
 from hidc_tce_jax.layers import MLP, Activation, Constant, PairLinear, linear
 from hidc_tce_jax.losses import RECONSTRUCTIONS, distance, distances_to_rows, triplet
-from hidc_tce_jax.methods.contract import Batch, Loss, Method, Sampler, Task
+from hidc_tce_jax.methods.contract import Batch, Examples, Loss, Method, Sampler, Task
 from hidc_tce_jax.settings import at_least
 
 
@@ -27,6 +29,8 @@ class TCESettings:
     size: int = at_least(1, default=256)
     image_activation: Activation = "none"
     prototype_activation: Activation = "none"
+    negatives: Literal["uniform", "root_frequency"] = "uniform"
+    every_negative: bool = False
     object_margin: float = at_least(0, default=0.0)
     concept_margin: float = at_least(0, default=0.5)
     reconstruction: Literal["distance", "mean_square"] = "distance"
@@ -41,8 +45,10 @@ class TCESettings:
 
 
 class Draws(NamedTuple):
-    negative_objects: Int[Array, " batch"]
-    negative_concepts: Int[Array, " batch"]
+    """With `every_negative`, the first two list all objects and all seen concepts."""
+
+    negative_objects: Int[Array, " _"]
+    negative_concepts: Int[Array, " _"]
     rvc_concepts: Int[Array, "2 rvc_pairs"]
 
 
@@ -66,17 +72,31 @@ class TCE(Method):
         self.prototype_classifier = linear(size, task.num_objects, rngs)  # h_o^o
         self.attribute_classifier = linear(size, task.num_attributes, rngs)  # h_a^c
         self.object_classifier = linear(size, task.num_objects, rngs)  # h_o^c
+        if settings.negatives == "root_frequency":
+            self.negative_odds = Constant(jnp.ones(len(task.seen_pairs)))
+
+    @classmethod
+    def fit(cls, settings: TCESettings, task: Task, examples: Examples) -> dict[str, np.ndarray]:
+        if settings.negatives == "uniform":
+            return {}
+        counts = np.bincount(examples.seen_rows, minlength=len(task.seen_pairs))
+        return {"negative_odds": np.sqrt(np.maximum(counts, 1), dtype=np.float32)}
 
     def sampler(self, task: Task) -> Sampler:
-        seen = task.seen_pairs[:, 0] * task.num_objects + task.seen_pairs[:, 1]
+        seen = jnp.asarray(task.seen_pairs[:, 0] * task.num_objects + task.seen_pairs[:, 1])
 
         def draw(key: PRNGKeyArray, batch: Batch) -> Draws:
             object_key, concept_key, rvc_key = jax.random.split(key, 3)
-            return Draws(
-                sampling.other_than(object_key, batch.objects, task.num_objects),
-                jnp.asarray(seen)[sampling.other_than(concept_key, batch.seen_rows, len(seen))],
-                sampling.distinct_pairs(rvc_key, self.settings.rvc_pairs, self.num_concepts),
-            )
+            rvc = sampling.distinct_pairs(rvc_key, self.settings.rvc_pairs, self.num_concepts)
+            if self.settings.every_negative:
+                return Draws(jnp.arange(task.num_objects), seen, rvc)
+            if self.settings.negatives == "uniform":
+                rows = sampling.other_than(concept_key, batch.seen_rows, len(seen))
+            else:
+                chances = _chances(self.negative_odds[...], batch.seen_rows)
+                rows = jax.random.categorical(concept_key, jnp.log(chances))
+            objects = sampling.other_than(object_key, batch.objects, task.num_objects)
+            return Draws(objects, seen[rows], rvc)
 
         return draw
 
@@ -86,28 +106,39 @@ class TCE(Method):
         image = self.image_encoder(batch.features)
         prototypes = self._prototypes()
 
-        # Eqs. 2 to 4: the object prototype loss.
-        op = cross_entropy(self.prototype_classifier(prototypes)[o], o)
-        near, far = distances_to_rows(image, prototypes, o, draws.negative_objects)
-        op += triplet(near, far, settings.object_margin)
-
         wanted = [a * self.num_objects + o, draws.negative_concepts, *draws.rvc_concepts]
-        if settings.rvc == "exact" or self.num_concepts <= sum(map(len, wanted)):
-            # With a small vocabulary, composing every concept once is the cheaper way.
+        # With a small vocabulary, composing every concept once is the cheaper way.
+        composes_all = settings.rvc == "exact" or self.num_concepts <= sum(map(len, wanted))
+        if composes_all:
             every = self._compose(prototypes, jnp.arange(self.num_concepts))
-            positive, _, *sampled = (every[concepts] for concepts in wanted)
-            near, far = distances_to_rows(image, every, *wanted[:2])
+            positive, negative, *sampled = (every[concepts] for concepts in wanted)
         else:
             composed = self._compose(prototypes, jnp.concatenate(wanted))
-            positive, negative, rest = jnp.split(composed, [len(a), 2 * len(a)])
-            sampled = jnp.split(rest, 2)
-            near, far = distance(image, positive), distance(image, negative)
+            ends = np.cumsum([len(concepts) for concepts in wanted[:-1]])
+            positive, negative, *sampled = jnp.split(composed, ends)
 
+        # Eqs. 3 and 8: a triplet among the prototypes, and one among the concepts.
+        if settings.every_negative:
+            is_uniform = settings.negatives == "uniform"
+            odds = jnp.ones(len(negative)) if is_uniform else self.negative_odds[...]
+            op = _mean_triplet(
+                image, prototypes, o, jnp.ones(len(prototypes)), settings.object_margin
+            )
+            tri = _mean_triplet(image, negative, batch.seen_rows, odds, settings.concept_margin)
+        else:
+            near, far = distances_to_rows(image, prototypes, o, draws.negative_objects)
+            op = triplet(near, far, settings.object_margin)
+            if composes_all:
+                near, far = distances_to_rows(image, every, *wanted[:2])
+            else:
+                near, far = distance(image, positive), distance(image, negative)
+            tri = triplet(near, far, settings.concept_margin)
+
+        # Eqs. 2 and 4: the rest of the object prototype loss.
+        op += cross_entropy(self.prototype_classifier(prototypes)[o], o)
         # Eq. 7: the concept is classified, not the image.
         cls = cross_entropy(self.attribute_classifier(positive), a)
         cls += cross_entropy(self.object_classifier(positive), o)
-        # Eq. 8
-        tri = triplet(near, far, settings.concept_margin)
         # Eq. 9
         rec = RECONSTRUCTIONS[settings.reconstruction](image, positive)
 
@@ -151,3 +182,22 @@ class TCE(Method):
 
     def embed_pairs(self, pairs: Int[Array, "pairs 2"]) -> Float[Array, "pairs size"]:
         return self._compose(self._prototypes(), pairs[:, 0] * self.num_objects + pairs[:, 1])
+
+
+def _chances(odds: Float[Array, " rows"], own: Int[Array, " batch"]) -> Float[Array, "batch rows"]:
+    """Of each row, to be an example's negative."""
+    others = jnp.where(jnp.arange(len(odds))[None] == own[:, None], 0, odds[None])
+    return others / others.sum(axis=1, keepdims=True)
+
+
+def _mean_triplet(
+    images: Float[Array, "batch size"],
+    table: Float[Array, "rows size"],
+    own: Int[Array, " batch"],
+    odds: Float[Array, " rows"],
+    margin: Number,
+) -> Float[Array, " batch"]:
+    """The triplet's mean over every other row of the table as the negative."""
+    far = losses.pairwise_distances(images, table)
+    near = jnp.take_along_axis(far, own[:, None], axis=1)
+    return jnp.sum(_chances(odds, own) * triplet(near, far, margin), axis=1)

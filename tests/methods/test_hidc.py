@@ -86,10 +86,10 @@ class Paper:
 @pytest.mark.parametrize(
     ("preset", "changes"),
     [
-        ("ut_zappos", {}),
+        ("mit_states", {}),
         ("ut_zappos,paper", {"model.composition_loss": "as_printed"}),
         ("mit_states,tce_rebuild", {}),
-        ("ut_zappos,table3_quintuplet", {"model.reconstruction": "mean_square"}),
+        ("custom,table3_quintuplet", {"model.reconstruction": "mean_square"}),
         (
             "ut_zappos_old",
             {
@@ -160,17 +160,17 @@ def margins(preset, changes=None):
     return np.array([statistics["alpha"], statistics["beta"]])
 
 
-@pytest.mark.parametrize("preset", ["demo", "ut_zappos", "ut_zappos_old", "mit_states"])
+@pytest.mark.parametrize("preset", ["demo", "ut_zappos_old", "mit_states"])
 def test_the_adaptive_margins_vary(preset):
     assert margins(preset).std(axis=1).min() > 0.02
 
 
 def test_lambda_scales_the_margins_logits():
-    weak, strong = (margins("ut_zappos", {"model.margin_lambda": scale}) for scale in (0.1, 0.3))
+    weak, strong = (margins("custom", {"model.margin_lambda": scale}) for scale in (0.1, 0.3))
     np.testing.assert_allclose(np.log(1 / strong - 1), 3 * np.log(1 / weak - 1), atol=1e-4)
 
 
-@pytest.mark.parametrize("preset", ["ut_zappos,paper", "ut_zappos,table2_row4"])
+@pytest.mark.parametrize("preset", ["ut_zappos,paper", "ut_zappos_old,table2_row4"])
 def test_a_linear_composition_or_the_switch_fixes_the_margins(preset):
     np.testing.assert_allclose(margins(preset), 0.5, atol=1e-5)
 

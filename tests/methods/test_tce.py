@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from hidc_tce_jax import load_config
-from hidc_tce_jax.methods.contract import Task
+from hidc_tce_jax.methods.contract import Examples, Task
 from hidc_tce_jax.training.models import Model
 from hidc_tce_jax.training.run_folder import check_settings
 
@@ -73,10 +73,10 @@ class Paper:
 @pytest.mark.parametrize(
     ("preset", "changes"),
     [
-        ("ut_zappos", {"model.rvc_pairs": 12}),
+        ("custom", {"model.rvc_pairs": 12}),
         ("mit_states,paper", {"model.rvc_pairs": 3}),
         (
-            "ut_zappos",
+            "custom",
             {
                 "model.rvc": "exact",
                 "model.image_activation": "tanh",
@@ -107,6 +107,40 @@ def test_each_loss_and_its_gradient_follow_the_equations(preset, changes):
 
     values = assert_same_terms_and_gradients(model, weights, draws, slow_terms)
     assert min(values.values()) > 0
+
+
+COUNTS = np.array([1, 4, 9, 1, 25, 4, 16, 100])  # Of each seen pair's images.
+
+
+def with_counts(model, weights):
+    rows = np.repeat(np.arange(len(SEEN)), COUNTS)
+    examples = Examples(np.zeros((len(rows), 7)), *SEEN[rows].T, rows)
+    fitted = model.network.kind.fit(model.network.settings, TASK, examples)
+    return weights._replace(buffers=weights.buffers | jax.tree.map(jnp.asarray, fitted))
+
+
+@pytest.mark.parametrize(("negatives", "power"), [("uniform", 0), ("root_frequency", 0.5)])
+def test_every_negative_gives_the_mean_loss_over_those_that_could_be_drawn(negatives, power):
+    changes = {"model.negatives": negatives, "model.object_margin": 0.3, "model.concept_margin": 1}
+    model, weights, draws = build("tce.py:ut_zappos", changes)
+    method = model.bind(with_counts(model, weights))
+    paper, terms = Paper(weights.params, method.settings), method.loss(BATCH, draws).terms
+    for position in (1, 3):
+        v, a, o, row = (part[position] for part in BATCH[:4])
+        others = np.delete(np.arange(len(SEEN)), row)
+        tri = [paper.terms(v, a, o, o, SEEN[other] @ [4, 1])["tri"] for other in others]
+        op = [paper.terms(v, a, o, not_o, 0)["op"] for not_o in range(4) if not_o != o]
+        expected = np.average(tri, weights=COUNTS[others] ** power)
+        assert terms["tri"][position] == pytest.approx(expected, rel=1e-4)
+        assert terms["op"][position] == pytest.approx(0.1 * np.mean(op), rel=1e-4)
+
+
+def test_a_drawn_negative_follows_the_root_of_the_frequency():
+    model, weights, _ = build("tce.py:ut_zappos", {"model.every_negative": False})
+    sample = model.bind(with_counts(model, weights)).sampler(TASK)
+    draws = jax.vmap(lambda key: sample(key, BATCH))(jax.random.split(jax.random.key(0), 4000))
+    shares = np.bincount(draws.negative_concepts[:, 0], minlength=16)[SEEN @ [4, 1]] / 4000
+    np.testing.assert_allclose(shares, np.array([0, 2, 3, 1, 5, 2, 4, 10]) / 27, atol=0.02)
 
 
 @pytest.mark.parametrize(("margin", "active"), [(0.0, True), (1000.0, False)])
@@ -161,7 +195,7 @@ def test_the_score_is_minus_the_distance_to_the_concept():
 
 
 def test_the_negative_concept_is_another_seen_one():
-    model, _, _ = build("tce.py:ut_zappos")
+    model, _, _ = build("tce.py:custom")
     keys = jax.random.split(jax.random.key(0), 200)
     draws = jax.vmap(lambda key: model.network.outline.sampler(TASK)(key, BATCH))(keys)
     assert set(draws.negative_concepts[:, 0].tolist()) == {4 * a + o for a, o in SEEN[1:]}
