@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import dataclasses
 import logging
 import pathlib
 import runpy
@@ -11,7 +12,9 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from feature_extraction.errors import InputError, suggest
+from feature_extraction.folders import as_path
 from hidc_tce_jax.presets import apply_changes, locate
+from hidc_tce_jax.training.run_folder import RUN_FORMAT, check_settings
 
 _LOG = logging.getLogger(__name__)
 _PACKAGE = pathlib.Path(__file__).parent
@@ -22,8 +25,19 @@ def load_config(name: str, overrides: Mapping[str, Any] | None = None) -> Config
 
     `configs/hidc.py` means that file where it exists, else the copy shipped with the package.
     Given data and no data preset, the preset is `custom`. Text is converted as on the command line.
+    `RUN/run.json` gives a run's own settings, whatever has become of its preset since.
     """
     overrides = overrides or {}
+    if pathlib.PurePath(name).name == RUN_FORMAT.manifest:
+        saved = check_settings(RUN_FORMAT.read(as_path(name).parent)["config"])
+        config = ConfigDict(dataclasses.asdict(saved))
+    else:
+        config = _from_file(name, overrides)
+    apply_changes(config, {key: _convert(config, key, value) for key, value in overrides.items()})
+    return config
+
+
+def _from_file(name: str, overrides: Mapping[str, Any]) -> ConfigDict:
     stem, colon, preset = name.partition(".py:")
     path = _find(stem + ".py" if colon else name)
     get_config = runpy.run_path(str(path)).get("get_config")
@@ -34,7 +48,6 @@ def load_config(name: str, overrides: Mapping[str, Any] | None = None) -> Config
     if has_data and config.get("data.demo") and "demo" not in preset.split(","):
         _LOG.info("Data was given without a preset, so the preset is custom.")
         config = get_config(f"custom,{preset}".rstrip(","))
-    apply_changes(config, {key: _convert(config, key, value) for key, value in overrides.items()})
     return config
 
 

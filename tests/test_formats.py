@@ -9,7 +9,7 @@ import pytest
 
 from feature_extraction import load_features
 from feature_extraction.store import STORE_FORMAT
-from hidc_tce_jax import evaluate_run, train_and_evaluate
+from hidc_tce_jax import evaluate_run, load_config, train_and_evaluate
 from hidc_tce_jax.methods import method_names
 from hidc_tce_jax.settings import flatten
 from hidc_tce_jax.training import checkpoints
@@ -42,12 +42,10 @@ def test_a_released_run_gives_its_figures_and_goes_on(name, tmp_path):
     assert {key: results[key] for key in expected} == pytest.approx(expected, abs=0.01)
     assert contents(workdir) == before
 
-    config = json.loads((workdir / "run.json").read_text())["config"]
     root = write_toy_benchmark(tmp_path / "data", per_pair=(4, 1, 2), size=4, word_size=2)
-    config["data"] |= {"root": root, "features": root / "features.npz"}
-    config["data"]["word_vectors"] = root / "words.txt"
-    config["train"]["epochs"] = 4
-    train_and_evaluate(config, workdir)
+    changes = {"data.root": root, "data.features": root / "features.npz", "train.epochs": "4"}
+    changes["data.word_vectors"] = root / "words.txt"
+    train_and_evaluate(load_config(f"{workdir}/run.json", changes), workdir)
     assert [record["epoch"] for record in read_log(workdir)] == [1, 1, 2, 2, 3, 3, 4, 4]
 
 

@@ -155,7 +155,7 @@ def refuse_other_settings(workdir: epath.Path, settings: RunSettings) -> None:
     if changes:
         raise InputError(
             f"{workdir} holds a run with other settings ({name_some(changes, 3)}). "
-            "Name another --workdir."
+            "Name another --workdir, or go on with its own settings: --config=WORKDIR/run.json."
         )
 
 
