@@ -5,25 +5,22 @@ A generator composes pairs under a quintuplet loss, and a discriminator tells th
 """
 
 import dataclasses
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from hidc_tce_jax import sampling
 from hidc_tce_jax.arrays import embed_rows
 from hidc_tce_jax.layers import MLP, PairMLP, PartClassifiers
 from hidc_tce_jax.losses import distance, quintuplet
-from hidc_tce_jax.methods.contract import (
-    Batch,
-    Loss,
-    Method,
-    Negatives,
-    Sampler,
-    Task,
-    part_sampler,
-)
+from hidc_tce_jax.methods.contract import Batch, Loss, Method, Sampler, Task, part_sampler
 from hidc_tce_jax.settings import at_least
+
+# For each example: a pair with another attribute, one with another object, and one with both.
+WrongPairs = Int[Array, "3 batch 2"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +28,7 @@ class AdvFGSettings:
     size: int = at_least(1, default=300)
     discriminator_size: int = at_least(1, default=128)
     margin: float = at_least(0, default=0.5)
+    negatives: Literal["any", "seen"] = "any"
     aux_weight: float = at_least(0, default=1.0)
     adversarial_weight: float = at_least(0, default=0.1)
 
@@ -49,15 +47,15 @@ class AdvFG(Method):
         self.classifiers = PartClassifiers(size, task.num_attributes, task.num_objects, rngs)
 
     def sampler(self, task: Task) -> Sampler:
-        return part_sampler(task)
+        return _seen_sampler(task) if self.settings.negatives == "seen" else _any_sampler(task)
 
-    def loss(self, batch: Batch, draws: Negatives) -> Loss:
+    def loss(self, batch: Batch, draws: WrongPairs) -> Loss:
         settings, a, o = self.settings, batch.attributes, batch.objects
         image = self.image_encoder(batch.features)
         shape = len(self.attribute_embeddings), len(self.object_embeddings)
         # The true pair, the two half-right ones, and the negative.
-        attributes = jnp.stack([a, draws.attributes, a, draws.attributes])
-        objects = jnp.stack([o, o, draws.objects, draws.objects])
+        attributes = jnp.concatenate([a[None], draws[..., 0]])
+        objects = jnp.concatenate([o[None], draws[..., 1]])
         every = jnp.indices(shape).reshape(2, -1).T
         generated = embed_rows(self.embed_pairs, every, attributes * shape[1] + objects)
         positive, *wrong = (distance(image, pair) for pair in generated)
@@ -80,3 +78,27 @@ class AdvFG(Method):
 
     def embed_pairs(self, pairs: Int[Array, "pairs 2"]) -> Float[Array, "pairs size"]:
         return self.generator(self.attribute_embeddings[...], self.object_embeddings[...], pairs)
+
+
+def _any_sampler(task: Task) -> Sampler:
+    def draw(key: PRNGKeyArray, batch: Batch) -> WrongPairs:
+        not_a, not_o = part_sampler(task)(key, batch)
+        wrong = [[not_a, batch.objects], [batch.attributes, not_o], [not_a, not_o]]
+        return jnp.array(wrong).mT
+
+    return draw
+
+
+def _seen_sampler(task: Task) -> Sampler:
+    """Draws from the seen pairs where it can, so that images do not push the unseen ones away."""
+    draw_attribute = sampling.other_attribute_sampler(task.seen_pairs, task.num_attributes)
+    draw_object = sampling.other_attribute_sampler(task.seen_pairs[:, ::-1], task.num_objects)
+    draw_row = sampling.disjoint_pair_sampler(task.seen_pairs)
+
+    def draw(key: PRNGKeyArray, batch: Batch) -> WrongPairs:
+        keys, rows = jax.random.split(key, 3), batch.seen_rows
+        not_a, not_o = draw_attribute(keys[0], rows), draw_object(keys[1], rows)
+        negative = jnp.asarray(task.seen_pairs)[draw_row(keys[2], rows)]
+        return jnp.array([[not_a, batch.objects], [batch.attributes, not_o], [*negative.T]]).mT
+
+    return draw

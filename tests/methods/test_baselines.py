@@ -251,21 +251,34 @@ def test_taskmod_gates_its_modules_by_the_pair(negatives):
     case.assert_scores(score)
 
 
+@pytest.mark.parametrize("negatives", ["any", "seen"])
+def test_advfg_draws_every_allowed_wrong_pair_and_no_other(negatives):
+    model, weights, _ = build("advfg.py", {"model.negatives": negatives})
+    draw = model.bind(weights).sampler(TASK)
+    keys = jax.random.split(jax.random.key(0), 300)
+    many = np.asarray(jax.jit(jax.vmap(lambda key: draw(key, BATCH)))(keys))
+    allowed = SEEN if negatives == "seen" else EVERY
+    for kind, differs in enumerate([(True, False), (False, True), (True, True)]):
+        for i in range(len(X)):
+            wanted = {(a, o) for a, o in allowed if (a != A[i], o != O[i]) == differs}
+            assert set(map(tuple, many[:, kind, i])) == wanted
+
+
 def test_advfg_and_whom_each_term_teaches():
     changes = {"model.margin": 3, "model.aux_weight": 2, "model.adversarial_weight": 5}
-    case = Case("advfg.py", changes)
+    case = Case("advfg.py", changes | {"model.negatives": "seen"})
     p = case.p
 
     def pair(a, o):
         return relu(pair_mlp(p["generator"], *words(p, a, o)))
 
     def example(i):
-        a, o, not_a, not_o = A[i], O[i], case.draws.attributes[i], case.draws.objects[i]
+        a, o = A[i], O[i]
         image, true = relu(mlp(p["image_encoder"], X[i])), pair(a, o)
-        wrong = pair(not_a, not_o), pair(not_a, o), pair(a, not_o)
+        wrong = [pair(*drawn) for drawn in np.asarray(case.draws)[:, i]]
         real, fake = (sigmoid(np.float64(mlp(p["discriminator"], x)[0])) for x in (image, true))
         return {
-            "quintuplet": np.dot([1, 0.5, 0.5], [triplet(image, true, w, 3) for w in wrong]),
+            "quintuplet": np.dot([0.5, 0.5, 1], [triplet(image, true, w, 3) for w in wrong]),
             "aux": 2 * aux(p, true, a, o),
             "generator": -5 * np.log(fake),
             "discriminator": -np.log(real) - np.log1p(-fake),
