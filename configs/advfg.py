@@ -3,7 +3,7 @@ r"""AdvFG: Wei et al., ICCV 2019. A reconstruction.
     python -m hidc_tce_jax.main --config=configs/advfg.py:ut_zappos \
         --config.data.root=ut-zap50k
 
-docs/baselines.md has the score to expect, and each departure from the paper.
+docs/baselines.md has the evidence for the presets, and each departure from the paper.
 """
 
 from typing import Any
@@ -23,7 +23,28 @@ _COMMON: Changes = {
     "optimizer.weight_decay": 5e-5,
     "train.epochs": 1000,
 }
-_TUNED: dict[str, Changes] = {"ut_zappos": _FASTER, **for_own_data(_FASTER)}
+_UT_ZAPPOS: Changes = {
+    "data.standardize": True,
+    "model.negatives": "seen",
+    "model.aux_weight": 0.1,
+    "model.adversarial_weight": 0.01,
+    "optimizer.group_rates.image_encoder": 1e-3,
+    "optimizer.rate_decay": 0.92,
+    "train.epochs": 24,
+}
+_TUNED: dict[str, Changes] = {
+    "ut_zappos": {
+        **_UT_ZAPPOS,
+        "model.margin": 1.0,
+        "optimizer.learning_rate": 2e-4,
+        "optimizer.group_rates.attribute_embeddings": 2e-3,
+        "optimizer.group_rates.object_embeddings": 2e-3,
+        "optimizer.weight_decay": 2e-4,
+        "train.validate_every": 3,
+    },
+    "ut_zappos_old": {**_UT_ZAPPOS, "optimizer.learning_rate": 4e-4},
+    **for_own_data(_FASTER),
+}
 
 
 def get_config(preset: str = "") -> Any:

@@ -3,7 +3,7 @@ r"""AttrAsOp: Nagarajan and Grauman, "Attributes as Operators", ECCV 2018.
     python -m hidc_tce_jax.main --config=configs/attr_as_op.py:ut_zappos \
         --config.data.root=ut-zap50k
 
-docs/baselines.md has the score to expect, and each departure from the paper.
+docs/baselines.md has the evidence for the presets, and each departure from the paper.
 """
 
 from typing import Any
@@ -28,7 +28,7 @@ _PRESETS: dict[str, Changes] = for_mit_states(
 )
 _TUNED: dict[str, Changes] = {
     "ut_zappos": _FASTER,
-    "ut_zappos_old": {"train.epochs": 500},
+    "ut_zappos_old": {**_FASTER, "optimizer.rate_decay": 0.93, "train.epochs": 20},
     **for_own_data(_FASTER),
 }
 

@@ -3,7 +3,7 @@ r"""LabelEmbed: Elhoseiny et al., ICCV 2013, as Misra et al., CVPR 2017, adapt i
     python -m hidc_tce_jax.main --config=configs/labelembed.py:ut_zappos \
         --config.data.root=ut-zap50k
 
-docs/baselines.md has the score to expect, and each departure from the paper.
+docs/baselines.md has the evidence for the presets, and each departure from the paper.
 """
 
 from typing import Any
@@ -20,6 +20,7 @@ _PUBLISHED: Changes = {
 _PRESETS: dict[str, Changes] = for_mit_states({"train.epochs": 800})
 _TUNED: dict[str, Changes] = {
     "ut_zappos": {"train.epochs": 300},
+    "ut_zappos_old": {"train.epochs": 150},
     **for_own_data(
         {"optimizer.kind": "adam", "optimizer.learning_rate": 3e-4, "train.epochs": 100}
     ),

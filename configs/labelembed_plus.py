@@ -3,7 +3,7 @@ r"""LabelEmbed+: Nagarajan and Grauman, "Attributes as Operators", ECCV 2018.
     python -m hidc_tce_jax.main --config=configs/labelembed_plus.py:ut_zappos \
         --config.data.root=ut-zap50k
 
-docs/baselines.md has the score to expect, and each departure from the paper.
+docs/baselines.md has the evidence for the presets, and each departure from the paper.
 """
 
 from typing import Any
@@ -18,7 +18,14 @@ _PUBLISHED: Changes = {
 }
 _PRESETS: dict[str, Changes] = for_mit_states({"train.epochs": 800})
 _TUNED: dict[str, Changes] = {
-    "ut_zappos": {"train.epochs": 200},
+    "ut_zappos": {
+        "optimizer.learning_rate": 3e-4,
+        "optimizer.group_rates.image_encoder": 1e-3,
+        "optimizer.rate_decay": 0.97,
+        "train.epochs": 48,
+        "train.validate_every": 6,
+    },
+    "ut_zappos_old": {"optimizer.learning_rate": 1e-3, "train.epochs": 100},
     **for_own_data({"optimizer.learning_rate": 3e-4, "train.epochs": 100}),
 }
 

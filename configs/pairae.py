@@ -3,7 +3,7 @@ r"""PairAE (GenModel): Nan et al., AAAI 2019. A reconstruction.
     python -m hidc_tce_jax.main --config=configs/pairae.py:ut_zappos \
         --config.data.root=ut-zap50k
 
-docs/baselines.md has the score to expect, and each departure from the paper.
+docs/baselines.md has the evidence for the presets, and each departure from the paper.
 """
 
 from typing import Any
@@ -19,9 +19,20 @@ _COMMON: Changes = {
     "train.batch_size": 128,
     "train.epochs": 60,
 }
-_TUNED: dict[str, Changes] = for_own_data(
-    {"optimizer.learning_rate": 3e-4, "optimizer.rate_decay": 1.0}
-)
+_TUNED: dict[str, Changes] = {
+    "ut_zappos": {
+        "data.standardize": True,
+        "model.size": 256,
+        "model.dropout": 0.1,
+        "model.margin": 2.0,
+        "optimizer.learning_rate": 1e-3,
+        "optimizer.rate_decay_epochs": 1,
+        "train.batch_size": 512,
+        "train.epochs": 24,
+        "train.validate_every": 3,
+    },
+    **for_own_data({"optimizer.learning_rate": 3e-4, "optimizer.rate_decay": 1.0}),
+}
 
 
 def get_config(preset: str = "") -> Any:
