@@ -100,6 +100,12 @@ def _tce_rebuild(preset: str) -> Changes:
     }
 
 
+def _quintuplet(preset: str) -> Changes:
+    """Where the full model pushes no unseen pair away, its rival must not either."""
+    loss = "seen_quintuplet" if preset.endswith("_old") else "quintuplet"
+    return {**_FIXED_MARGINS, "model.composition_loss": loss}
+
+
 _VARIANTS: dict[str, Any] = {
     "paper": _PAPER,
     "tce_rebuild": _tce_rebuild,
@@ -109,7 +115,7 @@ _VARIANTS: dict[str, Any] = {
     "table2_row4": _FIXED_MARGINS,
     "table2_row5": _NO_RECONSTRUCTION,
     "table2_row6": {},
-    "table3_quintuplet": {**_FIXED_MARGINS, "model.composition_loss": "quintuplet"},
+    "table3_quintuplet": _quintuplet,
 }
 
 

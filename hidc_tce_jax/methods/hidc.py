@@ -15,7 +15,7 @@ from jaxtyping import Array, Float, Int
 from optax import softmax_cross_entropy_with_integer_labels as cross_entropy
 
 from hidc_tce_jax import sampling
-from hidc_tce_jax.layers import ACTIVATIONS, MLP, Activation, PairLinear, linear
+from hidc_tce_jax.layers import ACTIVATIONS, MLP, Activation, Constant, PairLinear, linear
 from hidc_tce_jax.losses import (
     RECONSTRUCTIONS,
     distance,
@@ -39,6 +39,7 @@ from hidc_tce_jax.settings import at_least
 Points = Float[Array, "... size"]
 Values = Float[Array, "..."]
 Chances = Float[Array, "batch attributes objects"]  # Of each pair, to be an example's negative.
+CompositionLoss = Literal["semi_positive", "as_printed", "quintuplet", "seen_quintuplet"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,7 +56,7 @@ class HiDCSettings:
     adaptive_margins: bool = True
     margin_lambda: float = at_least(0, default=2.0)
     detach_margins: bool = True
-    composition_loss: Literal["semi_positive", "as_printed", "quintuplet"] = "semi_positive"
+    composition_loss: CompositionLoss = "semi_positive"
     quintuplet_margin: float = at_least(0, default=0.5)
     reconstruction: Literal["distance", "mean_square"] = "distance"
     detach_anchor: bool = False
@@ -101,6 +102,9 @@ class HiDC(Method):
         self.object_word_projection = MLP([size, size], subspace, rngs)  # p_o^w
         self.composer = PairLinear(size, size, size, rngs)  # g
         self.anchor = MLP([task.feature_size, size], settings.anchor_activation, rngs)  # p_{a,o}
+        if settings.composition_loss == "seen_quintuplet":
+            unseen = jnp.zeros((task.num_attributes, task.num_objects))
+            self.is_seen = Constant(unseen.at[*task.seen_pairs.T].set(1))
 
     def sampler(self, task: Task) -> Sampler:
         if self.settings.every_negative:
@@ -154,6 +158,8 @@ class HiDC(Method):
         visual = self._compose(visual_a, visual_o)
         rec = RECONSTRUCTIONS[settings.reconstruction](visual, target)
 
+        if settings.composition_loss == "seen_quintuplet":
+            distances = self._without_unseen(distances, batch, draws)
         alpha, beta = self._margin_factors(attribute, object_)
         comp = self._composition_loss(distances, alpha, beta)
         conc, comp, alpha, beta = map(over_negatives, (conc, comp, alpha, beta))
@@ -192,10 +198,24 @@ class HiDC(Method):
             table,
         )
 
+    def _without_unseen(
+        self, distances: _Distances, batch: Batch, draws: Negatives | Chances
+    ) -> _Distances:
+        """Puts the unseen half-right pairs out of reach, so that no image pushes them away."""
+        seen, a, o = self.is_seen[...] > 0, batch.attributes, batch.objects
+        if isinstance(draws, Negatives):
+            seen_a, seen_o = seen[draws.attributes, o], seen[a, draws.objects]
+        else:
+            seen_a, seen_o = seen.T[o][:, :, None], seen[a][:, None, :]
+        return distances._replace(
+            other_attribute=jnp.where(seen_a, distances.other_attribute, jnp.inf),
+            other_object=jnp.where(seen_o, distances.other_object, jnp.inf),
+        )
+
     def _composition_loss(self, distances: _Distances, alpha: Values, beta: Values) -> Values:
         """Eq. 4"""
         positive, other_attribute, other_object, negative = distances
-        if self.settings.composition_loss == "quintuplet":
+        if self.settings.composition_loss.endswith("quintuplet"):
             m = self.settings.quintuplet_margin  # Table 3's L_quin
             return quintuplet(positive, other_attribute, other_object, negative, m)
 

@@ -71,10 +71,13 @@ class Paper:
                 alpha, beta = jax.lax.stop_gradient((alpha, beta))
         right, wrong = d(z, g(w_a, w_o)), d(z, g(w_not_a, w_not_o))
         wrong_a, wrong_o = d(z, g(w_not_a, w_o)), d(z, g(w_a, w_not_o))
-        if s.composition_loss == "quintuplet":
+        if s.composition_loss.endswith("quintuplet"):
             q = s.quintuplet_margin
             comp = hinge(right - wrong + q)
-            comp += 0.5 * hinge(right - wrong_a + q) + 0.5 * hinge(right - wrong_o + q)
+            for pair, half_right in [((not_a, o), wrong_a), ((a, not_o), wrong_o)]:
+                is_seen = ((SEEN[:, 0] == pair[0]) & (SEEN[:, 1] == pair[1])).any()
+                counts = is_seen | (s.composition_loss == "quintuplet")
+                comp += 0.5 * counts * hinge(right - half_right + q)
         else:
             second = wrong_o if s.composition_loss == "as_printed" else wrong
             comp = hinge(right - wrong + m) + hinge(wrong_a - second + alpha * m)
@@ -89,6 +92,7 @@ class Paper:
         ("mit_states", {}),
         ("ut_zappos,paper", {"model.composition_loss": "as_printed"}),
         ("mit_states,tce_rebuild", {}),
+        ("mit_states_old,table3_quintuplet", {}),
         ("custom,table3_quintuplet", {"model.reconstruction": "mean_square"}),
         (
             "ut_zappos_old",
