@@ -28,14 +28,14 @@ _PNG_MODES = ("1", "L", "LA", "I;16", "P", "RGB", "RGBA")
 
 
 def compute_features(
-    encode: Encoder, pictures: Sequence[Picture]
+    encode: Encoder, pictures: Sequence[Picture], wanted: Sequence[str]
 ) -> Float[np.ndarray, "pictures size"]:
-    """Nothing is stored."""
+    """The `wanted` arrays, side by side. Nothing is stored."""
     parts = []
     with progress_bar(len(pictures), 0, "image", hidden=len(pictures) < _FEWEST_FOR_A_BAR) as bar:
 
         def keep(stamps: Stamps, arrays: Pooled) -> None:
-            parts.append(arrays["features"])
+            parts.append(np.hstack([arrays[name] for name in wanted]))
             bar.update(len(stamps))
 
         encode_in_batches(encode, pictures, None, keep)

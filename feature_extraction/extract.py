@@ -16,8 +16,9 @@ from feature_extraction.encoder import Encoder, Pooled
 from feature_extraction.errors import InputError, name_some
 from feature_extraction.folders import PathLike, as_path, cache_folder, is_remote
 from feature_extraction.images import find_images
+from feature_extraction.lists import split_names
 from feature_extraction.progress import progress_bar
-from feature_extraction.recipes import follow_recipe, make_recipe, name_weights
+from feature_extraction.recipes import Options, describe, follow_recipe, make_recipe
 from feature_extraction.store import (
     STORE_FORMAT,
     next_shard_number,
@@ -39,6 +40,10 @@ def extract_features(
     files: Sequence[str] | None = None,
     batch_size: int | None = None,
     across_hosts: bool = False,
+    view: str = "",
+    resolution: int = 0,
+    flip: bool = False,
+    poolings: Sequence[str] = (),
 ) -> None:
     """Brings the store `output` up to date with the folder `images`.
 
@@ -52,16 +57,22 @@ def extract_features(
         batch_size: Images for each call of the network. By default, chosen for the device.
         across_hosts: Shares the work among the processes of `jax.distributed`, which must all
             make this call. Each process uses all its devices in either case.
+        view: "crop" for the centre, or "whole" to squeeze the picture into a square. By default,
+            what the backbone's makers do.
+        resolution: The square's side in pixels. By default, the backbone's own.
+        flip: Averages the features of the picture and of its mirror image, in twice the time.
+        poolings: What to store of each stage besides its mean, such as "std".
     """
     job = hosts.everyone() if across_hosts else hosts.ALONE
     with job.in_step():
         folder, store = as_path(images), as_path(output)
         if batch_size is not None and batch_size < 1:
             raise InputError(f"The batch size must be at least 1, not {batch_size}.")
+        options = Options(view, resolution, flip, split_names(poolings))
         names = _list_images(folder, files)
         STORE_FORMAT.check_usable(store)
         found = find_weights(os.fspath(weights))
-        recipe = make_recipe(found)
+        recipe = make_recipe(found, options)
         encode = follow_recipe(recipe, found)
 
     def write_manifest(listed: list[str] | None) -> None:
@@ -129,8 +140,8 @@ def _pending_files(
     stored = STORE_FORMAT.read(store)["recipe"]
     if recipe_identity(stored) != recipe_identity(recipe):
         raise InputError(
-            f"{store} was made with other weights or preprocessing ({name_weights(stored)}) than "
-            f"these ({name_weights(recipe)}). Name another output."
+            f"{store} was made with other weights or preprocessing ({describe(stored)}) than "
+            f"these ({describe(recipe)}). Name another output."
         )
     # The cache has a store for each folder, which two tables may describe different parts of.
     if cache_folder() not in store.parents and not any(name in stamps for name in names):

@@ -3,6 +3,7 @@
 import re
 
 import huggingface_hub
+from huggingface_hub.errors import RemoteEntryNotFoundError
 
 from feature_extraction.errors import InputError, first_line
 
@@ -14,13 +15,21 @@ def is_hub_name(name: str) -> bool:
     return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)) and not name.endswith(_FILE_ENDINGS)
 
 
-def hub_file(repository: str, filename: str, cure: str) -> str:
-    """The local path of a hub file. A cached copy is used as it is, so it never changes unasked."""
+def hub_file(repository: str, filename: str, cure: str, otherwise: str = "") -> str:
+    """The local path of a hub file. A cached copy is used as it is, so it never changes unasked.
+
+    `otherwise` is the file to take if the repository has no `filename`.
+    """
     try:
-        cached = huggingface_hub.try_to_load_from_cache(repository, filename)
-        if isinstance(cached, str):
-            return cached
-        return huggingface_hub.hf_hub_download(repository, filename)
+        for name in filter(None, (filename, otherwise)):
+            if isinstance(cached := huggingface_hub.try_to_load_from_cache(repository, name), str):
+                return cached
+        try:
+            return huggingface_hub.hf_hub_download(repository, filename)
+        except RemoteEntryNotFoundError:
+            if not otherwise:
+                raise
+        return huggingface_hub.hf_hub_download(repository, otherwise)
     except Exception as error:  # The client lets its HTTP library's own errors through.
         reason = first_line(error.__cause__ or error)
         raise InputError(

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import io
+import math
 import os
 import threading
 import warnings
@@ -35,13 +36,16 @@ if Image.MAX_IMAGE_PIXELS == 2**30 // 12:
 
 @dataclasses.dataclass(frozen=True)
 class Preprocessing:
-    """The papers' evaluation transform: resize the shorter side, crop the centre, normalise."""
+    """By default the papers' transform: resize the shorter side, crop the centre, normalise."""
 
     resize: int = 256
     crop: int = 224
     interpolation: str = "bilinear"
     mean: tuple[float, ...] = (0.485, 0.456, 0.406)
     std: tuple[float, ...] = (0.229, 0.224, 0.225)
+    whole: bool = False  # Both sides are resized, so that nothing is cut off.
+    flip: bool = False  # The features are the mean of the picture's and its mirror image's.
+    crop_rounds_down: bool = False  # As Transformers does with an odd margin.
 
 
 def find_images(folder: epath.Path) -> list[str]:
@@ -81,12 +85,15 @@ def decode(
     try:
         with _opened(io.BytesIO(content)) as opened:
             image = _upright_rgb(opened)
+            if preprocessing.whole:
+                return np.asarray(image.resize((preprocessing.crop,) * 2, resampling))
             shorter = min(image.size)
             width, height = (int(preprocessing.resize * side / shorter) for side in image.size)
             image = image.resize((width, height), resampling)
     except _BadImageError as error:
         raise InputError(f"{name} {error}. Replace or remove it.") from error
-    left, top = (round((side - preprocessing.crop) / 2) for side in image.size)
+    to_pixels = math.floor if preprocessing.crop_rounds_down else round
+    left, top = (to_pixels((side - preprocessing.crop) / 2) for side in image.size)
     return np.asarray(image.crop((left, top, left + preprocessing.crop, top + preprocessing.crop)))
 
 

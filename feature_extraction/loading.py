@@ -1,6 +1,7 @@
 """Opens features in any of the forms that users keep them in."""
 
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,27 +9,36 @@ from etils import epath
 
 from feature_extraction.errors import InputError
 from feature_extraction.folders import PathLike, as_path, read_arrays
+from feature_extraction.lists import split_names
 from feature_extraction.store import Features, read_store
 from feature_extraction.torch_file import read_torch_file
 
 
-def load_features(path: PathLike, *, array: str = "features") -> Features:
+def load_features(path: PathLike, *, array: str | Sequence[str] = "features") -> Features:
     """Opens a feature store, an `.npz` file, or a `torch.save` cache such as `features.t7`.
 
-    A file must hold `files` (N relative paths) and the named array (N x D).
+    Args:
+        path: The store or file. A file holds `files` (N relative paths) and arrays of N x D.
+        array: The array to read, or several to join, as a list or with commas. A store also takes
+            patterns such as "stage*_std". "all" is a store's every array, and a file's `features`.
     """
+    names = split_names(array)
     source = as_path(path)
     if not source.exists():
         raise InputError(f"There is no feature store or file {source}.")
     if source.is_dir():
-        return read_store(source, array)
+        return read_store(source, names)
+    names = tuple("features" if name == "all" else name for name in names or ["features"])
     if source.suffix.lower() == ".npz":
-        saved = read_arrays(source, [array, "files"])
+        saved = read_arrays(source, [*names, "files"])
     else:
         saved = read_torch_file(source)
-        if not isinstance(saved, dict) or not {array, "files"} <= saved.keys():
-            raise InputError(f"{source} is not a feature cache: it needs {array} and files.")
-    return _checked(source, saved[array], saved["files"])
+        if not isinstance(saved, dict) or not {*names, "files"} <= saved.keys():
+            needed = ", ".join(names)
+            raise InputError(f"{source} is not a feature cache: it needs {needed} and files.")
+    first, *others = (_checked(source, saved[name], saved["files"]) for name in names)
+    joined = np.hstack([own.features for own in (first, *others)]) if others else first.features
+    return Features(joined, first.files, arrays=names)
 
 
 def _checked(source: epath.Path, features: Any, files: Any) -> Features:

@@ -1,11 +1,12 @@
 """The feature store: a manifest, and shards that are never rewritten. See docs/formats.md."""
 
 import dataclasses
+import fnmatch
 import hashlib
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ from jaxtyping import Float
 from feature_extraction.errors import InputError, name_some, suggest
 from feature_extraction.folders import FolderFormat, list_folder, read_arrays, write_arrays
 
-STORE_FORMAT = FolderFormat("feature store", "store.json", version=1)
+STORE_FORMAT = FolderFormat("feature store", "store.json", version=2)
 _STAMP_ARRAYS = ("file_sizes", "file_times", "file_digests")
 
 
@@ -49,17 +50,19 @@ class Features:
     """One row of `features` for each relative path in `files`.
 
     `recipe` gives the backbone, the weights and the preprocessing. Only a store records it; for
-    an `.npz` or `.t7` file it is None.
+    an `.npz` or `.t7` file it is None. `arrays` names the arrays that stand side by side in a row.
     """
 
     features: Float[np.ndarray, "images size"]
     files: list[str]
     recipe: dict[str, Any] | None = None
+    arrays: tuple[str, ...] = ("features",)
 
 
 def recipe_identity(recipe: Mapping[str, Any]) -> str:
     """Equal for recipes that give the same features. Weights count by content: a file may move."""
     parts = [recipe["backbone"], recipe["weights_sha256"], recipe["preprocessing"]]
+    parts += [recipe[key] for key in ("network", "poolings") if key in recipe]
     return json.dumps(parts, sort_keys=True)
 
 
@@ -85,24 +88,35 @@ def write_shard(
     write_arrays(store / f"shards/{number:06d}.npz", {"files": list(stamps), **columns, **arrays})
 
 
-def read_store(store: epath.Path, array: str) -> Features:
+def read_store(store: epath.Path, wanted: Sequence[str]) -> Features:
     manifest = STORE_FORMAT.read(store)
     cure = "Run the same feature_extraction command again to finish it."
     if manifest["files"] is None:
         raise InputError(f"The store {store} is not finished. {cure}")
-    if array not in manifest["arrays"]:
-        raise InputError(f"{store} has no array {array}. {suggest(array, manifest['arrays'])}")
+    arrays = choose_arrays(manifest["arrays"], wanted, str(store))
     rows = {name: row for row, name in enumerate(manifest["files"])}
-    features = np.empty((len(rows), manifest["arrays"][array]), np.float32)
+    features = np.empty((len(rows), sum(manifest["arrays"][name] for name in arrays)), np.float32)
     missing = set(rows)
-    for shard in _read_shards(store, [array]):
-        for name, values in zip(shard["files"].tolist(), shard[array], strict=True):
+    for shard in _read_shards(store, arrays):
+        joined = np.concatenate([shard[name] for name in arrays], axis=1)
+        for name, values in zip(shard["files"].tolist(), joined, strict=True):
             if name in rows:
                 features[rows[name]] = values
                 missing.discard(name)
     if missing:
         raise InputError(f"{store} has lost the rows of {name_some(sorted(missing), 3)}. {cure}")
-    return Features(features, manifest["files"], manifest["recipe"])
+    return Features(features, manifest["files"], manifest["recipe"], arrays)
+
+
+def choose_arrays(held: Collection[str], wanted: Sequence[str], source: str) -> tuple[str, ...]:
+    """`wanted` has names, shell patterns, or "all". A pattern's matches are sorted."""
+    chosen: list[str] = []
+    for pattern in wanted or [""]:
+        matches = sorted(fnmatch.filter(held, "*" if pattern == "all" else pattern))
+        if not matches:
+            raise InputError(f"{source} has no array {pattern}. {suggest(pattern, held)}")
+        chosen += matches
+    return tuple(dict.fromkeys(chosen))
 
 
 def _shard_paths(store: epath.Path) -> list[epath.Path]:

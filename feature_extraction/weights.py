@@ -2,6 +2,8 @@
 
 import dataclasses
 import hashlib
+import json
+from typing import Any
 
 import numpy as np
 import safetensors
@@ -14,7 +16,8 @@ from feature_extraction.hub import hub_file, is_hub_name
 from feature_extraction.torch_file import read_torch_file
 
 PAPERS_WEIGHTS = "timm/resnet18.tv_in1k"
-_HUB_FILE = "model.safetensors"
+# The second is all that some older models have, such as OpenAI's base CLIPs.
+_FILES = ("model.safetensors", "pytorch_model.bin")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +25,15 @@ class Weights:
     name: str
     path: epath.Path
     sha256: str
+    is_from_hub: bool = False
+
+    def read_beside(self, name: str) -> Any:
+        """A JSON file that was saved with the weights. None if local weights have none."""
+        if self.is_from_hub:
+            path = epath.Path(hub_file(self.name, name, "A transformer needs this file too."))
+        elif not (path := self.path.parent / name).exists():
+            return None
+        return json.loads(path.read_bytes())
 
     def read(self) -> dict[str, np.ndarray]:
         """The state dict of a safetensors or `torch.save` file."""
@@ -46,8 +58,8 @@ def find_weights(name: str) -> Weights:
     """Exactly the named weights: there is no fallback to others."""
     path = as_path(name)
     if path.is_dir():
-        path /= _HUB_FILE
-    if path.exists():
+        path = next((path / file for file in _FILES if (path / file).exists()), path / _FILES[0])
+    if is_local := path.exists():
         name = str(path)
     elif is_hub_name(name):
         cure = (
@@ -56,9 +68,9 @@ def find_weights(name: str) -> Weights:
         )
         if name == PAPERS_WEIGHTS:
             cure += " microsoft/resnet-18 has torchvision's weights too."
-        path = epath.Path(hub_file(name, _HUB_FILE, cure))
+        path = epath.Path(hub_file(name, _FILES[0], cure, otherwise=_FILES[1]))
     else:
         raise InputError(
             f"There is no weights file {path}. Name a file, or a hub model like {PAPERS_WEIGHTS}."
         )
-    return Weights(name, path, hashlib.sha256(path.read_bytes()).hexdigest())
+    return Weights(name, path, hashlib.sha256(path.read_bytes()).hexdigest(), not is_local)

@@ -26,8 +26,7 @@ def inspect_dataset(settings: DataSettings, output: str = "") -> dict[str, Any]:
         raise InputError(f"{target} must end in .csv or .xlsx.")
     if target and target.exists():
         raise InputError(f"{target} exists, and may be your labels. Remove it, or name a new file.")
-    features = open_features(settings.features, "") if settings.features else None
-    audited = read_labels(settings, features, most=None)
+    audited = read_labels(settings, open_features(settings), most=None)
     labels, findings = audited.labels, audited.findings
     if not is_remote(audited.images):
         split_of = {file: name for name, split in labels.splits.items() for file in split.files}

@@ -51,8 +51,16 @@ class DataSettings:
     demo: bool = False
     root: str = ""
     split: Literal["auto", "natural", "old"] = "auto"
+    # With commas between them, several stores, weights, views or arrays are joined.
     features: str = ""
+    arrays: str = "features"
+    # How features are extracted if none are given. `extract_features` describes these.
     weights: str = ""
+    default_weights: str = ""  # In place of the papers'. Given features need not match these.
+    view: str = ""
+    resolution: int = at_least(0, default=0)
+    flip: bool = False
+    poolings: str = ""
     standardize: bool = False
     word_vectors: str = ""
     aliases: tuple[tuple[str, str], ...] = ()

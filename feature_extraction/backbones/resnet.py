@@ -1,11 +1,25 @@
-"""ResNet-18 (He et al., 2016) for inference: each batch norm is folded into its convolution."""
+"""ResNets (He et al., 2016) for inference: each batch norm is folded into its convolution."""
+
+from typing import NamedTuple
 
 import jax
 from flax import nnx
 from jaxtyping import Array, Float
 
-# The pooled output of each stage, by its name in a feature store.
-OUTPUT_SIZES = {"stage1": 64, "stage2": 128, "stage3": 256, "features": 512}
+from feature_extraction.backbones.outputs import Outputs
+
+
+class Design(NamedTuple):
+    blocks: tuple[int, ...]  # In each stage.
+    bottleneck: bool
+
+
+DESIGNS = {
+    "resnet18": Design((2, 2, 2, 2), bottleneck=False),
+    "resnet34": Design((3, 4, 6, 3), bottleneck=False),
+    "resnet50": Design((3, 4, 6, 3), bottleneck=True),
+}
+_WIDTHS = (64, 128, 256, 512)
 
 
 def _convolution(inputs: int, outputs: int, size: int, stride: int, rngs: nnx.Rngs) -> nnx.Conv:
@@ -13,33 +27,49 @@ def _convolution(inputs: int, outputs: int, size: int, stride: int, rngs: nnx.Rn
     return nnx.Conv(inputs, outputs, (size, size), stride, padding=size // 2, rngs=rngs)
 
 
-class BasicBlock(nnx.Module):
-    def __init__(self, inputs: int, outputs: int, rngs: nnx.Rngs) -> None:
-        stride = 1 if inputs == outputs else 2
-        self.conv1 = _convolution(inputs, outputs, 3, stride, rngs)
-        self.conv2 = _convolution(outputs, outputs, 3, 1, rngs)
-        self.downsample = _convolution(inputs, outputs, 1, stride, rngs) if stride > 1 else None
+class Block(nnx.Module):
+    def __init__(
+        self, inputs: int, width: int, stride: int, bottleneck: bool, rngs: nnx.Rngs
+    ) -> None:
+        self.outputs = 4 * width if bottleneck else width
+        # As in torchvision, a bottleneck's stride is in its 3 x 3 convolution.
+        shapes = (
+            [(inputs, width, 1, 1), (width, width, 3, stride), (width, self.outputs, 1, 1)]
+            if bottleneck
+            else [(inputs, width, 3, stride), (width, width, 3, 1)]
+        )
+        self.layers = nnx.List(_convolution(*shape, rngs) for shape in shapes)
+        self.downsample = (
+            _convolution(inputs, self.outputs, 1, stride, rngs) if inputs != self.outputs else None
+        )
 
     def __call__(self, x: Float[Array, "batch h w c"]) -> Float[Array, "batch h2 w2 c2"]:
         shortcut = x if self.downsample is None else self.downsample(x)
-        return jax.nn.relu(shortcut + self.conv2(jax.nn.relu(self.conv1(x))))
+        *inner, last = self.layers
+        for layer in inner:
+            x = jax.nn.relu(layer(x))
+        return jax.nn.relu(shortcut + last(x))
 
 
-class ResNet18(nnx.Module):
-    def __init__(self, rngs: nnx.Rngs) -> None:
-        widths = list(OUTPUT_SIZES.values())
-        self.conv1 = _convolution(3, widths[0], 7, 2, rngs)
-        self.stages = nnx.List(
-            nnx.List([BasicBlock(inputs, width, rngs), BasicBlock(width, width, rngs)])
-            for inputs, width in zip([widths[0], *widths[:-1]], widths, strict=True)
-        )
+class ResNet(nnx.Module):
+    def __init__(self, design: Design, rngs: nnx.Rngs) -> None:
+        inputs, stages = _WIDTHS[0], []
+        self.conv1 = _convolution(3, inputs, 7, 2, rngs)
+        for number, (width, count) in enumerate(zip(_WIDTHS, design.blocks, strict=True)):
+            blocks = []
+            for position in range(count):
+                stride = 2 if number and not position else 1
+                blocks.append(Block(inputs, width, stride, design.bottleneck, rngs))
+                inputs = blocks[-1].outputs
+            stages.append(nnx.List(blocks))
+        self.stages = nnx.List(stages)
 
-    def __call__(self, images: Float[Array, "batch h w 3"]) -> dict[str, Float[Array, "batch _"]]:
+    def __call__(self, images: Float[Array, "batch h w 3"]) -> Outputs:
         x = nnx.max_pool(self.conv1(images), (3, 3), strides=(2, 2), padding=((1, 1), (1, 1)))
         x = jax.nn.relu(x)  # The same as before the pooling, on a quarter of the values.
-        pooled = {}
-        for name, stage in zip(OUTPUT_SIZES, self.stages, strict=True):
+        maps = []
+        for stage in self.stages:
             for block in stage:
                 x = block(x)
-            pooled[name] = x.mean(axis=(1, 2))
-        return pooled
+            maps.append(x)
+        return Outputs(maps)

@@ -1,23 +1,43 @@
-"""Converts a torchvision, timm or Transformers ResNet-18 state dict to the Flax network."""
+"""Converts a torchvision, timm or Transformers ResNet's state dict to the Flax network."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from feature_extraction.backbones.resnet import ResNet18
+from feature_extraction.backbones.fit import Tensors, check_fit
+from feature_extraction.backbones.resnet import DESIGNS, ResNet
 from feature_extraction.errors import InputError, name_some
 
 _BATCH_NORM_EPSILON = 1e-5
 _BATCH_NORM_PARTS = ("weight", "bias", "running_mean", "running_var")
 
 
-def convert_resnet18(tensors: Mapping[str, np.ndarray], source: str) -> ResNet18:
-    model = nnx.eval_shape(lambda: ResNet18(nnx.Rngs(0)))
-    tensors = {_torchvision_name(name): tensor for name, tensor in tensors.items()}
-    _check_fit(model, tensors, source)
+def resnet_of(tensors: Tensors, source: str) -> str:
+    """The nearest design. The conversion then names whatever does not fit it."""
+    names = set(map(_torchvision_name, tensors))
+    if not any(name.startswith("layer1.") for name in names):
+        raise InputError(
+            f"{source} is not a ResNet-18, -34 or -50, nor a Transformers ViT, DINOv2 or CLIP. "
+            f"It holds: {name_some(tensors, 3) or 'nothing'}."
+        )
+    if "layer1.0.conv3.weight" in names:
+        return "resnet50"
+    return "resnet34" if "layer3.2.conv1.weight" in names else "resnet18"
+
+
+def convert_resnet(tensors: Tensors, name: str, source: str) -> ResNet:
+    model = nnx.eval_shape(lambda: ResNet(DESIGNS[name], nnx.Rngs(0)))
+    tensors = {
+        own: tensor
+        for own, tensor in zip(map(_torchvision_name, tensors), tensors.values(), strict=True)
+        if not own.startswith("fc.") and not own.endswith("num_batches_tracked")
+    }
+    depth = name.removeprefix("resnet")
+    complaint = f"{source} is not a torchvision, timm or Transformers ResNet-{depth}"
+    check_fit(tensors, _shapes(model), complaint)
     for layer, convolution, norm in _layers(model):
         weight, bias, mean, variance = (
             tensors[f"{norm}.{part}"].astype(np.float64) for part in _BATCH_NORM_PARTS
@@ -48,38 +68,21 @@ def _torchvision_name(name: str) -> str:
     return f"layer{int(stage) + 1}.{block}.{own if layer else f'downsample.{is_norm:d}'}.{part}"
 
 
-def _layers(model: ResNet18) -> Iterator[tuple[nnx.Conv, str, str]]:
+def _layers(model: ResNet) -> Iterator[tuple[nnx.Conv, str, str]]:
     """Each convolution, with PyTorch's names for it and for its batch norm."""
     yield model.conv1, "conv1", "bn1"
     for number, stage in enumerate(model.stages, start=1):
         for position, block in enumerate(stage):
             prefix = f"layer{number}.{position}"
-            yield block.conv1, f"{prefix}.conv1", f"{prefix}.bn1"
-            yield block.conv2, f"{prefix}.conv2", f"{prefix}.bn2"
+            for place, layer in enumerate(block.layers, start=1):
+                yield layer, f"{prefix}.conv{place}", f"{prefix}.bn{place}"
             if block.downsample is not None:
                 yield block.downsample, f"{prefix}.downsample.0", f"{prefix}.downsample.1"
 
 
-def _check_fit(model: ResNet18, tensors: Mapping[str, np.ndarray], source: str) -> None:
+def _shapes(model: ResNet) -> dict[str, tuple[int, ...]]:
     shapes: dict[str, tuple[int, ...]] = {}
     for layer, convolution, norm in _layers(model):
         shapes[f"{convolution}.weight"] = layer.out_features, layer.in_features, *layer.kernel_size
         shapes |= {f"{norm}.{part}": (layer.out_features,) for part in _BATCH_NORM_PARTS}
-    given = {
-        name: tensor
-        for name, tensor in tensors.items()
-        if not name.startswith("fc.") and not name.endswith("num_batches_tracked")
-    }
-    faults = {
-        "missing": [name for name in shapes if name not in given],
-        "unknown": [name for name in given if name not in shapes],
-        "wrong shape": [n for n in shapes if n in given and given[n].shape != shapes[n]],
-        "not finite": [name for name, tensor in given.items() if not np.isfinite(tensor).all()],
-    }
-    if any(faults.values()):
-        found = "; ".join(
-            f"{kind}: {name_some(names, 3)}" for kind, names in faults.items() if names
-        )
-        raise InputError(
-            f"{source} is not a torchvision, timm or Transformers ResNet-18 ({found})."
-        )
+    return shapes

@@ -3,14 +3,13 @@
 import dataclasses
 import hashlib
 import logging
-from typing import Any
 
 import numpy as np
 from etils import epath
 from jaxtyping import Float
 
-from feature_extraction.weights import PAPERS_WEIGHTS
-from hidc_tce_jax.data.image_features import extract_cached, get_features, open_features
+from hidc_tce_jax.data.extraction import extract_cached
+from hidc_tce_jax.data.image_features import Part, get_features, open_features
 from hidc_tce_jax.data.labels import Labels
 from hidc_tce_jax.data.sources import read_labels
 from hidc_tce_jax.data.word_vectors import load_word_vectors
@@ -26,15 +25,14 @@ class Dataset:
     features: dict[str, Float[np.ndarray, "_ size"]]  # By split, as the backbone gave them.
     # One row for each attribute, then each object. No columns if the method uses none.
     word_vectors: Float[np.ndarray, "words word_size"]
-    recipe: dict[str, Any] | None
+    parts: tuple[Part, ...]
     fingerprints: dict[str, str]
 
 
 def load_dataset(settings: DataSettings, with_word_vectors: bool) -> Dataset:
     """Reads the quick parts first, so that a mistake shows before a long extraction."""
-    weights = settings.weights or PAPERS_WEIGHTS
-    stored = open_features(settings.features, settings.weights) if settings.features else None
-    images, labels, _, _ = read_labels(settings, stored, weights=weights)
+    stores = open_features(settings)
+    images, labels, _, _ = read_labels(settings, stores, will_extract=not stores)
     vocabulary, fingerprint = labels.vocabulary, labels.fingerprint()
     sizes = [
         f"{name} {len(s.files)} images of {len(s.pairs)} pairs" for name, s in labels.splits.items()
@@ -53,7 +51,7 @@ def load_dataset(settings: DataSettings, with_word_vectors: bool) -> Dataset:
         word_vectors = load_word_vectors(settings.word_vectors, words, dict(settings.aliases))
 
     files = labels.files()
-    found = get_features(images, files, stored or extract_cached(images, files, weights))
+    found = get_features(images, files, stores or extract_cached(images, files, settings))
     ends = np.cumsum([len(split.files) for split in labels.splits.values()])
     features = dict(zip(labels.splits, np.split(found.values, ends[:-1]), strict=True))
     fingerprints = {
@@ -61,4 +59,4 @@ def load_dataset(settings: DataSettings, with_word_vectors: bool) -> Dataset:
         "features": found.fingerprint,
         "word_vectors": hashlib.sha256(word_vectors.tobytes()).hexdigest(),
     }
-    return Dataset(images, labels, features, word_vectors, found.recipe, fingerprints)
+    return Dataset(images, labels, features, word_vectors, found.parts, fingerprints)

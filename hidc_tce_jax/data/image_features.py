@@ -1,4 +1,4 @@
-"""Gets one row of features for each labelled image: from a store or file, or by extraction."""
+"""Gets one row of features for each labelled image, from stores or files."""
 
 import hashlib
 import logging
@@ -6,26 +6,36 @@ import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import filelock
 import numpy as np
 from etils import epath
 from jaxtyping import Bool, Float
 
-from feature_extraction import Features, InputError, extract_features, load_features
+from feature_extraction import Features, InputError, load_features
 from feature_extraction.errors import name_some
-from feature_extraction.folders import as_path, cache_folder, is_remote
+from feature_extraction.folders import as_path, is_remote
 from feature_extraction.hub import is_hub_name
+from feature_extraction.lists import split_paths
+from feature_extraction.recipes import describe
 from feature_extraction.store import read_stamps, recipe_identity
 from feature_extraction.weights import find_weights
 from hidc_tce_jax.data.text import normalise
+from hidc_tce_jax.settings import DataSettings
 
 _LOG = logging.getLogger(__name__)
 _COLUMNS_AT_ONCE = 32
 
 
+class Part(NamedTuple):
+    """Where some neighbouring columns of the features come from."""
+
+    recipe: dict[str, Any] | None  # None for an .npz or .t7 file.
+    arrays: tuple[str, ...]
+    size: int
+
+
 class ImageFeatures(NamedTuple):
     values: Float[np.ndarray, "images size"]
-    recipe: dict[str, Any] | None
+    parts: tuple[Part, ...]
     fingerprint: str
 
 
@@ -34,10 +44,19 @@ class Stored(NamedTuple):
     loaded: Features
 
 
-def open_features(source: str, weights: str) -> Stored:
-    stored = Stored(as_path(source), load_features(source))
-    _check_weights(*stored, weights)
-    return stored
+def name_weights(parts: Sequence[Part]) -> str:
+    """Empty unless all are recorded."""
+    names = dict.fromkeys(part.recipe["weights"] if part.recipe else "" for part in parts)
+    return "" if "" in names else ",".join(names)
+
+
+def open_features(settings: DataSettings) -> list[Stored]:
+    """Those that `settings.features` names, if any."""
+    stores = []
+    for source in split_paths(settings.features):
+        stores.append(Stored(as_path(source), load_features(source, array=settings.arrays)))
+        _check_weights(*stores[-1], settings.weights)
+    return stores
 
 
 def find_unusable(stored: Stored, files: Sequence[str]) -> dict[str, str]:
@@ -55,8 +74,19 @@ def find_unusable(stored: Stored, files: Sequence[str]) -> dict[str, str]:
     return reasons
 
 
-def get_features(images: epath.Path, files: list[str], stored: Stored) -> ImageFeatures:
-    """Rows in the order of `files`. This uses `stored` up."""
+def get_features(images: epath.Path, files: list[str], stores: Sequence[Stored]) -> ImageFeatures:
+    """Rows in the order of `files`, with the stores side by side. This uses `stores` up."""
+    values, digests = zip(*(_rows_of_one(images, files, own) for own in stores), strict=True)
+    parts = tuple(Part(own.recipe, own.arrays, own.features.shape[1]) for _, own in stores)
+    if len(stores) == 1:
+        return ImageFeatures(values[0], parts, digests[0])
+    return ImageFeatures(np.hstack(values), parts, _digest(digests))
+
+
+def _rows_of_one(
+    images: epath.Path, files: list[str], stored: Stored
+) -> tuple[Float[np.ndarray, "images size"], str]:
+    """With their fingerprint."""
     path, loaded = stored
     rows = [own[0] for own in _match_rows(loaded.files, files) if len(own) == 1]
     if len(rows) < len(files):
@@ -68,9 +98,11 @@ def get_features(images: epath.Path, files: list[str], stored: Stored) -> ImageF
         raise InputError(f"{path} has NaN or infinite features for {names}. Extract them again.")
     if loaded.recipe is None:
         _LOG.info("Features: %s, which does not record its weights", path)
-        return ImageFeatures(values, None, hashlib.sha256(values.data).hexdigest())
+        return values, hashlib.sha256(values.data).hexdigest()
 
-    _LOG.info("Features: %s, made with %s", path, loaded.recipe["weights"])
+    _LOG.info(
+        "Features: %s, made with %s; %d an image", path, describe(loaded.recipe), len(values.T)
+    )
     every = read_stamps(path)
     stamps = {name: every[loaded.files[row]] for name, row in zip(files, rows, strict=True)}
     if not is_remote(images):
@@ -82,48 +114,25 @@ def get_features(images: epath.Path, files: list[str], stored: Stored) -> ImageF
             )
     # By their inputs, not their values: extraction on another device differs by rounding.
     inputs = [recipe_identity(loaded.recipe), *(stamps[name].digest for name in files)]
-    return ImageFeatures(
-        values, loaded.recipe, hashlib.sha256("".join(inputs).encode()).hexdigest()
-    )
+    return values, _digest([*inputs, *(loaded.arrays if loaded.arrays != ("features",) else ())])
 
 
-def cached_store(images: epath.Path, weights: str) -> epath.Path:
-    key = hashlib.sha256(os.fsencode(images) + find_weights(weights).sha256.encode()).hexdigest()
-    return cache_folder() / "features" / key[:16]
-
-
-def extract_cached(images: epath.Path, files: list[str], weights: str) -> Stored:
-    """Extracts into the cache's store for this folder and these weights."""
-    if not images.is_dir():
-        raise InputError(
-            f"There is no folder {images}. Put the images there, or set data.features."
-        )
-    store = cached_store(images, weights)
-    store.parent.mkdir(parents=True, exist_ok=True)
-    # Two runs on the same images share this store, so the second waits instead of failing.
-    lock = filelock.FileLock(f"{store}.lock")
-    try:
-        lock.acquire(blocking=False)
-    except filelock.Timeout:
-        _LOG.info("Waiting for another process to finish %s", store)
-        lock.acquire()
-    try:
-        extract_features(images, store, weights=weights, files=files)
-        return Stored(store, load_features(store))
-    finally:
-        lock.release()
+def _digest(texts: Sequence[str]) -> str:
+    return hashlib.sha256("".join(texts).encode()).hexdigest()
 
 
 def _check_weights(path: epath.Path, loaded: Features, weights: str) -> None:
     recipe = loaded.recipe
     if not weights or recipe is None:
         return
-    # Two hub names can be compared without a download.
-    if is_hub_name(weights) and is_hub_name(recipe["weights"]) and not as_path(weights).exists():
-        is_same = weights == recipe["weights"]
-    else:
-        is_same = find_weights(weights).sha256 == recipe["weights_sha256"]
-    if not is_same:
+
+    def is_same(name: str) -> bool:
+        # Two hub names can be compared without a download.
+        if is_hub_name(name) and is_hub_name(recipe["weights"]) and not as_path(name).exists():
+            return name == recipe["weights"]
+        return find_weights(name).sha256 == recipe["weights_sha256"]
+
+    if not any(map(is_same, split_paths(weights))):
         raise InputError(
             f"{path} was made with {recipe['weights']}, but data.weights is {weights}. "
             "Leave out data.weights to use these features, or data.features to extract new ones."

@@ -1,8 +1,10 @@
 """From `data.root` to audited labels with a split, whatever kind of source it names."""
 
+import collections
 import contextlib
 import dataclasses
 import logging
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import filelock
@@ -16,9 +18,10 @@ from hidc_tce_jax.data import image_files
 from hidc_tce_jax.data.audit import audit
 from hidc_tce_jax.data.benchmark import is_benchmark, read_benchmark
 from hidc_tce_jax.data.demo import draw_demo
+from hidc_tce_jax.data.extraction import Pass, cached_store, planned_passes
 from hidc_tce_jax.data.findings import Findings, describe
 from hidc_tce_jax.data.holdout import hold_out
-from hidc_tce_jax.data.image_features import Stored, cached_store, find_unusable
+from hidc_tce_jax.data.image_features import Stored, find_unusable
 from hidc_tce_jax.data.image_folders import read_image_folders
 from hidc_tce_jax.data.labels import Labels, NamedPair
 from hidc_tce_jax.data.listing import NO_COLUMN, SPLITS, Listing, Row
@@ -38,14 +41,19 @@ class Audited(NamedTuple):
 
 
 def read_labels(
-    settings: DataSettings, features: Stored | None, *, weights: str = "", most: int | None = 10
+    settings: DataSettings,
+    features: Sequence[Stored],
+    *,
+    will_extract: bool = False,
+    most: int | None = 10,
 ) -> Audited:
     """Raises an error that names up to `most` faults of each kind, unless bad rows are skipped.
 
-    With `features`, those are checked in place of the images. With `weights`, the images that the
-    cache already has features of are not opened.
+    With `features`, those are checked in place of the images. If it `will_extract`, the images that
+    the cache already has features of are not opened.
     """
-    audited = _demo(settings) if settings.demo else _audited(settings, features, weights, most)
+    planned = planned_passes(settings)[0] if will_extract else None
+    audited = _demo(settings) if settings.demo else _audited(settings, features, planned, most)
     labels = audited.labels
     if settings.holdout:
         labels = hold_out(labels, settings.holdout, settings.holdout_seed)
@@ -66,14 +74,15 @@ def _demo(settings: DataSettings) -> Audited:
 
 
 def _audited(
-    settings: DataSettings, features: Stored | None, weights: str, most: int | None
+    settings: DataSettings, features: Sequence[Stored], planned: Pass | None, most: int | None
 ) -> Audited:
     listing, findings = _read_listing(settings), Findings()
 
     def check_files(files: list[str]) -> dict[str, dict[str, str]]:
         if features:
-            return {"bad_features": _bad_features(features, files)}
-        return _bad_images(listing, files, weights)
+            reasons = [_bad_features(own, files) for own in features]
+            return {"bad_features": dict(collections.ChainMap(*reasons))}
+        return _bad_images(listing, files, planned)
 
     rows = audit(listing, check_files, findings)
     if findings.faults and not (settings.skip_bad_rows and rows):
@@ -130,7 +139,9 @@ def _bad_features(features: Stored, files: list[str]) -> dict[str, str]:
     return reasons
 
 
-def _bad_images(listing: Listing, files: list[str], weights: str) -> dict[str, dict[str, str]]:
+def _bad_images(
+    listing: Listing, files: list[str], planned: Pass | None
+) -> dict[str, dict[str, str]]:
     folder = listing.images
     if is_remote(folder):
         _LOG.info("The images are in a bucket, so they are not checked.")
@@ -144,7 +155,7 @@ def _bad_images(listing: Listing, files: list[str], weights: str) -> dict[str, d
         )
     extracted = {}
     with contextlib.suppress(InputError):  # Extraction will say so, after the audit has spoken.
-        extracted = read_stamps(cached_store(folder, weights)) if weights else {}
+        extracted = read_stamps(cached_store(folder, *planned)) if planned else {}
     present = [name for name in files if name not in missing]
     corrupt = image_files.find_corrupt(folder, present, extracted)
     return {"missing_images": missing, "corrupt_images": corrupt}

@@ -9,6 +9,7 @@ import re
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import safetensors
@@ -153,14 +154,25 @@ def _is_number(text: str) -> bool:
         return False
 
 
+def _open_tokenizer(file: str) -> Any:
+    """Versions before 1.0 work too, because Transformers, which many users have, needs one."""
+    try:
+        tokenizer: Any = tokenizers.Tokenizer.from_file(file)
+    except Exception as error:  # The earlier versions raise no narrower class.
+        raise ValueError(first_line(error)) from error
+    if not hasattr(tokenizer, "compile"):
+        tokenizer.no_padding()
+        return tokenizer
+    tokenizer.padding = None
+    return tokenizer.compile()
+
+
 def _from_token_table(
     source: str, model: str, tokenizer_file: str, labels: Sequence[str]
 ) -> Float[np.ndarray, "labels size"]:
     """The mean input embedding of each label's tokens. The model itself is not run."""
     try:
-        editable = tokenizers.Tokenizer.from_file(tokenizer_file)
-        editable.padding = None
-        tokenizer = editable.compile()
+        tokenizer = _open_tokenizer(tokenizer_file)
         with safetensors.safe_open(model, framework="numpy") as tensors:
             names = [name for name in tensors.keys() if name.endswith(_TOKEN_TABLES)]  # noqa: SIM118
             table = tensors.get_tensor(names[0]) if names else None

@@ -1,27 +1,49 @@
-"""The network that made a run's features. Each part is loaded when first needed, and then kept."""
+"""The networks that made a run's features. Each is loaded when first needed, and then kept."""
 
 import functools
 import logging
 from typing import Any
 
+from etils import epath
+
 from feature_extraction.encoder import Encoder
 from feature_extraction.errors import InputError
 from feature_extraction.hub import is_hub_name
-from feature_extraction.recipes import follow_recipe, make_recipe, name_weights
+from feature_extraction.lists import split_paths
+from feature_extraction.recipes import describe, follow_recipe, make_recipe
+from feature_extraction.store import choose_arrays
 from feature_extraction.weights import Weights, find_weights
+from hidc_tce_jax.data.image_features import Part
 from hidc_tce_jax.training.trained import Trained
 
 _LOG = logging.getLogger(__name__)
 
 
+def backbones_of(trained: Trained, weights: str) -> list["Backbone"]:
+    """One for each part of the features. `weights` is empty unless the user names them."""
+    parts = trained.run.parts
+    # Parts share their weights where they are views of one network.
+    owners = [part.recipe["weights_sha256"] if part.recipe else n for n, part in enumerate(parts)]
+    distinct, given = list(dict.fromkeys(owners)), split_paths(weights)
+    if given and len(given) != len(distinct):
+        raise InputError(
+            f"--weights names {len(given)}, but {trained.folder} uses {len(distinct)}. "
+            "Name them in the order of training, with commas between."
+        )
+    configured = split_paths(trained.run.settings.data.weights)
+    usual = configured[0] if len(parts) == len(configured) == 1 else ""
+    return [
+        Backbone(trained.folder, part, given[distinct.index(owner)] if given else "", usual)
+        for part, owner in zip(parts, owners, strict=True)
+    ]
+
+
 class Backbone:
-    def __init__(self, trained: Trained, weights: str) -> None:
-        """`weights` is empty unless the user names them."""
-        run = trained.run
-        self._folder, self._recorded, self._given = trained.folder, run.recipe, weights
-        self._size = len(run.feature_mean)
+    def __init__(self, folder: epath.Path, part: Part, given: str, configured: str) -> None:
+        self._folder, self._given = folder, given
+        self._recorded, self.arrays, self._size = part
         # The name of the weights; empty if neither the run nor the user gives one.
-        self.name = weights or (run.recipe["weights"] if run.recipe else run.settings.data.weights)
+        self.name = given or (part.recipe["weights"] if part.recipe else configured)
 
     @functools.cached_property
     def weights(self) -> Weights:
@@ -41,8 +63,8 @@ class Backbone:
             ) from error
         if self._recorded and found.sha256 != self._recorded["weights_sha256"]:
             raise InputError(
-                f"{self._folder} was trained with other weights ({name_weights(self._recorded)}) "
-                f"than these ({name_weights(make_recipe(found))}). Name a copy with --weights."
+                f"{self._folder} was trained with other weights ({describe(self._recorded)}) "
+                f"than these ({found.name}, sha256 {found.sha256[:8]}). Name a copy with --weights."
             )
         return found
 
@@ -61,7 +83,8 @@ class Backbone:
     @functools.cached_property
     def encoder(self) -> Encoder:
         encoder = follow_recipe(self.recipe, self.weights)
-        self.check_width(self.weights.name, encoder.sizes["features"])
+        arrays = choose_arrays(encoder.sizes, self.arrays, self.weights.name)
+        self.check_width(self.weights.name, sum(encoder.sizes[name] for name in arrays))
         return encoder
 
     def check_width(self, source: str, size: int) -> None:

@@ -16,11 +16,12 @@ from feature_extraction.errors import InputError, name_some
 from feature_extraction.extract import add_to_store
 from feature_extraction.folders import PathLike, as_path, cache_folder, is_remote
 from feature_extraction.images import find_images
+from feature_extraction.lists import split_paths
 from feature_extraction.loading import load_features
-from feature_extraction.recipes import name_weights
+from feature_extraction.recipes import describe
 from feature_extraction.reuse import match_by_content, match_by_name
 from feature_extraction.store import STORE_FORMAT, Features, read_stamps, recipe_identity
-from hidc_tce_jax.data.image_features import cached_store
+from hidc_tce_jax.data.extraction import cached_store, planned_passes
 from hidc_tce_jax.data.names import shown
 from hidc_tce_jax.inference.backbone import Backbone
 from hidc_tce_jax.inference.photos import local_path, screen
@@ -32,10 +33,29 @@ _LOG = logging.getLogger(__name__)
 
 
 def folder_features(
-    images: PathLike, run: Run, backbone: Backbone, given: PathLike | None, skip_bad: bool
+    images: PathLike,
+    run: Run,
+    backbones: Sequence[Backbone],
+    given: PathLike | None,
+    skip_bad: bool,
 ) -> Features:
+    sources = split_paths(os.fspath(given)) if given else ("",) * len(backbones)
+    if len(sources) != len(backbones):
+        raise InputError(
+            f"--features names {len(sources)}, but the run joins {len(backbones)}. "
+            "Name them in the order of training, with commas between."
+        )
+    files, parts = find_images(local_path(images)), []
+    for backbone, source in zip(backbones, sources, strict=True):
+        parts.append(_rows(images, files, run, backbone, source, skip_bad))
+        files = [name for name in files if name in parts[-1]]
+    return Features(np.hstack([np.stack([own[name] for name in files]) for own in parts]), files)
+
+
+def _rows(
+    images: PathLike, names: list[str], run: Run, backbone: Backbone, given: str, skip_bad: bool
+) -> Rows:
     folder = local_path(images)
-    names = find_images(folder)
     rows = _from_given(as_path(given), backbone, folder, names) if given else {}
     stores = _stores(run, backbone, folder)
     while (left := [n for n in names if n not in rows]) and (source := next(stores, None)):
@@ -48,10 +68,8 @@ def folder_features(
         rows |= _compute(backbone, folder, [left[position] for position in usable])
     if not rows:
         raise InputError(f"No image in {folder} can be used.")
-    files = [name for name in names if name in rows]
-    features = np.stack([rows[name] for name in files])
-    backbone.check_width(backbone.name, features.shape[1])
-    return Features(features, files)
+    backbone.check_width(backbone.name, len(next(iter(rows.values()))))
+    return rows
 
 
 def _stores(
@@ -60,13 +78,14 @@ def _stores(
     """The stores that may have rows, each with the folder that its paths start from."""
     for searched in (folder, *folder.parents):
         yield _own_store(backbone, searched), searched
-    if not run.images or not run.recipe or is_remote(run.images):
+    if not run.images or not all(part.recipe for part in run.parts) or is_remote(run.images):
         return
-    trained_on, named = as_path(run.images), run.settings.data.features
-    if not named:
-        yield cached_store(trained_on, backbone.weights.name), trained_on
-    elif not is_remote(named):  # A search does not reach for a bucket unasked.
-        yield as_path(named), trained_on
+    trained_on, data = as_path(run.images), run.settings.data
+    if not data.features:
+        for _, options in planned_passes(data):
+            yield cached_store(trained_on, backbone.weights.name, options), trained_on
+    elif not is_remote(data.features):  # A search does not reach for a bucket unasked.
+        yield from ((as_path(named), trained_on) for named in split_paths(data.features))
 
 
 def _own_store(backbone: Backbone, folder: epath.Path) -> epath.Path:
@@ -86,13 +105,13 @@ def _from_cache(
     if recipe_identity(STORE_FORMAT.read(store)["recipe"]) != recipe_identity(backbone.recipe):
         return {}
     matches = match_by_content(read_stamps(store), root, folder, names)
-    return _take(store, load_features(store), matches) if matches else {}
+    return _take(store, load_features(store, array=backbone.arrays), matches) if matches else {}
 
 
 def _from_given(
     path: epath.Path, backbone: Backbone, folder: epath.Path, names: Sequence[str]
 ) -> Rows:
-    loaded = load_features(path)
+    loaded = load_features(path, array=backbone.arrays)
     backbone.check_width(str(path), loaded.features.shape[1])
     if loaded.recipe is None:
         _LOG.warning("%s records neither its weights nor the images' contents to check.", path)
@@ -101,8 +120,8 @@ def _from_given(
         _LOG.warning("The run does not record its weights, so those of %s are not checked.", path)
     elif recipe_identity(loaded.recipe) != recipe_identity(backbone.recipe):
         raise InputError(
-            f"{path} was made with other weights or preprocessing ({name_weights(loaded.recipe)}) "
-            f"than the run's features ({name_weights(backbone.recipe)}). Leave out --features."
+            f"{path} was made with other weights or preprocessing ({describe(loaded.recipe)}) "
+            f"than the run's features ({describe(backbone.recipe)}). Leave out --features."
         )
     return _take(path, loaded, match_by_content(read_stamps(path), folder, folder, names))
 
@@ -124,4 +143,6 @@ def _compute(backbone: Backbone, folder: epath.Path, names: list[str]) -> Rows:
     # Two searches of one folder share this store, so the second waits instead of failing.
     with filelock.FileLock(f"{store}.lock"):
         add_to_store(store, backbone.recipe, encoder, folder, names)
-        return _take(store, load_features(store), {name: name for name in names})
+        return _take(
+            store, load_features(store, array=backbone.arrays), {name: name for name in names}
+        )

@@ -14,7 +14,7 @@ from feature_extraction.batches import compute_features
 from feature_extraction.errors import InputError, name_some
 from feature_extraction.folders import PathLike
 from hidc_tce_jax.data.labels import rows_of
-from hidc_tce_jax.inference.backbone import Backbone
+from hidc_tce_jax.inference.backbone import Backbone, backbones_of
 from hidc_tce_jax.inference.folder_features import folder_features
 from hidc_tce_jax.inference.photos import Photo, gather, screen
 from hidc_tce_jax.inference.words import find_pairs, read_candidates
@@ -32,6 +32,7 @@ def load_model(
         workdir: A run folder. It is only read.
         seed: One of the run's seeds. By default, the best on validation.
         weights: The backbone's weights, if their file has moved or the run does not record them.
+            Several have commas between them.
     """
     trained = Trained.open(workdir)
     seeds = [choice.seed for choice in trained.checkpoint.choices]
@@ -44,14 +45,14 @@ def load_model(
         seeds[position],
         trained.checkpoint.choices[position].epoch,
     )
-    return Predictor(trained, position, Backbone(trained, os.fspath(weights or "")))
+    return Predictor(trained, position, backbones_of(trained, os.fspath(weights or "")))
 
 
 class Predictor:
     """Made by `load_model`. `attributes` and `objects` are the words that `seed`'s model knows."""
 
-    def __init__(self, trained: Trained, position: int, backbone: Backbone) -> None:
-        self._trained, self._position, self._backbone = trained, position, backbone
+    def __init__(self, trained: Trained, position: int, backbones: list[Backbone]) -> None:
+        self._trained, self._position, self._backbones = trained, position, backbones
         self._vocabulary = trained.run.vocabulary
         self._listed = trained.run.task.listed_pairs
         self.attributes, self.objects = self._vocabulary.attributes, self._vocabulary.objects
@@ -81,12 +82,13 @@ class Predictor:
             raise InputError(f"The bias must be a finite number, not {bias}.")
         pairs = self._candidates(candidates)
         photos = gather(images)
-        encoder = self._backbone.encoder
+        encoders = [(backbone.encoder, backbone.arrays) for backbone in self._backbones]
         photos = [photos[position] for position in screen(photos, skip_bad_images)]
         if not photos:
             raise InputError("None of the images can be used.")
         bias = self._chosen_bias(pairs) if bias is None else float(bias)
-        features = compute_features(encoder, [picture for _, picture in photos])
+        pictures = [picture for _, picture in photos]
+        features = np.hstack([compute_features(own, pictures, arrays) for own, arrays in encoders])
         scores, best = self._trained.best_pairs(self._position, features, pairs, bias, top_k)
         seen = set(map(tuple, self._trained.run.pairs["train"].tolist()))
 
@@ -117,13 +119,14 @@ class Predictor:
             object: One of `objects`. The pair need not be seen or listed.
             top_k: The most images; None for all.
             features: A feature store or file that has rows for some or all of the images.
+                For a run on joined stores, one for each, with commas between.
             skip_bad_images: Leaves out the files that cannot be decoded, with a warning.
         """
         if top_k is not None:
             _check_top_k(top_k)
         pair = find_pairs(self._vocabulary, [(attribute, object)])
         found = folder_features(
-            images, self._trained.run, self._backbone, features, skip_bad_images
+            images, self._trained.run, self._backbones, features, skip_bad_images
         )
         scores = self._trained.retrieval_scores(self._position, found.features, pair)[:, 0]
         return [

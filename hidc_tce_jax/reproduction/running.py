@@ -15,6 +15,8 @@ from etils import epath
 
 from feature_extraction.errors import InputError
 from feature_extraction.hub import is_hub_name
+from feature_extraction.lists import split_paths
+from hidc_tce_jax.data.image_features import name_weights
 from hidc_tce_jax.evaluation.summary import NonFiniteScoresError
 from hidc_tce_jax.methods import method_of
 from hidc_tce_jax.reproduction.cells import Cell, essence
@@ -110,8 +112,7 @@ class _Worker:
         if key not in self._identities:
             try:
                 dataset = self._inputs.dataset(settings)
-                weights = dataset.recipe["weights"] if dataset.recipe else ""
-                self._identities[key] = dataset.fingerprints, weights
+                self._identities[key] = dataset.fingerprints, name_weights(dataset.parts)
             except InputError as error:
                 self._identities[key] = error
         if isinstance(identity := self._identities[key], InputError):
@@ -178,8 +179,8 @@ def _uses_words(settings: RunSettings) -> bool:
 
 def _without_folders(name: str) -> str:
     """Results are published, so they say nothing of where a machine keeps its files."""
-    path = pathlib.Path(name)
-    return name if is_hub_name(name) and not path.exists() else path.name
+    paths = {own: pathlib.Path(own) for own in split_paths(name)}
+    return ",".join(n if is_hub_name(n) and not p.exists() else p.name for n, p in paths.items())
 
 
 def _own_version() -> str:

@@ -17,12 +17,13 @@ from jaxtyping import Float, Int
 from feature_extraction.errors import InputError, name_some
 from feature_extraction.folders import FolderFormat, read_arrays, write_arrays
 from hidc_tce_jax.data.dataset import Dataset
+from hidc_tce_jax.data.image_features import Part
 from hidc_tce_jax.data.labels import Vocabulary, rows_of
 from hidc_tce_jax.methods import method_of
 from hidc_tce_jax.methods.contract import Examples, Task
 from hidc_tce_jax.settings import RunSettings, flatten, parse_settings
 
-RUN_FORMAT = FolderFormat("run folder", "run.json", version=2)
+RUN_FORMAT = FolderFormat("run folder", "run.json", version=3)
 _ARRAYS = ("word_vectors", "feature_mean", "feature_scale")
 # These may change when a run resumes. What the data settings lead to is compared instead.
 _FREE_KEYS = (
@@ -50,7 +51,7 @@ class Run:
     settings: RunSettings
     vocabulary: Vocabulary
     pairs: dict[str, Int[np.ndarray, "_ 2"]]  # The listed pairs of each split.
-    recipe: dict[str, Any] | None
+    parts: tuple[Part, ...]
     fingerprints: dict[str, str]
     word_vectors: Float[np.ndarray, "words word_size"]
     feature_mean: Float[np.ndarray, " size"]
@@ -72,7 +73,7 @@ class Run:
             settings,
             dataset.labels.vocabulary,
             {name: split.pairs for name, split in dataset.labels.splits.items()},
-            dataset.recipe,
+            dataset.parts,
             dataset.fingerprints,
             dataset.word_vectors,
             mean.astype(np.float32),
@@ -181,7 +182,7 @@ def write_manifest(workdir: epath.Path, run: Run) -> None:
         "config": dataclasses.asdict(run.settings),
         "seeds": list(run.settings.seeds),
         "images": run.images,
-        "recipe": run.recipe,
+        "parts": [part._asdict() for part in run.parts],
         "fingerprints": run.fingerprints,
         "vocabulary": dataclasses.asdict(run.vocabulary),
         "pairs": {name: pairs.tolist() for name, pairs in run.pairs.items()},
@@ -200,14 +201,20 @@ def write_data(workdir: epath.Path, run: Run, dataset: Dataset) -> None:
 
 def read_run(workdir: epath.Path) -> Run:
     manifest = RUN_FORMAT.read(workdir)
-    names = manifest["vocabulary"]
+    names, inputs = manifest["vocabulary"], read_arrays(workdir / "data/inputs.npz", _ARRAYS)
+    if "parts" in manifest:
+        parts = [
+            Part(own["recipe"], tuple(own["arrays"]), own["size"]) for own in manifest["parts"]
+        ]
+    else:  # Versions 1 and 2.
+        parts = [Part(manifest["recipe"], ("features",), len(inputs["feature_mean"]))]
     return Run(
         check_settings(manifest["config"]),
         Vocabulary(tuple(names["attributes"]), tuple(names["objects"])),
         {name: np.array(pairs, np.int32) for name, pairs in manifest["pairs"].items()},
-        manifest["recipe"],
+        tuple(parts),
         manifest["fingerprints"],
-        **read_arrays(workdir / "data/inputs.npz", _ARRAYS),
+        **inputs,
         images=manifest.get("images"),
     )
 

@@ -11,6 +11,7 @@ from jaxtyping import Float, Int
 
 from feature_extraction.errors import InputError
 from feature_extraction.folders import PathLike, as_path
+from hidc_tce_jax.data.image_features import name_weights
 from hidc_tce_jax.data.labels import rows_of
 from hidc_tce_jax.evaluation.candidates import Candidates, Group
 from hidc_tce_jax.evaluation.curves import best_bias
@@ -141,7 +142,7 @@ class Trained:
         return {
             "method": run.settings.method,
             "preset": run.settings.preset,
-            "weights": run.recipe["weights"] if run.recipe else None,
+            "weights": name_weights(run.parts) or None,
             "split": split,
             "fingerprint": run.fingerprints["labels"],
             "epochs": self.checkpoint.epoch,

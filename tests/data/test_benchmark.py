@@ -21,7 +21,7 @@ def no_image_checks(monkeypatch):
 
 
 def audited(root, split="auto"):
-    return read_labels(DataSettings(root=str(root), split=split), None)
+    return read_labels(DataSettings(root=str(root), split=split), [])
 
 
 def read_benchmark(root, split):

@@ -3,16 +3,19 @@ import pytest
 from etils import epath
 
 from feature_extraction import InputError, extract_features
-from hidc_tce_jax.data.image_features import extract_cached, get_features, open_features
+from hidc_tce_jax.data.extraction import extract_cached
+from hidc_tce_jax.data.image_features import get_features, open_features
+from hidc_tce_jax.settings import DataSettings
 
 from ..support import write_images
 
 FILES = ["b/1.png", "a/1.png"]
 
 
-def features_of(images, source, weights, files=FILES):
-    stored = open_features(source, weights) if source else extract_cached(images, files, weights)
-    return get_features(images, files, stored)
+def features_of(images, source, weights, files=FILES, **keys):
+    settings = DataSettings(features=source, weights=weights, **keys)
+    stores = open_features(settings) or extract_cached(images, files, settings)
+    return get_features(images, files, stores)
 
 
 def from_npz(tmp_path, files, features=None):
@@ -72,3 +75,24 @@ def test_wide_rows_are_put_in_order_whole(tmp_path):
     features = np.random.RandomState(0).randn(3, 70).astype(np.float32)
     found = from_npz(tmp_path, ["a/1.png", "c/1.png", "b/1.png"], np.asfortranarray(features))
     np.testing.assert_array_equal(found.values, features[[2, 0]])
+
+
+def test_joined_files_are_matched_by_name_each(tmp_path):
+    np.savez(tmp_path / "a.npz", features=[[1], [2]], files=FILES)
+    np.savez(tmp_path / "b.npz", features=[[3, 4], [5, 6], [7, 8]], files=["x.png", *FILES[::-1]])
+    both, turned = (
+        features_of(
+            epath.Path(tmp_path), f"{tmp_path}/{a}.npz,{tmp_path}/{b}.npz", "", arrays="all"
+        )
+        for a, b in ("ab", "ba")
+    )
+    assert both.values.tolist() == [[1, 7, 8], [2, 5, 6]]
+    assert [part.size for part in both.parts] == [1, 2]
+    assert both.fingerprint != turned.fingerprint
+
+
+def test_an_array_that_extraction_would_not_give_is_named_first(tmp_path, random_weights):
+    images = epath.Path(write_images(tmp_path / "images", FILES))
+    with pytest.raises(InputError, match="has no array stage1_std"):
+        features_of(images, "", str(random_weights), arrays="stage1_std")
+    assert not list(tmp_path.glob("cache/hidc_tce_jax/features/*"))

@@ -35,7 +35,7 @@ def table(folder, rows, header="image;attribute;object", name="labels.csv"):
 
 
 def labels_of(root, **keys):
-    return read_labels(DataSettings(root=str(root), **keys), None).labels
+    return read_labels(DataSettings(root=str(root), **keys), []).labels
 
 
 def named(labels):
@@ -179,7 +179,8 @@ def test_the_command_prints_the_split(shop):
 def test_a_table_whose_validation_pairs_are_all_unseen_trains(toy, tmp_path):
     whole = named(
         read_labels(
-            DataSettings(root=str(toy)), open_features(str(toy / "features.npz"), "")
+            DataSettings(root=str(toy)),
+            open_features(DataSettings(features=str(toy / "features.npz"))),
         ).labels
     )
     seen = {own[:2] for own in whole.values() if own[2] == "train"}

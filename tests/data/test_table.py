@@ -200,7 +200,7 @@ def test_time_and_memory_are_linear_in_the_rows(tmp_path, monkeypatch):
         (tmp_path / "l.csv").write_text(as_text([[*HEADER, "group"], *rows]))
         tracemalloc.start()
         start = time.process_time()
-        labels = read_labels(DataSettings(root=str(tmp_path / "l.csv")), None).labels
+        labels = read_labels(DataSettings(root=str(tmp_path / "l.csv")), []).labels
         spent = time.process_time() - start, tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         assert len(labels.files()) == count

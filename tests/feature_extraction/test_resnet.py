@@ -8,10 +8,11 @@ from flax import nnx
 from numpy.lib.stride_tricks import sliding_window_view
 
 from feature_extraction import InputError, extract_features, load_features
-from feature_extraction.backbones.resnet import ResNet18
-from feature_extraction.backbones.resnet_weights import convert_resnet18
+from feature_extraction.backbones.resnet import DESIGNS, ResNet
+from feature_extraction.backbones.resnet_weights import convert_resnet
 from feature_extraction.encoder import encode
 from feature_extraction.images import Preprocessing
+from feature_extraction.pooling import pool
 from feature_extraction.weights import PAPERS_WEIGHTS, find_weights
 
 from ..support import SAMPLES, random_resnet18, write_t7
@@ -47,17 +48,19 @@ def slow_resnet18(tensors, image):
 
 def test_every_stage_equals_a_slow_transcription():
     tensors, image = random_resnet18(seed=1), np.random.RandomState(0).randn(3, 64, 48)
-    model = convert_resnet18(tensors, "random")
+    model = convert_resnet(tensors, "resnet18", "random")
     with jax.default_matmul_precision("highest"):
-        pooled = jax.jit(lambda m, x: m(x))(model, np.float32(image.transpose(1, 2, 0)[None]))
+        pooled = jax.jit(lambda m, x: pool(m(x), ()))(
+            model, np.float32(image.transpose(1, 2, 0)[None])
+        )
     names = ("stage1", "stage2", "stage3", "features")
     for name, expected in zip(names, slow_resnet18(tensors, image), strict=True):
         np.testing.assert_allclose(pooled[name][0], expected, rtol=1e-4, atol=1e-4)
 
 
 def test_the_network_lowers_for_gpu_and_tpu_at_full_precision():
-    graph, state = nnx.split(nnx.eval_shape(lambda: ResNet18(nnx.Rngs(0))))
-    call = jax.jit(functools.partial(encode.__wrapped__, graph, Preprocessing()))
+    graph, state = nnx.split(nnx.eval_shape(lambda: ResNet(DESIGNS["resnet18"], nnx.Rngs(0))))
+    call = jax.jit(functools.partial(encode.__wrapped__, graph, Preprocessing(), ()))
     pixels = jax.ShapeDtypeStruct((128, 224, 224, 3), np.uint8)
     exported = jax.export.export(call, platforms=["cuda", "tpu"])(state, pixels)
     lines = exported.mlir_module().splitlines()
@@ -96,7 +99,7 @@ def test_transformers_names_give_the_same_network():
     tensors = random_resnet18(seed=0)
     renamed = {rename(name): tensor for name, tensor in tensors.items()}
     assert "resnet.encoder.stages.1.layers.0.shortcut.normalization.running_var" in renamed
-    networks = (jax.tree.leaves(convert_resnet18(own, "")) for own in (tensors, renamed))
+    networks = (jax.tree.leaves(convert_resnet(own, "resnet18", "")) for own in (tensors, renamed))
     for wanted, found in zip(*networks, strict=True):
         np.testing.assert_array_equal(found, wanted)
 
@@ -109,7 +112,7 @@ def test_every_conversion_fault_is_named_at_once():
     tensors["bn1.bias"][0] = np.nan
     faults = "missing: layer2.0.bn1.bias; unknown: layer1.2.conv1.weight; wrong shape: conv1.weight"
     with pytest.raises(InputError, match=faults + "; not finite: bn1.bias"):
-        convert_resnet18(tensors, "odd.pth")
+        convert_resnet(tensors, "resnet18", "odd.pth")
 
 
 def test_weights_load_from_a_torch_checkpoint(tmp_path):

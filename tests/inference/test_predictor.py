@@ -24,6 +24,7 @@ from hidc_tce_jax import InputError, evaluate_run, load_model, train_and_evaluat
 from hidc_tce_jax.inference import backbone
 from hidc_tce_jax.training.trained import Trained
 
+from ..feature_extraction.backbone_cases import RECORDED, write_model
 from ..support import (
     ATTRIBUTES,
     OBJECTS,
@@ -268,7 +269,9 @@ def changed_run(made, tmp_path, change):
 
 def test_moved_weights_are_known_by_their_content(made, tmp_path, random_weights):
     photo = made.images / "dry_bag/0.png"
-    workdir = changed_run(made, tmp_path, lambda m: m["recipe"].update(weights="/gone/w.pth"))
+    workdir = changed_run(
+        made, tmp_path, lambda m: m["parts"][0]["recipe"].update(weights="/gone/w.pth")
+    )
     with pytest.raises(InputError, match=r"/gone/w\.pth, which is gone.*--weights"):
         load_model(workdir).predict(photo)
     assert load_model(workdir, weights=random_weights).predict(photo) == made.model.predict(photo)
@@ -279,7 +282,7 @@ def test_moved_weights_are_known_by_their_content(made, tmp_path, random_weights
 
 def test_a_run_without_a_recipe_or_a_bias_says_so(made, tmp_path, random_weights, caplog):
     photo = made.images / "dry_bag/0.png"
-    workdir = changed_run(made, tmp_path, lambda manifest: manifest.update(recipe=None))
+    workdir = changed_run(made, tmp_path, lambda manifest: manifest["parts"][0].update(recipe=None))
     model = load_model(workdir, seed=made.model.seed, weights=random_weights)
     choices = model._trained.checkpoint.choices
     choices[:] = [type(choice)(choice.seed, choice.epoch) for choice in choices]
@@ -348,3 +351,33 @@ def test_the_documented_example(made, cache, tmp_path, monkeypatch):
     assert [len(answer["predictions"]) for answer in names["best"]] == [3] * 7
     assert ["red_hat" in own["image"] for own in names["hats"]] == [True] * 3 + [False] * 3
     assert names["results"]["exact"]["auc"] == 100
+
+
+def test_a_run_on_joined_backbones_and_views_predicts_and_searches_with_them_all(
+    made, tmp_path, computed
+):
+    cases = json.loads(RECORDED.read_text())
+    vit, clip = (write_model(tmp_path / name, cases[name]) for name in ("vit", "clip"))
+    changes = {"data.features": "", "data.weights": f"{vit},{clip}", "train.epochs": 1}
+    changes |= {"data.view": "whole,crop", "data.arrays": "stage1*,features", "data.flip": True}
+    changes |= {"data.poolings": "std"}
+    train_and_evaluate(toy_config(made.root, "recommended.py:custom", changes), tmp_path / "run")
+    trained = Trained.open(tmp_path / "run")
+    assert [part.size for part in trained.run.parts] == [36, 36, 30, 30]
+    held, moved = trained.held_out("test"), vit.rename(tmp_path / "moved")
+    assert np.abs(held.features[:, 72:102] - held.features[:, 102:]).max() > 0.01
+    with pytest.raises(InputError, match=r"--weights names 1, but .* uses 2"):
+        load_model(tmp_path / "run", weights=moved)
+    model = load_model(tmp_path / "run", weights=f"{moved},{clip}")
+
+    (answer,) = model.predict(made.images / held.files[0], candidates="all", bias=0, top_k=30)
+    expected = np.sort(raw_scores(trained, held.features[:1], 0)[0])[::-1]
+    np.testing.assert_allclose([own["score"] for own in answer["predictions"]], expected, atol=1e-3)
+
+    folder = write_images(tmp_path / "photos", ["new.png"])
+    shutil.copy(made.images / held.files[0], folder / "old.png")
+    computed()
+    found = {own["image"]: own["score"] for own in model.retrieve(folder, "dry", "bag")}
+    assert computed() == ["new.png"] * 4
+    expected = trained.retrieval_scores(0, held.features[:1], np.array([[0, 0]]))
+    assert found[str(folder / "old.png")] == pytest.approx(expected.item(), abs=1e-4)

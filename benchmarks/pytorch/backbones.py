@@ -1,0 +1,63 @@
+"""A backbone's arrays as Transformers or timm computes them, from the files on."""
+
+import pathlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from PIL import Image
+from torchvision.transforms import v2
+
+
+def reference_features(
+    weights: str, files: Sequence[pathlib.Path], resolution: int = 0
+) -> dict[str, np.ndarray]:
+    """By their names in a feature store. `resolution` is for ResNets."""
+    pictures = [Image.open(path).convert("RGB") for path in files]
+    with torch.inference_mode():
+        if weights.startswith("timm/"):
+            import timm
+
+            network = timm.create_model(f"hf-hub:{weights}", pretrained=True, features_only=True)
+            return _means(network.eval()(_papers_pixels(pictures, resolution)))
+        config = transformers.AutoConfig.from_pretrained(weights)
+        model = getattr(transformers, config.architectures[0]).from_pretrained(weights).eval()
+        if config.model_type == "resnet":
+            pixels = _papers_pixels(pictures, resolution)
+            return _means(model(pixels, output_hidden_states=True).hidden_states)
+        processor = transformers.AutoImageProcessor.from_pretrained(weights, backend="pil")
+        return _transformer(model, processor(pictures, return_tensors="pt")["pixel_values"])
+
+
+def _papers_pixels(pictures: list[Image.Image], resolution: int) -> torch.Tensor:
+    side = resolution or 224
+    steps = v2.Compose(
+        [
+            v2.Resize(side * 256 // 224),
+            v2.CenterCrop(side),
+            v2.ToImage(),
+            v2.ToDtype(torch.float32, scale=True),
+            v2.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
+        ]
+    )
+    return torch.stack([steps(picture) for picture in pictures])
+
+
+def _means(maps: Sequence[torch.Tensor]) -> dict[str, np.ndarray]:
+    names = ("stage1", "stage2", "stage3", "features")
+    return {name: own.mean((2, 3)).numpy() for name, own in zip(names, maps[-4:], strict=True)}
+
+
+def _transformer(model: Any, pixels: torch.Tensor) -> dict[str, np.ndarray]:
+    is_clip = "clip" in model.config.model_type
+    tower = getattr(model, "vision_model", model.base_model)
+    outputs = tower(pixels, output_hidden_states=True)
+    summary = outputs.pooler_output if is_clip else outputs.last_hidden_state[:, 0]
+    arrays = {"features": getattr(model, "visual_projection", torch.nn.Identity())(summary)}
+    states = outputs.hidden_states
+    for number in (1, 2, 3, 4):
+        tokens = states[(len(states) - 1) * number // 4][:, 1:]
+        arrays[f"stage{number}"] = torch.layer_norm(tokens, tokens.shape[-1:]).mean(1)
+    return {name: values.numpy() for name, values in arrays.items()}

@@ -1,0 +1,38 @@
+r"""The config to pick for accuracy, on any data.
+
+    python -m hidc_tce_jax.main --config=configs/recommended.py:ut_zappos \
+        --config.data.root=ut-zap50k
+
+docs/recommended.md has the scores to expect, and the evidence for each choice.
+A variant follows the preset after a comma, as in `recommended.py:custom,dinov2`.
+"""
+
+from typing import Any
+
+from hidc_tce_jax.methods.recommended import RecommendedSettings
+from hidc_tce_jax.presets import Changes, make_config
+
+_COMMON: Changes = {
+    "data.default_weights": "microsoft/resnet-18",
+    "data.view": "whole",
+    "data.poolings": "std,covariance",
+    "data.arrays": "all",
+    "data.standardize": True,
+    "optimizer.learning_rate": 1e-3,
+    "optimizer.rate_decay": 0.88,
+    "train.batch_size": 256,
+    "train.epochs": 24,
+}
+_PRESETS: dict[str, Changes] = {"demo": {"train.batch_size": 64}}
+_VARIANTS: dict[str, Changes] = {}
+
+
+def get_config(preset: str = "") -> Any:
+    return make_config(
+        preset,
+        method="recommended",
+        model=RecommendedSettings(),
+        common=_COMMON,
+        presets=_PRESETS,
+        variants=_VARIANTS,
+    )

@@ -1,0 +1,69 @@
+"""Extracts features into the cache, for a run that is given none."""
+
+import dataclasses
+import hashlib
+import logging
+import os
+
+import filelock
+from etils import epath
+
+from feature_extraction import InputError, extract_features, load_features
+from feature_extraction.folders import cache_folder
+from feature_extraction.lists import split_names, split_paths
+from feature_extraction.recipes import Options, follow_recipe, make_recipe
+from feature_extraction.store import choose_arrays
+from feature_extraction.weights import PAPERS_WEIGHTS, find_weights
+from hidc_tce_jax.data.image_features import Stored
+from hidc_tce_jax.settings import DataSettings
+
+Pass = tuple[str, Options]  # Over the images, with these weights.
+
+_LOG = logging.getLogger(__name__)
+
+
+def planned_passes(settings: DataSettings) -> list[Pass]:
+    """Each of the weights in each view."""
+    return [
+        (weights, Options(view, settings.resolution, settings.flip, split_names(settings.poolings)))
+        for weights in split_paths(settings.weights or settings.default_weights) or [PAPERS_WEIGHTS]
+        for view in split_names(settings.view) or [""]
+    ]
+
+
+def cached_store(images: epath.Path, weights: str, options: Options) -> epath.Path:
+    changes = "" if options == Options() else repr(dataclasses.astuple(options))
+    key = hashlib.sha256(os.fsencode(images) + f"{find_weights(weights).sha256}{changes}".encode())
+    return cache_folder() / "features" / key.hexdigest()[:16]
+
+
+def extract_cached(images: epath.Path, files: list[str], settings: DataSettings) -> list[Stored]:
+    if not images.is_dir():
+        raise InputError(
+            f"There is no folder {images}. Put the images there, or set data.features."
+        )
+    passes, arrays = planned_passes(settings), split_names(settings.arrays)
+    if len(passes) > 1 or arrays not in (("features",), ("all",)):
+        for name, options in passes:  # So that a mistake shows before the first long pass.
+            weights = find_weights(name)
+            choose_arrays(follow_recipe(make_recipe(weights, options), weights).sizes, arrays, name)
+    return [_extract(images, files, *own, settings.arrays) for own in passes]
+
+
+def _extract(
+    images: epath.Path, files: list[str], weights: str, options: Options, arrays: str
+) -> Stored:
+    store = cached_store(images, weights, options)
+    store.parent.mkdir(parents=True, exist_ok=True)
+    # Two runs on the same images share this store, so the second waits instead of failing.
+    lock = filelock.FileLock(f"{store}.lock")
+    try:
+        lock.acquire(blocking=False)
+    except filelock.Timeout:
+        _LOG.info("Waiting for another process to finish %s", store)
+        lock.acquire()
+    try:
+        extract_features(images, store, weights=weights, files=files, **vars(options))
+        return Stored(store, load_features(store, array=arrays))
+    finally:
+        lock.release()
