@@ -5,9 +5,9 @@ import hashlib
 import json
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 import safetensors
-import safetensors.numpy
 from etils import epath
 
 from feature_extraction.errors import InputError, first_line
@@ -18,6 +18,15 @@ from feature_extraction.torch_file import read_torch_file
 PAPERS_WEIGHTS = "timm/resnet18.tv_in1k"
 # The second is all that some older models have, such as OpenAI's base CLIPs.
 _FILES = ("model.safetensors", "pytorch_model.bin")
+# The library's own reader for NumPy lacks bfloat16. Whole numbers are counters and indices.
+_TYPES = {
+    "F64": "<f8",
+    "F32": "<f4",
+    "F16": "<f2",
+    "BF16": jnp.bfloat16,
+    "I64": "<i8",
+    "I32": "<i4",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,10 +49,7 @@ class Weights:
         content = self.path.read_bytes()
         # A safetensors file is a length of eight bytes, then JSON.
         if content[8:9] == b"{" or self.path.suffix == ".safetensors":
-            try:
-                return safetensors.numpy.load(content)
-            except (safetensors.SafetensorError, KeyError) as error:
-                raise InputError(f"{self.path} cannot be read: {first_line(error)}.") from error
+            return _read_safetensors(content, self.path)
         saved = read_torch_file(self.path)
         if isinstance(saved, dict):
             saved = saved.get("state_dict", saved)
@@ -52,6 +58,19 @@ class Weights:
         ):
             raise InputError(f"{self.path} is not a state dict. Save model.state_dict().")
         return {name.removeprefix("module."): tensor for name, tensor in saved.items()}
+
+
+def _read_safetensors(content: bytes, path: epath.Path) -> dict[str, np.ndarray]:
+    try:
+        tensors = dict(safetensors.deserialize(content))
+    except safetensors.SafetensorError as error:
+        raise InputError(f"{path} cannot be read: {first_line(error)}.") from error
+    if others := {tensor["dtype"] for tensor in tensors.values()} - set(_TYPES):
+        raise InputError(f"{path} has {min(others)} tensors. Use weights that are not quantised.")
+    return {
+        name: np.frombuffer(tensor["data"], _TYPES[tensor["dtype"]]).reshape(tensor["shape"])
+        for name, tensor in tensors.items()
+    }
 
 
 def find_weights(name: str) -> Weights:

@@ -168,6 +168,17 @@ def test_unusable_settings_files_are_named(dinov2, name, content, message):
         follow_recipe(recipe_of(dinov2), find_weights(str(dinov2)))
 
 
+@pytest.mark.parametrize("half", [np.float16, jax.numpy.bfloat16])
+def test_weights_saved_in_half_precision_are_computed_with_in_full(dinov2, half):
+    file, found = dinov2 / "model.safetensors", []
+    pixels = np.random.RandomState(0).randint(0, 256, (1, 32, 32, 3), np.uint8)
+    rounded = {name: tensor.astype(half) for name, tensor in load_file(file).items()}
+    for kind in (half, np.float32):
+        save_file({name: tensor.astype(kind) for name, tensor in rounded.items()}, file)
+        found.append(follow_recipe(recipe_of(dinov2), find_weights(str(file)))(pixels)["features"])
+    np.testing.assert_array_equal(*found)
+
+
 def test_other_networks_are_refused(dinov2):
     file = dinov2 / "model.safetensors"
     save_file(load_file(file) | {"embeddings.register_tokens": np.zeros((1, 4, 12))}, file)
@@ -175,6 +186,9 @@ def test_other_networks_are_refused(dinov2):
         follow_recipe(recipe_of(dinov2), find_weights(str(dinov2)))
     save_file({"blocks.0.attn.qkv.weight": np.zeros(2)}, file)
     with pytest.raises(InputError, match=r"is not a ResNet-18, .* It holds: blocks\.0\.attn"):
+        recipe_of(dinov2)
+    save_file({"conv1.weight": np.zeros(2, np.int8)}, file)
+    with pytest.raises(InputError, match="has I8 tensors"):
         recipe_of(dinov2)
 
 
