@@ -34,7 +34,7 @@ _DATA = {
     ]
     for dataset, title in DATASETS.items()
 }
-_WEIGHTS = flags.DEFINE_string("weights", "", "The ResNet-18 to extract with: a hub name or file.")
+_WEIGHTS = flags.DEFINE_string("weights", "", "The backbone to extract with: a hub name or file.")
 _WEIGHTS_NAME = flags.DEFINE_string(
     "weights_name", "", "What to call the weights of features that record no hub name."
 )

@@ -1,5 +1,6 @@
 """What the benchmarks' figures rest on. Nothing here is timed."""
 
+import numpy as np
 import pytest
 
 timing = pytest.importorskip("benchmarks.timing", reason="needs the checkout")
@@ -35,3 +36,14 @@ def test_pytorchs_loss_and_gradient_equal_the_projects(name):
     for form in ("Plain", "Factored"):
         error, _ = case.compare(form)
         assert error < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("shoe", "name"), [((20, 25, 20), "black"), ((170, 30, 40), "firebrick"), ((255,) * 3, "pink")]
+)
+def test_a_shoes_colour_ignores_the_white_around_it(shoe, name):
+    from benchmarks.long_tail import name_colour
+
+    pixels = np.full((10, 10, 3), 255, np.uint8)
+    pixels[:2] = shoe
+    assert name_colour(pixels) == name

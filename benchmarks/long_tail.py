@@ -1,0 +1,50 @@
+"""Writes a table with hundreds of pairs and a long tail, from UT-Zappos's training photos.
+
+python -m benchmarks.long_tail --data=ut-zap50k --output=long-tail.csv [--photos=1000]
+
+An attribute becomes a colour with a material, such as "red Suede". A rule on the pixels gives the
+colour, so the labels suit a comparison of methods and nothing else.
+"""
+
+import csv
+import os
+
+import numpy as np
+from absl import flags
+from jaxtyping import UInt8
+from PIL import Image, ImageColor
+
+from feature_extraction.command import run_command
+from hidc_tce_jax.data.sources import read_labels
+from hidc_tce_jax.settings import DataSettings
+
+_COLOURS = ("black", "gray", "silver", "saddlebrown", "tan", "firebrick", "steelblue", "pink")
+_BACKGROUND = 240
+
+_DATA = flags.DEFINE_string("data", None, "The UT-Zappos folder.", required=True)
+_OUTPUT = flags.DEFINE_string("output", None, "A new CSV file.", required=True)
+_PHOTOS = flags.DEFINE_integer("photos", None, "Keeps a seeded sample of this size.", 1)
+
+
+def name_colour(pixels: UInt8[np.ndarray, "h w 3"]) -> str:
+    """The nearest to the median of what is not white background."""
+    shoe = pixels[pixels.min(axis=2) < _BACKGROUND]
+    median = np.median(shoe, axis=0) if len(shoe) else np.full(3, 255)
+    return min(_COLOURS, key=lambda name: float(np.linalg.norm(median - ImageColor.getrgb(name))))
+
+
+def main() -> None:
+    folder, labels, _, _ = read_labels(DataSettings(root=_DATA.value, split="natural"), [])
+    train, names = labels.splits["train"], labels.vocabulary
+    with open(_OUTPUT.value, "x", newline="", encoding="utf-8") as file:
+        table = csv.writer(file)
+        table.writerow(["image", "attribute", "object"])
+        for row in np.random.RandomState(0).permutation(len(train.files))[: _PHOTOS.value]:
+            path, (a, o) = os.path.abspath(folder / train.files[row]), train.labels[row]
+            with Image.open(path) as photo:
+                colour = name_colour(np.asarray(photo.convert("RGB")))
+            table.writerow([path, f"{colour} {names.attributes[a]}", names.objects[o]])
+
+
+if __name__ == "__main__":
+    run_command(main)
