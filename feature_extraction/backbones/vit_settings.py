@@ -1,5 +1,6 @@
 """What a transformer's tensors do not show, from the two JSON files that Transformers saves."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -45,14 +46,15 @@ def read_preprocessing(family: str, config: Mapping[str, Any]) -> Preprocessing:
     mean, std = config.get("image_mean", usual.mean), config.get("image_std", usual.std)
     if not config.get("do_normalize", True):
         mean, std = (0,) * 3, (1,) * 3
-    if len(mean) != 3 or len(std) != 3 or min(std) <= 0:
-        raise ValueError("image_mean must have three values, and image_std three above 0")
+    mean, std = tuple(map(float, mean)), tuple(map(float, std))
+    if len(mean) != 3 or len(std) != 3 or not all(map(math.isfinite, mean + std)) or min(std) <= 0:
+        raise ValueError("image_mean must have three finite values, and image_std three above 0")
     return Preprocessing(
         resize=resize,
         crop=resize if whole else _side(config.get("crop_size", usual.crop)),
         interpolation=Image.Resampling(filter_).name.lower(),
-        mean=tuple(map(float, mean)),
-        std=tuple(map(float, std)),
+        mean=mean,
+        std=std,
         whole=whole,
         crop_rounds_down=not whole,
     )

@@ -160,6 +160,7 @@ def test_a_wrong_option_is_named_before_anything_is_written(dinov2, tmp_path, op
         ("config.json", '{"num_attention_heads": 5}', "12, does not fit 5 heads"),
         ("preprocessor_config.json", '{"size": {"height": 8, "width": 16}}', "not a square"),
         ("preprocessor_config.json", '{"image_std": [1, 0, 1]}', "above 0"),
+        ("preprocessor_config.json", '{"image_mean": [NaN, 0, 1]}', "finite"),
     ],
 )
 def test_unusable_settings_files_are_named(dinov2, name, content, message):
