@@ -15,10 +15,9 @@ from hidc_tce_jax.presets import Changes, make_config
 _COMMON: Changes = {
     "data.default_weights": "microsoft/resnet-18",
     "data.view": "whole",
-    "data.poolings": "std,covariance",
     "data.arrays": "all",
     "data.standardize": True,
-    "optimizer.learning_rate": 1e-3,
+    "optimizer.learning_rate": 3e-3,
     "optimizer.rate_decay": 0.88,
     "train.batch_size": 256,
     "train.epochs": 24,
