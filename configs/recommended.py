@@ -4,7 +4,6 @@ r"""The config to pick for accuracy, on any data.
         --config.data.root=ut-zap50k
 
 docs/recommended.md has the scores to expect, and the evidence for each choice.
-A variant follows the preset after a comma, as in `recommended.py:custom,dinov2`.
 """
 
 from typing import Any
@@ -23,15 +22,9 @@ _COMMON: Changes = {
     "train.epochs": 24,
 }
 _PRESETS: dict[str, Changes] = {"demo": {"train.batch_size": 64}}
-_VARIANTS: dict[str, Changes] = {}
 
 
 def get_config(preset: str = "") -> Any:
     return make_config(
-        preset,
-        method="recommended",
-        model=RecommendedSettings(),
-        common=_COMMON,
-        presets=_PRESETS,
-        variants=_VARIANTS,
+        preset, method="recommended", model=RecommendedSettings(), common=_COMMON, presets=_PRESETS
     )

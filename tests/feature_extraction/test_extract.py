@@ -15,6 +15,8 @@ from feature_extraction.store import STORE_FORMAT
 from ..support import AWKWARD_NAME, contents, random_resnet18, run, start, wait_for, write_images
 
 NAMES = ["a/1.png", "a/2.png", "b/3.png", "b/é 4.png", "c.png"]
+# On some CPUs an image's place in its batch changes the last bits.
+ROUNDING = {"rtol": 0, "atol": 2e-5}
 
 
 @pytest.fixture
@@ -50,7 +52,7 @@ def test_a_store_holds_named_arrays_and_records_its_making(fill, store, random_w
     assert load_features(store, array="stage2").features.shape == (5, 128)
     assert loaded.recipe["weights"] == str(random_weights)
     assert loaded.recipe["preprocessing"]["crop"] == 224
-    assert json.loads((store / "store.json").read_text())["format_version"] == 1
+    assert json.loads((store / "store.json").read_text())["format_version"] == 2
 
 
 def test_only_new_and_changed_images_are_computed_again(fill, images, store, tmp_path):
@@ -62,7 +64,7 @@ def test_only_new_and_changed_images_are_computed_again(fill, images, store, tmp
     fill(store=tmp_path / "fresh")
     updated, fresh = load_features(store), load_features(tmp_path / "fresh")
     assert updated.files == fresh.files
-    np.testing.assert_array_equal(updated.features, fresh.features)
+    np.testing.assert_allclose(updated.features, fresh.features, **ROUNDING)
 
 
 def test_a_corrupt_image_is_named_and_earlier_work_is_kept(fill, images, store):
@@ -144,6 +146,6 @@ def test_a_killed_command_resumes(tmp_path, store, random_weights):
     extract_features(images, tmp_path / "ends", weights=random_weights, files=names[::319])
     resumed = load_features(store)
     assert resumed.files == names
-    np.testing.assert_array_equal(
-        resumed.features[::319], load_features(tmp_path / "ends").features
+    np.testing.assert_allclose(
+        resumed.features[::319], load_features(tmp_path / "ends").features, **ROUNDING
     )
