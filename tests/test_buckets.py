@@ -168,6 +168,7 @@ def test_a_run_survives_a_stop_and_a_broken_upload(cloud, toy, unbroken, tmp_pat
     (events,) = final.glob("tensorboard/seed_0/*")
     assert events.read_bytes().count(b"train/loss") >= 4
 
+    assert evaluate_run(copy)["epochs"] == 2
     train_and_evaluate(config(toy, 4), copy)
     assert (read_log(copy), evaluate_run(copy)) == unbroken
 

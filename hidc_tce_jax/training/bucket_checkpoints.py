@@ -14,7 +14,7 @@ from etils import epath
 
 from feature_extraction.buckets import BucketPath
 
-_MARKER = "commit_success.txt"  # Orbax writes it last, in a local folder too.
+MARKER = "commit_success.txt"  # Orbax writes it last, in a local folder too.
 
 
 def whole_epochs(folder: BucketPath) -> list[int]:
@@ -24,7 +24,7 @@ def whole_epochs(folder: BucketPath) -> list[int]:
 
 def _is_marker(path: epath.Path, folder: epath.Path) -> bool:
     """Each item has a file of the same name, one level down."""
-    return path.name == _MARKER and path.parent.parent == folder
+    return path.name == MARKER and path.parent.parent == folder
 
 
 def upload(staged: pathlib.Path, folder: BucketPath) -> None:
@@ -40,8 +40,8 @@ def upload(staged: pathlib.Path, folder: BucketPath) -> None:
 
     names = {path.relative_to(staged).as_posix() for path in staged.rglob("*") if path.is_file()}
     delete([path for path in before if target in path.parents])  # Left by a killed upload.
-    _for_each(send, sorted(names - {_MARKER}))
-    send(_MARKER)
+    _for_each(send, sorted(names - {MARKER}))
+    send(MARKER)
     others = (path for path in before if target not in path.parents)
     delete([path for path in others if path.relative_to(folder).parts[0].isdecimal()])
 
@@ -60,7 +60,7 @@ def local_copy(source: epath.Path) -> Iterator[epath.Path]:
 
         # The marker last: it is deleted first, so if it is still there, no file was missed.
         _for_each(fetch, source.files())
-        fetch(source / _MARKER)
+        fetch(source / MARKER)
         yield epath.Path(staging)
 
 

@@ -20,7 +20,7 @@ from etils import epath
 
 from feature_extraction.buckets import BucketPath
 from feature_extraction.errors import InputError, first_line
-from hidc_tce_jax.training.bucket_checkpoints import local_copy, upload, whole_epochs
+from hidc_tce_jax.training.bucket_checkpoints import MARKER, local_copy, upload, whole_epochs
 from hidc_tce_jax.training.epoch import TrainState
 from hidc_tce_jax.training.models import Weights
 
@@ -53,7 +53,12 @@ def latest_epoch(workdir: epath.Path) -> int:
     folder = workdir / _FOLDER
     if isinstance(folder, BucketPath):
         return max(whole_epochs(folder), default=0)
-    return max(ocp.utils.checkpoint_steps(folder), default=0) if folder.exists() else 0
+    return max((int(own.name) for own in _numbered(folder) if (own / MARKER).exists()), default=0)
+
+
+def _numbered(folder: epath.Path) -> list[epath.Path]:
+    """Orbax takes all of these for whole, but a copy of a bucket's run may hold a broken upload."""
+    return [own for own in folder.iterdir() if own.name.isdecimal()] if folder.exists() else []
 
 
 def save(workdir: epath.Path, checkpoint: Checkpoint) -> None:
@@ -79,6 +84,9 @@ def _save_locally(folder: epath.Path, checkpoint: Checkpoint) -> None:
         create=False,
     )
     folder.mkdir(exist_ok=True)
+    for own in _numbered(folder):
+        if not (own / MARKER).exists():
+            own.rmtree()
     _check_room(folder, checkpoint)
     items = ocp.args.Composite(
         latest=ocp.args.StandardSave(_by_name(jax.device_get(checkpoint.latest))),
