@@ -21,10 +21,6 @@ from hidc_tce_jax.settings import DataSettings
 _COLOURS = ("black", "gray", "silver", "saddlebrown", "tan", "firebrick", "steelblue", "pink")
 _BACKGROUND = 240
 
-_DATA = flags.DEFINE_string("data", None, "The UT-Zappos folder.", required=True)
-_OUTPUT = flags.DEFINE_string("output", None, "A new CSV file.", required=True)
-_PHOTOS = flags.DEFINE_integer("photos", None, "Keeps a seeded sample of this size.", 1)
-
 
 def name_colour(pixels: UInt8[np.ndarray, "h w 3"]) -> str:
     """The nearest to the median of what is not white background."""
@@ -33,13 +29,13 @@ def name_colour(pixels: UInt8[np.ndarray, "h w 3"]) -> str:
     return min(_COLOURS, key=lambda name: float(np.linalg.norm(median - ImageColor.getrgb(name))))
 
 
-def main() -> None:
-    folder, labels, _, _ = read_labels(DataSettings(root=_DATA.value, split="natural"), [])
+def write_table(data: str, output: str, photos: int | None) -> None:
+    folder, labels, _, _ = read_labels(DataSettings(root=data, split="natural"), [])
     train, names = labels.splits["train"], labels.vocabulary
-    with open(_OUTPUT.value, "x", newline="", encoding="utf-8") as file:
+    with open(output, "x", newline="", encoding="utf-8") as file:
         table = csv.writer(file)
         table.writerow(["image", "attribute", "object"])
-        for row in np.random.RandomState(0).permutation(len(train.files))[: _PHOTOS.value]:
+        for row in np.random.RandomState(0).permutation(len(train.files))[:photos]:
             path, (a, o) = os.path.abspath(folder / train.files[row]), train.labels[row]
             with Image.open(path) as photo:
                 colour = name_colour(np.asarray(photo.convert("RGB")))
@@ -47,4 +43,8 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    run_command(main)
+    # Flags are global, so defining them on import would clash with other commands' in the tests.
+    _DATA = flags.DEFINE_string("data", None, "The UT-Zappos folder.", required=True)
+    _OUTPUT = flags.DEFINE_string("output", None, "A new CSV file.", required=True)
+    _PHOTOS = flags.DEFINE_integer("photos", None, "Keeps a seeded sample of this size.", 1)
+    run_command(lambda: write_table(_DATA.value, _OUTPUT.value, _PHOTOS.value))
