@@ -24,7 +24,7 @@ def _covariance(maps: Float[Array, "batch h w c"]) -> Float[Array, "batch size"]
     channels = maps.shape[-1]
     size = min(channels, _COVARIANCE_CHANNELS)
     cells = jnp.pad(maps, [(0, 0)] * 3 + [(0, -channels % size)])
-    cells = cells.reshape(len(maps), -1, cells.shape[-1] // size, size).sum(axis=2)
+    cells = cells.reshape(maps.shape[0], -1, cells.shape[-1] // size, size).sum(axis=2)
     cells -= cells.mean(axis=1, keepdims=True)
     rows, columns = np.triu_indices(size)
     values = (cells.mT @ cells)[:, rows, columns] / cells.shape[1]

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
@@ -25,6 +26,12 @@ _WIDTHS = (64, 128, 256, 512)
 def _convolution(inputs: int, outputs: int, size: int, stride: int, rngs: nnx.Rngs) -> nnx.Conv:
     # "SAME" pads a strided convolution on one side only, which PyTorch's weights do not expect.
     return nnx.Conv(inputs, outputs, (size, size), stride, padding=size // 2, rngs=rngs)
+
+
+def _max_pool(x: Float[Array, "batch h w c"]) -> Float[Array, "batch h2 w2 c"]:
+    # The converter to ONNX needs the padding apart, and the keywords. XLA joins the two again.
+    padded = jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)), constant_values=-jnp.inf)
+    return nnx.max_pool(padded, window_shape=(3, 3), strides=(2, 2))
 
 
 class Block(nnx.Module):
@@ -65,8 +72,8 @@ class ResNet(nnx.Module):
         self.stages = nnx.List(stages)
 
     def __call__(self, images: Float[Array, "batch h w 3"]) -> Outputs:
-        x = nnx.max_pool(self.conv1(images), (3, 3), strides=(2, 2), padding=((1, 1), (1, 1)))
-        x = jax.nn.relu(x)  # The same as before the pooling, on a quarter of the values.
+        # The same as a ReLU before the pooling, on a quarter of the values.
+        x = jax.nn.relu(_max_pool(self.conv1(images)))
         maps = []
         for stage in self.stages:
             for block in stage:

@@ -77,8 +77,9 @@ class VisionTransformer(nnx.Module):
 
     def __call__(self, images: Float[Array, "batch h w 3"]) -> Outputs:
         grid = self.patches(images)
-        first = jnp.repeat(self.class_token[...], len(grid), axis=0)
-        x = jnp.concatenate([first, grid.reshape(len(grid), -1, self.config.width)], axis=1)
+        batch, width = grid.shape[0], self.config.width  # `len` refuses an export's free size.
+        first = jnp.broadcast_to(self.class_token[...], (batch, 1, width))
+        x = jnp.concatenate([first, grid.reshape(batch, -1, width)], axis=1)
         x += self.positions[...]
         if self.first_norm is not None:
             x = self.first_norm(x)
