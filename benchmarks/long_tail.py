@@ -30,7 +30,7 @@ def name_colour(pixels: UInt8[np.ndarray, "h w 3"]) -> str:
 
 
 def write_table(data: str, output: str, photos: int | None) -> None:
-    folder, labels, _, _ = read_labels(DataSettings(root=data, split="natural"), [])
+    folder, labels, *_ = read_labels(DataSettings(root=data, split="natural"), [])
     train, names = labels.splits["train"], labels.vocabulary
     with open(output, "x", newline="", encoding="utf-8") as file:
         table = csv.writer(file)

@@ -59,6 +59,10 @@ class Encoder:
             return self(pixels)
         return {name: np.concatenate([part[name] for part in parts]) for name in self.sizes}
 
+    def trace(self, pixels: UInt8[Array, "batch size size 3"]) -> Pooled:
+        """For a larger program, such as an export, in which the weights are constants."""
+        return inspect.unwrap(encode)(*self._fixed, jax.device_get(self._state), pixels)
+
     def _run(self, pixels: UInt8[np.ndarray, "batch size size 3"]) -> Pooled:
         placed = jax.device_put(pixels, self._split)
         return jax.device_get(encode(*self._fixed, self._state, placed))

@@ -6,6 +6,7 @@ from feature_extraction.common.lazy import lazy_names
 
 if TYPE_CHECKING:
     from feature_extraction.common.errors import InputError
+    from hidc_tce_jax.deployment.exporting import export_model
     from hidc_tce_jax.evaluation.score_files import evaluate_scores
     from hidc_tce_jax.model.model import Model, load_model
     from hidc_tce_jax.reporting.page.reports import write_report
@@ -19,6 +20,7 @@ __all__ = [
     "Model",
     "evaluate_run",
     "evaluate_scores",
+    "export_model",
     "load_config",
     "load_model",
     "run_sweep",
@@ -32,6 +34,7 @@ __getattr__ = lazy_names(
         "Model": "hidc_tce_jax.model.model",
         "evaluate_run": "hidc_tce_jax.runs.trained",
         "evaluate_scores": "hidc_tce_jax.evaluation.score_files",
+        "export_model": "hidc_tce_jax.deployment.exporting",
         "load_config": "hidc_tce_jax.training.config_files",
         "load_model": "hidc_tce_jax.model.model",
         "run_sweep": "hidc_tce_jax.training.grid_search",

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int
 
 # A setting's value: a float, or a traced scalar inside a compiled program.
@@ -25,6 +26,11 @@ def in_blocks(function: Callable[[Any], Array], rows: Any, floats_per_row: int) 
     positions = jnp.arange(blocks * -(-count // blocks)).reshape(blocks, -1) % count
     results = jax.lax.map(lambda block: function(jax.tree.map(lambda x: x[block], rows)), positions)
     return results.reshape(-1, *results.shape[2:])[:count]
+
+
+def evenly(count: int, most: int) -> Int[np.ndarray, " rows"]:
+    """Up to `most` of the `count` rows, at even steps."""
+    return np.linspace(0, count - 1, min(count, most)).round().astype(int)
 
 
 def embed_rows(

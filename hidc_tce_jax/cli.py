@@ -13,6 +13,7 @@ COMMANDS = {
     "evaluate": ("hidc_tce_jax.evaluate", "score a run, or any model's score matrix"),
     "predict": ("hidc_tce_jax.predict", "name the attribute and the object in images"),
     "search": ("hidc_tce_jax.retrieve", "rank images for an attribute and an object"),
+    "export": ("hidc_tce_jax.export", "write a model for use offline, or as ONNX or StableHLO"),
     "report": ("hidc_tce_jax.report", "write one HTML page about some runs"),
     "sweep": ("hidc_tce_jax.sweep", "train every combination of some settings"),
     "reproduce": ("hidc_tce_jax.reproduce", "regenerate both papers' tables and figures"),

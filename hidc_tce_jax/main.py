@@ -24,6 +24,9 @@ _CONFIG = flags.DEFINE_string(
     "config", "", "A name such as hidc, or a file; then :PRESET. Default: recommended."
 )
 _WORKDIR = flags.DEFINE_string("workdir", "", "Default: under runs/, named after the settings.")
+_REFIT = flags.DEFINE_bool(
+    "refit", None, "Then train on every row. Default: if the data has no split of its own."
+)
 
 
 def main(overrides: dict[str, str], data: Sequence[str] = ()) -> None:
@@ -35,7 +38,7 @@ def main(overrides: dict[str, str], data: Sequence[str] = ()) -> None:
     from hidc_tce_jax.runs.folder import RUN_FORMAT
     from hidc_tce_jax.runs.resuming import default_workdir
     from hidc_tce_jax.training.input_cache import InputCache
-    from hidc_tce_jax.training.loop import train_run
+    from hidc_tce_jax.training.refitting import train_and_refit
 
     job = hosts.everyone()
     with job.in_step():
@@ -45,7 +48,7 @@ def main(overrides: dict[str, str], data: Sequence[str] = ()) -> None:
             raise InputError("Name the data, such as labels.csv. The demo is --config=hidc.")
         settings = check_settings(load_config(_CONFIG.value or "recommended", overrides))
     workdir = _WORKDIR.value or default_workdir(settings)
-    results = train_run(settings, as_path(workdir), InputCache())
+    results = train_and_refit(settings, as_path(workdir), InputCache(), _REFIT.value)
     if not job.is_first:
         return
     if settings.data.demo:

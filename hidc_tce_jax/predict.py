@@ -15,7 +15,13 @@ from feature_extraction.common.errors import require
 _WORKDIR = flags.DEFINE_string("workdir", "", "A run folder, or a saved model.")
 _TOP_K = flags.DEFINE_integer("top_k", 5, "The most pairs for each image.")
 _CANDIDATES = flags.DEFINE_string("candidates", "listed", "listed, all, or a file of pairs.")
-_BIAS = flags.DEFINE_float("bias", None, "Added to unseen pairs. Default: chosen on validation.")
+_BIAS = flags.DEFINE_float("bias", None, "Added to unseen pairs. Default: from --unseen_share.")
+_SHARE = flags.DEFINE_float(
+    "unseen_share", None, "Of the images, how many show an unseen pair. Default: from the data."
+)
+_PRECISION = flags.DEFINE_float("precision", None, "Accept answers that are right this often.")
+_ADAPT = flags.DEFINE_bool("adapt", False, "Learn the pairs' frequencies from these images.")
+_REFIT = flags.DEFINE_bool("refit", True, "Use the run's model on every row, if it has one.")
 _SEED = flags.DEFINE_integer("seed", None, "One of the run's. Default: the best on validation.")
 _WEIGHTS = flags.DEFINE_string("weights", "", "The backbone's, if they moved or are unrecorded.")
 _SKIP = flags.DEFINE_bool("skip_bad_images", False, "Go on without images that cannot be used.")
@@ -25,7 +31,7 @@ _JSON = flags.DEFINE_bool("json", False, "Print JSON instead of a list.")
 
 def main(images: list[str]) -> None:
     from feature_extraction.common.folders import as_path
-    from hidc_tce_jax import load_model
+    from hidc_tce_jax import Model
     from hidc_tce_jax.reporting.tables import check_replaceable, write_table
     from hidc_tce_jax.reporting.terminal import answers
 
@@ -33,12 +39,16 @@ def main(images: list[str]) -> None:
     output = as_path(_OUTPUT.value) if _OUTPUT.value else None
     if output:
         check_replaceable(output, answers.PREDICTION_COLUMNS)
-    found = load_model(_WORKDIR.value, seed=_SEED.value, weights=_WEIGHTS.value).predict(
+    model = Model.load(_WORKDIR.value, seed=_SEED.value, weights=_WEIGHTS.value, refit=_REFIT.value)
+    found = model.predict(
         images,
         top_k=_TOP_K.value,
         candidates=_CANDIDATES.value,
         bias=_BIAS.value,
         skip_bad_images=_SKIP.value,
+        unseen_share=_SHARE.value,
+        precision=_PRECISION.value,
+        adapt=_ADAPT.value,
     )
     if output:
         write_table(output, answers.prediction_rows(found))

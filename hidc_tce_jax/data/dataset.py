@@ -14,7 +14,8 @@ from hidc_tce_jax.data.extraction import extract_cached, planned_passes
 from hidc_tce_jax.data.image_features import FeatureSource, get_features, open_features
 from hidc_tce_jax.data.labels import Labels
 from hidc_tce_jax.data.listing import Listing
-from hidc_tce_jax.data.sources import read_labels
+from hidc_tce_jax.data.sources import SplitBy, read_labels
+from hidc_tce_jax.data.unseen_share import estimate_unseen_share
 from hidc_tce_jax.data.word_vectors import load_word_vectors
 from hidc_tce_jax.settings import DataSettings
 
@@ -33,6 +34,14 @@ class Dataset:
     word_vectors: Float[np.ndarray, "words word_size"]
     parts: tuple[FeatureSource, ...]
     fingerprints: dict[str, str]
+    groups: dict[str, str] = dataclasses.field(default_factory=dict)  # Of images that have one.
+    split_by: SplitBy = "benchmark"
+
+    def unseen_share(self) -> float:
+        """Of the images to come. A benchmark's figures weigh seen and unseen images alike."""
+        if self.split_by == "benchmark":
+            return 0.5
+        return estimate_unseen_share(self.labels, self.groups)
 
 
 def load_dataset(
@@ -43,7 +52,9 @@ def load_dataset(
 ) -> Dataset:
     """Reads the quick parts first, so that a mistake shows before a long extraction."""
     stores = open_features(settings)
-    images, labels, _, _ = read_labels(settings, stores, will_extract=not stores, listing=listing)
+    images, labels, _, groups, split_by = read_labels(
+        settings, stores, will_extract=not stores, listing=listing
+    )
     vocabulary, fingerprint = labels.vocabulary, labels.fingerprint()
     sizes = [
         f"{name} {len(s.files)} images of {len(s.pairs)} pairs" for name, s in labels.splits.items()
@@ -74,4 +85,6 @@ def load_dataset(
     ends = np.cumsum([len(split.files) for split in labels.splits.values()])
     features = dict(zip(labels.splits, np.split(found.values, ends[:-1]), strict=True))
     fingerprints["features"] = found.fingerprint
-    return Dataset(images, labels, features, word_vectors, found.parts, fingerprints)
+    return Dataset(
+        images, labels, features, word_vectors, found.parts, fingerprints, groups, split_by
+    )

@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import logging
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import filelock
 import numpy as np
@@ -37,12 +37,15 @@ from hidc_tce_jax.settings import DataSettings
 _LOG = logging.getLogger(__name__)
 _COLUMN_KEYS = tuple(f"{part}_column" for part in PARTS)
 
+SplitBy = Literal["benchmark", "user", "us"]
+
 
 class Audited(NamedTuple):
     images: epath.Path  # The folder that the labels' paths start from.
     labels: Labels
     findings: Findings
     groups: dict[str, str]  # Of the images that have one.
+    split_by: SplitBy = "benchmark"
 
 
 def read_labels(
@@ -111,11 +114,13 @@ def _audited(
         _LOG.warning("Left out %d of %d rows.", len(listing.rows) - len(rows), len(listing.rows))
     if findings.notices:
         _LOG.warning("%s", describe(findings.notices, most))
+    split_by: SplitBy = "benchmark"
     if listing.pairs is None:
         rows.sort()  # So that the order of a table's rows changes nothing.
+        split_by = "user" if rows[0].split else "us"
         rows = rows if rows[0].split else _with_new_split(rows, settings)
     groups = {row.image: row.group for row in rows if row.group}
-    return Audited(listing.images, _as_labels(listing, rows), findings, groups)
+    return Audited(listing.images, _as_labels(listing, rows), findings, groups, split_by)
 
 
 def _read_listing(settings: DataSettings) -> Listing:

@@ -111,7 +111,7 @@ def _accuracy(summary: Summary, candidate_set: str, images: Bool[np.ndarray, " i
     _, columns = summary.best_of(CANDIDATE_SETS[candidate_set])
     right = (columns == summary.labels[:, None]).any(axis=1)
     chance = _chance(summary, summary.candidates.count(candidate_set))
-    return Metric(_share(right[images]), candidate_set, chance)
+    return Metric(share_of(right[images]), candidate_set, chance)
 
 
 def _part_accuracies(
@@ -123,8 +123,8 @@ def _part_accuracies(
     matches = (pairs[columns] == pairs[summary.labels, None]) & (columns >= 0)[..., None]
     attribute, object_ = matches.any(axis=1)[images].T
     return {
-        "attr_acc": Metric(_share(attribute), candidate_set),
-        "obj_acc": Metric(_share(object_), candidate_set),
+        "attr_acc": Metric(share_of(attribute), candidate_set),
+        "obj_acc": Metric(share_of(object_), candidate_set),
     }
 
 
@@ -140,5 +140,5 @@ def _chance(summary: Summary, pairs: int) -> float:
     return min(summary.k / pairs, 1.0) if pairs else math.nan
 
 
-def _share(right: Bool[np.ndarray, " n"]) -> float:
+def share_of(right: Bool[np.ndarray, " n"]) -> float:
     return float(right.mean()) if len(right) else math.nan

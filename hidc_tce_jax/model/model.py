@@ -1,39 +1,30 @@
 """The model that users hold: it is fitted or loaded, names images' pairs, and searches images."""
 
 import dataclasses
-import functools
 import logging
-import math
 import os
 import tempfile
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Self
 
 import numpy as np
-from etils import epath
+from jaxtyping import Float
 
 from feature_extraction.batches import compute_features
-from feature_extraction.common.errors import InputError, name_some
+from feature_extraction.common.errors import InputError
 from feature_extraction.common.folders import PathLike, as_path
 from feature_extraction.store import Features
-from hidc_tce_jax.data.labels import PairIds, rows_of
-from hidc_tce_jax.model.backbone import Backbone, backbones_of
+from hidc_tce_jax.model import answering
 from hidc_tce_jax.model.folder_features import folder_features
 from hidc_tce_jax.model.images import ImageLike, gather, local_path, screen
-from hidc_tce_jax.model.saving import MODEL_FORMAT, read_model, write_model
-from hidc_tce_jax.model.words import Query, read_candidates, read_query
-from hidc_tce_jax.runs.folder import RUN_FORMAT
-from hidc_tce_jax.scoring.fitted import Fitted
+from hidc_tce_jax.model.opening import CandidatesLike, Learnt, open_model
+from hidc_tce_jax.model.saving import write_model
+from hidc_tce_jax.model.words import Query, read_column, read_query
+from hidc_tce_jax.scoring.predictor import Predictor
 
 _LOG = logging.getLogger(__name__)
 _LOADING = threading.Lock()  # So that threads do not each load the backbone.
-
-
-class _Learnt(NamedTuple):
-    fitted: Fitted
-    backbones: list[Backbone]
-    open_world_bias: Callable[[], float | None]  # A run works it out when first asked.
 
 
 class Model:
@@ -53,7 +44,7 @@ class Model:
         self.config, self.overrides = config, dict(overrides or {})
         # After `fit`, the validation figures, as `evaluate_run` gives them.
         self.validation: dict[str, Any] | None = None
-        self._state: _Learnt | None = None
+        self._state: Learnt | None = None
 
     def fit(
         self,
@@ -61,6 +52,7 @@ class Model:
         labels: Iterable[Sequence[Any]] | None = None,
         *,
         workdir: PathLike | None = None,
+        refit: bool | None = None,
     ) -> Self:
         """Audits and splits the data, extracts its features, trains, and keeps the best seed.
 
@@ -68,25 +60,31 @@ class Model:
             data: A table's path, a folder, a pandas or Polars DataFrame, or a list of images.
             labels: With a list of images, each one's (attribute, object).
             workdir: Keeps the run in this folder, to resume, evaluate or report on.
+            refit: After measuring on the split, trains again on every row; `validation` is still
+                the first model's. By default, if the data has no split of its own.
         """
         from hidc_tce_jax.training.fitting import fit_run  # A saved model does without it.
 
         with tempfile.TemporaryDirectory(prefix="hidc_tce_jax-") as scratch:
             folder = as_path(workdir or scratch)
-            validation = fit_run(self.config, self.overrides, data, labels, folder)
-            learnt = _open_run(folder, None, "")
-            learnt.open_world_bias()  # While its validation set is there.
+            validation = fit_run(self.config, self.overrides, data, labels, folder, refit)
+            learnt = open_model(folder, refit=refit is not False)
+            learnt.calibration.work_out()
         self._state, self.validation = learnt, validation
         return self
 
     def save(self, path: PathLike) -> None:
         """Writes a folder that needs nothing of training. An earlier saved model is replaced."""
-        fitted, backbones, open_world_bias = self._learnt
-        write_model(as_path(path), fitted, open_world_bias(), backbones)
+        write_model(as_path(path), *self._learnt)
 
     @classmethod
     def load(
-        cls, path: PathLike, *, seed: int | None = None, weights: PathLike | None = None
+        cls,
+        path: PathLike,
+        *,
+        seed: int | None = None,
+        weights: PathLike | None = None,
+        refit: bool = True,
     ) -> Self:
         """Opens a saved model or a run folder, which is only read.
 
@@ -95,10 +93,9 @@ class Model:
             seed: One of a run's seeds. By default, the best on validation.
             weights: The backbone's weights, if their file has moved or is not recorded. Several
                 have commas between them.
+            refit: Takes a run's model on every row, if it has one, and not the measured one.
         """
-        folder = as_path(path)
-        opener = _open_saved if MODEL_FORMAT.is_at(folder) else _open_run
-        learnt = opener(folder, seed, os.fspath(weights or ""))
+        learnt = open_model(path, seed, weights, refit)
         settings, best = learnt.fitted.spec.settings, learnt.fitted.best
         _LOG.info("Model: %s, seed %d, epoch %d", settings.method, best.seed, best.epoch)
         model = cls(dataclasses.asdict(settings))
@@ -117,49 +114,83 @@ class Model:
     def seed(self) -> int:
         return self._learnt.fitted.best.seed
 
+    @property
+    def classes_(self) -> list[Any]:
+        """The listed pairs, which are the default columns of `predict_proba`."""
+        return self.classes()
+
+    def classes(
+        self, *, column: str | None = None, candidates: CandidatesLike = "listed"
+    ) -> list[Any]:
+        """The columns of `predict_proba`: (attribute, object) pairs, or one column's values."""
+        if column is not None:
+            side = read_column(self._learnt.fitted.spec.settings.data, column)
+            return list((self.attributes, self.objects)[side])
+        pairs = self._learnt.candidates(candidates).tolist()
+        return [(self.attributes[a], self.objects[o]) for a, o in pairs]
+
     def predict(
         self,
         images: ImageLike | Iterable[ImageLike],
         *,
         top_k: int = 5,
-        candidates: PathLike | Iterable[Sequence[str]] = "listed",
+        candidates: CandidatesLike = "listed",
         bias: float | None = None,
         skip_bad_images: bool = False,
+        unseen_share: float | None = None,
+        precision: float | None = None,
+        adapt: bool = False,
     ) -> list[dict[str, Any]]:
         """For each image, `image` and `predictions`: its best pairs, each with `attribute`,
-        `object`, `score` and `seen`.
+        `object`, `score`, `seen` and `probability`.
 
         Args:
             images: A path, a folder, bytes, an open file, a PIL image or an array; or a list.
             top_k: The most pairs for each image.
             candidates: "listed", "all", a file of pairs, or (attribute, object) pairs.
-            bias: Added to the unseen pairs' scores. By default, the one chosen on validation.
+            bias: Added to the unseen pairs' scores. By default it follows from `unseen_share`.
             skip_bad_images: Leaves out the files that cannot be decoded, with a warning.
+            unseen_share: How many of the images show a pair that training did not have. By
+                default it is estimated from the training table, and a half for a benchmark.
+            precision: Adds `accepted`, `familiar` and `columns` to each image. Of the accepted
+                answers, at least this share is expected to be right.
+            adapt: Estimates the pairs' frequencies from these images, so that each answer depends
+                on the others.
         """
         _check_top_k(top_k)
-        if bias is not None and not math.isfinite(bias):
-            raise InputError(f"The bias must be a finite number, not {bias}.")
-        fitted, pairs = self._learnt.fitted, self._candidates(candidates)
-        found = self._features(images, skip_bad_images)
-        bias = self._chosen_bias(pairs) if bias is None else float(bias)
-        scores, best = fitted.best_pairs(found.features, pairs, bias, top_k)
-        if not (is_possible := scores > -np.inf).any():
-            _LOG.warning("The model rules out every one of these candidates.")
-        seen = set(map(tuple, fitted.spec.pairs["train"].tolist()))
+        predictor = self._learnt.predictor(candidates, bias, unseen_share, adapt)
+        thresholds = None if precision is None else predictor.thresholds(precision)
+        found = self._features(images, skip_bad_images, predictor)
+        answering.explain(predictor)
+        if thresholds and precision:
+            answering.explain_thresholds(thresholds, precision)
+        return answering.describe(predictor, found, top_k, thresholds)
 
-        def describe(a: int, o: int, score: float) -> dict[str, Any]:
-            names = {"attribute": self.attributes[a], "object": self.objects[o]}
-            return {**names, "score": score, "seen": (a, o) in seen}
+    def predict_proba(
+        self,
+        images: ImageLike | Iterable[ImageLike],
+        *,
+        column: str | None = None,
+        candidates: CandidatesLike = "listed",
+        bias: float | None = None,
+        unseen_share: float | None = None,
+        adapt: bool = False,
+    ) -> Float[np.ndarray, "images classes"]:
+        """A row for each image, in the order of `predict`, and a column for each of `classes`.
 
-        return [
-            {
-                "image": name,
-                "predictions": list(map(describe, *ranked[kept].T.tolist(), values[kept].tolist())),
-            }
-            for name, ranked, values, kept in zip(
-                found.files, best, scores, is_possible, strict=True
-            )
-        ]
+        With a `column`, "attribute" or "object", each of its values has the sum over its pairs.
+        The other arguments are those of `predict`.
+        """
+        spec = self._learnt.fitted.spec
+        side = None if column is None else read_column(spec.settings.data, column)
+        predictor = self._learnt.predictor(candidates, bias, unseen_share, adapt)
+        features = self._features(images, False, predictor).features
+        answering.explain(predictor)
+        chunks = map(predictor.probabilities, predictor.score_chunks(features))
+        if side is None:
+            return np.concatenate(list(chunks))
+        values, count = predictor.pairs[:, side], len(self.classes(column=column))
+        return np.array([np.bincount(values, row, count) for chunk in chunks for row in chunk])
 
     def search(
         self,
@@ -220,13 +251,20 @@ class Model:
         )
 
     @property
-    def _learnt(self) -> _Learnt:
+    def _learnt(self) -> Learnt:
         if self._state is None:
             raise InputError("This model is not fitted. Call fit, or open one with Model.load.")
         return self._state
 
-    def _features(self, images: ImageLike | Iterable[ImageLike], skip_bad: bool) -> Features:
+    def _features(
+        self,
+        images: ImageLike | Iterable[ImageLike],
+        skip_bad: bool,
+        predictor: Predictor | None = None,
+    ) -> Features:
         named = gather(images)
+        if predictor:
+            predictor.check_count(len(named))
         with _LOADING:
             encoders = [(backbone.encoder, backbone.arrays) for backbone in self._learnt.backbones]
         named = [named[position] for position in screen(named, skip_bad)]
@@ -236,57 +274,12 @@ class Model:
         parts = [compute_features(encoder, sources, arrays) for encoder, arrays in encoders]
         return Features(np.hstack(parts), [name for name, _ in named])
 
-    def _candidates(self, candidates: PathLike | Iterable[Sequence[str]]) -> PairIds:
-        spec = self._learnt.fitted.spec
-        if isinstance(candidates, str) and candidates in ("listed", "all"):
-            return spec.task.listed_pairs if candidates == "listed" else spec.vocabulary.all_pairs()
-        return read_candidates(spec.vocabulary, candidates)
-
-    def _chosen_bias(self, pairs: PairIds) -> float:
-        fitted, _, open_world_bias = self._learnt
-        is_open = (rows_of(pairs, fitted.spec.task.listed_pairs) < 0).any()
-        bias = open_world_bias() if is_open else fitted.best.bias
-        if bias is None:
-            _LOG.warning(
-                "No bias is added to unseen pairs: the run has no validation set with seen and "
-                "unseen images to choose one on. Set one with --bias."
-            )
-            return 0.0
-        world = " for all pairs" if is_open else ""
-        _LOG.info("Bias on unseen pairs: %.4g, chosen on validation%s", bias, world)
-        return bias
-
 
 def load_model(
     workdir: PathLike, *, seed: int | None = None, weights: PathLike | None = None
 ) -> Model:
     """The same as `Model.load`."""
     return Model.load(workdir, seed=seed, weights=weights)
-
-
-def _open_saved(folder: epath.Path, seed: int | None, weights: str) -> _Learnt:
-    fitted, bias = read_model(folder)
-    _choose_seed(folder, [fitted], seed)
-    return _Learnt(fitted, backbones_of(fitted.spec, str(folder), weights), lambda: bias)
-
-
-def _open_run(folder: epath.Path, seed: int | None, weights: str) -> _Learnt:
-    from hidc_tce_jax.runs.trained import Trained  # It imports Orbax.
-
-    if not RUN_FORMAT.is_at(folder):
-        reason = "it has no model.json or run.json" if folder.exists() else "it does not exist"
-        raise InputError(f"{folder} is neither a saved model nor a run folder: {reason}.")
-    trained = Trained.open(folder)
-    fitted = _choose_seed(folder, trained.seeds, seed) or trained.seeds[trained.best_seed_index]
-    bias = functools.cache(lambda: trained.open_world_bias(fitted))
-    return _Learnt(fitted, backbones_of(fitted.spec, str(folder), weights), bias)
-
-
-def _choose_seed(folder: epath.Path, held: Sequence[Fitted], seed: int | None) -> Fitted | None:
-    by_seed: dict[int | None, Fitted] = {fitted.best.seed: fitted for fitted in held}
-    if seed is not None and seed not in by_seed:
-        raise InputError(f"{folder} has no seed {seed}; it has {name_some(by_seed, 10)}.")
-    return by_seed.get(seed)
 
 
 def _check_top_k(top_k: int) -> None:

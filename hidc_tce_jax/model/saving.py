@@ -2,7 +2,7 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -16,23 +16,32 @@ from feature_extraction.common.hub import is_hub_name
 from hidc_tce_jax.data.image_features import FeatureSource
 from hidc_tce_jax.data.word_vectors import GLOVE_NAMES
 from hidc_tce_jax.model.backbone import Backbone
+from hidc_tce_jax.scoring.calibration import WORLDS, Calibration, World
+from hidc_tce_jax.scoring.familiarity import Familiarity
 from hidc_tce_jax.scoring.fitted import BestEpoch, Fitted
 from hidc_tce_jax.scoring.scorer import Scorer, by_name, from_names
+from hidc_tce_jax.scoring.sides import Sides
 from hidc_tce_jax.scoring.spec import SPEC_ARRAYS, ModelSpec
 
-MODEL_FORMAT = FolderFormat("saved model", "model.json", version=1)
+MODEL_FORMAT = FolderFormat("saved model", "model.json", version=2)
 _WEIGHTS = "weights.safetensors"
+_CALIBRATION = "calibration"
 
 
 def write_model(
-    folder: epath.Path, fitted: Fitted, open_world_bias: float | None, backbones: Sequence[Backbone]
+    folder: epath.Path,
+    fitted: Fitted,
+    backbones: Sequence[Backbone],
+    calibration: Calibration,
+    copies_hub_weights: bool = False,
 ) -> None:
     spec = fitted.spec
     arrays = by_name(fitted.weights) | {
         f"inputs.{name}": getattr(spec, name) for name in SPEC_ARRAYS
     }
+    arrays |= by_name({_CALIBRATION: _calibration_arrays(calibration)})
     content = safetensors.numpy.save({k: np.array(v, order="C") for k, v in arrays.items()})
-    parts, copies = _portable_parts(spec, backbones)
+    parts, copies = _portable_parts(spec, backbones, copies_hub_weights)
     data: Any = {"root": "", "images": "", "features": ""}
     for key in ("weights", "word_vectors"):
         name = getattr(spec.settings.data, key)
@@ -41,7 +50,11 @@ def write_model(
         spec.settings, data=dataclasses.replace(spec.settings.data, **data)
     )
     manifest = dataclasses.replace(spec, settings=settings, parts=parts, images=None).to_json()
-    manifest |= dataclasses.asdict(fitted.best) | {"open_world_bias": open_world_bias}
+    manifest |= dataclasses.asdict(fitted.best) | {
+        "bias": calibration.stored_bias("listed"),
+        "open_world_bias": calibration.stored_bias("all"),
+        "temperature": calibration.temperature,
+    }
     manifest["weights_sha256"] = hashlib.sha256(content).hexdigest()
     with MODEL_FORMAT.claim(folder):
         # A new folder is marked first. In an old one, a full disk leaves the old model whole.
@@ -55,13 +68,13 @@ def write_model(
 
 
 def _portable_parts(
-    spec: ModelSpec, backbones: Sequence[Backbone]
+    spec: ModelSpec, backbones: Sequence[Backbone], copies_hub_weights: bool
 ) -> tuple[tuple[FeatureSource, ...], dict[str, epath.Path]]:
     """A backbone from the hub is named. One from a file is copied, so that the model can travel."""
     parts, copies = [], {}
     for part, backbone in zip(spec.parts, backbones, strict=True):
         recipe = backbone.recipe if backbone.name else None
-        if recipe and not is_hub_name(recipe["weights"]):
+        if recipe and (copies_hub_weights or not is_hub_name(recipe["weights"])):
             path = backbone.weights.path
             recipe = recipe | {"weights": f"backbone-{recipe['weights_sha256'][:8]}{path.suffix}"}
             copies[recipe["weights"]] = path
@@ -69,8 +82,7 @@ def _portable_parts(
     return tuple(parts), copies
 
 
-def read_model(folder: epath.Path) -> tuple[Fitted, float | None]:
-    """With its bias for the open world."""
+def read_model(folder: epath.Path) -> tuple[Fitted, Calibration]:
     manifest, path = MODEL_FORMAT.read(folder), folder / _WEIGHTS
     content = path.read_bytes() if path.exists() else b""
     if hashlib.sha256(content).hexdigest() != manifest.get("weights_sha256"):
@@ -88,8 +100,31 @@ def read_model(folder: epath.Path) -> tuple[Fitted, float | None]:
         best = BestEpoch(
             **{field.name: manifest[field.name] for field in dataclasses.fields(BestEpoch)}
         )
-        return Fitted(spec, scorer, weights, best), manifest["open_world_bias"]
+        return Fitted(spec, scorer, weights, best), _read_calibration(manifest, arrays)
     except InputError:
         raise
     except (KeyError, TypeError, ValueError) as error:
         raise InputError(f"{folder} does not fit its model.json: {first_line(error)}.") from error
+
+
+def _calibration_arrays(calibration: Calibration) -> dict[str, Any]:
+    parts = {"prior": calibration.prior(), "familiarity": calibration.familiarity()}
+    return parts | {name: calibration.world(name) for name in WORLDS}
+
+
+def _read_calibration(manifest: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> Calibration:
+    """Version 1 has only the two biases."""
+
+    def part(name: str, fields: Sequence[str]) -> list[Any]:
+        return [arrays[f"{_CALIBRATION}.{name}.{field}"] for field in fields]
+
+    worlds, familiarity = {}, None
+    if f"{_CALIBRATION}.listed.even_bias" in arrays:
+        for name in WORLDS:
+            bias, labels, is_seen = part(name, ("even_bias", "labels", "is_seen"))
+            sides = Sides(*part(f"{name}.sides", Sides._fields))
+            worlds[name] = World(bias.item(), sides, labels, is_seen)
+        familiarity = Familiarity(*part("familiarity", Familiarity._fields))
+    biases = {"listed": manifest["bias"], "all": manifest["open_world_bias"]}
+    prior, temperature = arrays.get(f"{_CALIBRATION}.prior"), manifest.get("temperature", 1.0)
+    return Calibration(temperature, worlds.get, biases.get, lambda: prior, lambda: familiarity)

@@ -8,11 +8,12 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 from jaxtyping import Int
 
-from feature_extraction.common.errors import InputError, name_some, shown
+from feature_extraction.common.errors import InputError, name_some, shown, suggest
 from feature_extraction.common.folders import PathLike, as_path
 from hidc_tce_jax.data.labels import NamedPair, Vocabulary
 from hidc_tce_jax.data.names import fold
 from hidc_tce_jax.data.readers.pair_lists import read_pairs
+from hidc_tce_jax.settings import DataSettings
 
 Query = str | Mapping[str, str] | Sequence[str]
 
@@ -39,6 +40,15 @@ def read_candidates(
     if not pairs:
         raise InputError("There are no candidates. Give at least one pair.")
     return find_pairs(vocabulary, pairs)
+
+
+def read_column(settings: DataSettings, column: str) -> int:
+    """0 for the attributes and 1 for the objects, also by the names that the config gave them."""
+    names = {"attribute": 0, "object": 1, settings.attribute_column: 0, settings.object_column: 1}
+    names.pop("", None)
+    if (side := {fold(name): n for name, n in names.items()}.get(fold(column))) is None:
+        raise InputError(f"There is no column '{shown(column)}'. {suggest(column, names)}")
+    return side
 
 
 def read_query(vocabulary: Vocabulary, query: Query) -> Int[np.ndarray, "1 2"]:

@@ -10,10 +10,13 @@ from etils import epath
 from jaxtyping import Float, Int
 
 from feature_extraction.common.folders import FolderFormat, read_arrays, write_arrays
+from hidc_tce_jax.arrays import evenly
 from hidc_tce_jax.data.dataset import Dataset
 from hidc_tce_jax.scoring.spec import SPEC_ARRAYS, ModelSpec
 
-RUN_FORMAT = FolderFormat("run folder", "run.json", version=3)
+RUN_FORMAT = FolderFormat("run folder", "run.json", version=4)
+REFIT = "refit"  # The run folder, inside a run's, of the same model trained on every row.
+_SAMPLE, _MOST_SAMPLED = "data/train_sample.npz", 4096
 
 
 def write_manifest(workdir: epath.Path, run: ModelSpec) -> None:
@@ -27,6 +30,19 @@ def write_data(workdir: epath.Path, run: ModelSpec, dataset: Dataset) -> None:
         if name != "train":
             arrays = {"features": dataset.features[name], "labels": split.labels}
             write_arrays(workdir / f"data/{name}.npz", {**arrays, "files": split.files})
+
+
+def write_sample(workdir: epath.Path, run: ModelSpec, dataset: Dataset) -> None:
+    """Training images at even steps, pair by pair, for calibration. Not before version 4."""
+    if not (workdir / _SAMPLE).exists():
+        order = np.argsort(run.seen_rows(dataset), kind="stable")
+        rows = order[evenly(len(order), _MOST_SAMPLED)]
+        write_arrays(workdir / _SAMPLE, {"features": dataset.features["train"][rows]})
+
+
+def read_sample(workdir: epath.Path) -> Float[np.ndarray, "images size"] | None:
+    path = workdir / _SAMPLE
+    return read_arrays(path, ["features"])["features"] if path.exists() else None
 
 
 def read_run(workdir: epath.Path) -> ModelSpec:

@@ -1,6 +1,7 @@
 """Opens and evaluates a run from its folder alone."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,8 +19,12 @@ from hidc_tce_jax.evaluation.results import check_top_k, make_results
 from hidc_tce_jax.evaluation.selection import selection_figure
 from hidc_tce_jax.evaluation.summary import Summary
 from hidc_tce_jax.runs import checkpoints
-from hidc_tce_jax.runs.folder import HeldOut, read_held_out, read_run
+from hidc_tce_jax.runs.folder import REFIT, HeldOut, read_held_out, read_run, read_sample
+from hidc_tce_jax.runs.measuring import deployed_protocols
+from hidc_tce_jax.scoring.calibrating import calibrate
+from hidc_tce_jax.scoring.calibration import Calibration
 from hidc_tce_jax.scoring.fitted import Fitted
+from hidc_tce_jax.scoring.predictor import Predictor, check_share
 from hidc_tce_jax.scoring.scorer import Scorer, of_seed
 from hidc_tce_jax.scoring.spec import ModelSpec
 
@@ -59,6 +64,17 @@ class Trained:
         wanted = self.spec.settings.train.select_by
         return selection_figure(wanted, self.spec.pairs["train"], self.held_out("val").labels)
 
+    @functools.cached_property
+    def refit(self) -> "Trained | None":
+        """The same seeds, trained on every row up to their best epochs, if that was done."""
+        folder = self.folder / REFIT
+        refit = Trained.open(folder) if checkpoints.latest_epoch(folder) else None
+        return refit if refit and refit.best_epochs == self.best_epochs else None
+
+    @property
+    def best_epochs(self) -> list[int]:
+        return [fitted.best.epoch for fitted in self.seeds]
+
     def held_out(self, split: str) -> HeldOut:
         has = [name for name in ("val", "test") if name in self.spec.pairs]
         if split not in has:
@@ -76,15 +92,45 @@ class Trained:
         inputs = spec.scaled(held.features), held.labels, candidates, top_k
         return [fitted.scorer.summarise(fitted.weights, *inputs) for fitted in seeds]
 
-    def open_world_bias(self, fitted: Fitted) -> float | None:
-        """The best on validation when every pair is a candidate. Training does not record it."""
-        if fitted.best.bias is None:
-            return None
-        return best_bias(self._summaries([fitted], "val", 1)[0], "open_world")
+    def calibration(self, seed_index: int, deployed: "Trained") -> Calibration:
+        """For that seed of `deployed`, which is this run or its refit."""
+        if "val" not in self.spec.pairs:
+            return Calibration()
+        fitted, held = self.seeds[seed_index], self.held_out("val")
 
-    def evaluate(self, split: str, top_k: int = 1) -> dict[str, Any]:
+        @functools.cache
+        def stored_bias(world: str) -> float | None:
+            if deployed.spec.unseen_share or fitted.best.bias is None:
+                return None
+            if world == "listed":
+                return fitted.best.bias
+            return best_bias(self._summaries([fitted], "val", 1)[0], "open_world")
+
+        def sample(model: Fitted) -> np.ndarray | None:
+            return read_sample(self.folder if model is fitted else deployed.folder)
+
+        found = calibrate(fitted, held.features, held.labels, deployed.seeds[seed_index], sample)
+        return dataclasses.replace(found, stored_bias=stored_bias)
+
+    def predictor(self, seed_index: int, unseen_share: float | None = None) -> Predictor:
+        """As `predict` answers by default, but never the refit, which has seen every image."""
+        fitted, calibration = self.seeds[seed_index], self.calibration(seed_index, self)
+        return Predictor(fitted, calibration, self.spec.task.listed_pairs, None, unseen_share)
+
+    def evaluate(
+        self,
+        split: str,
+        top_k: int = 1,
+        unseen_share: float | None = None,
+        precision: float | None = None,
+        adapt: bool = False,
+    ) -> dict[str, Any]:
         run = self.spec
         check_top_k(top_k, len(run.vocabulary.attributes) * len(run.vocabulary.objects))
+        check_share("precision", precision)
+        held = self.held_out(split)
+        predictors = [self.predictor(n, unseen_share) for n in range(len(self.seeds))]
+        deployed = [deployed_protocols(one, held, precision, adapt) for one in predictors]
         summaries = self.summaries(split, top_k)
         open_biases: list[float | None] = [None] * len(summaries)
         if "val" in run.pairs:
@@ -92,14 +138,22 @@ class Trained:
             open_biases = [best_bias(summary, "open_world") for summary in validation]
 
         figures, about = [], []
-        for choice, summary, bias in zip(
-            (fitted.best for fitted in self.seeds), summaries, open_biases, strict=True
+        for predictor, first, summary, bias in zip(
+            predictors, deployed, summaries, open_biases, strict=True
         ):
-            figures.append(
-                closed_world_protocols(summary, choice.bias) | open_world_protocols(summary, bias)
+            choice = predictor.fitted.best
+            closed = closed_world_protocols(summary, choice.bias)
+            figures.append(first | closed | open_world_protocols(summary, bias))
+            about.append(
+                {
+                    "seed": choice.seed,
+                    "epoch": choice.epoch,
+                    "deployed_bias": predictor.chosen_bias,
+                    "temperature": predictor.calibration.temperature,
+                    "bias": choice.bias,
+                    "open_world_bias": bias,
+                }
             )
-            biases = {"bias": choice.bias, "open_world_bias": bias}
-            about.append({"seed": choice.seed, "epoch": choice.epoch, **biases})
         return {
             "method": run.settings.method,
             "preset": run.settings.preset,
@@ -107,16 +161,29 @@ class Trained:
             "split": split,
             "fingerprint": run.fingerprints["labels"],
             "epochs": self.epochs,
+            "unseen_share": predictors[0].unseen_share,
+            "has_refit": self.refit is not None,
             **make_results(summaries[0], figures, about),
         }
 
 
-def evaluate_run(workdir: PathLike, *, split: str = "test", top_k: int = 1) -> dict[str, Any]:
+def evaluate_run(
+    workdir: PathLike,
+    *,
+    split: str = "test",
+    top_k: int = 1,
+    unseen_share: float | None = None,
+    precision: float | None = None,
+    adapt: bool = False,
+) -> dict[str, Any]:
     """Every protocol's figures, in percent, for each seed's best epoch and as their mean.
 
     Args:
         workdir: A run folder. It is only read, and may still be training.
         split: "test" or "val".
-        top_k: An image is right if its pair is among this many.
+        top_k: An image is right if its pair is among this many. `deployed` is always top 1.
+        unseen_share: As in `Model.predict`, for the `deployed` figures.
+        precision: Adds `accepted`: how that option of `Model.predict` does on this split.
+        adapt: Adds `transductive`: how that option does.
     """
-    return Trained.open(workdir).evaluate(split, top_k)
+    return Trained.open(workdir).evaluate(split, top_k, unseen_share, precision, adapt)

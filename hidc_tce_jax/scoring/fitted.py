@@ -8,12 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Int
 
-from hidc_tce_jax.data.labels import rows_of
-from hidc_tce_jax.evaluation.candidates import Candidates, Group
+from hidc_tce_jax.evaluation.summary import NonFiniteScoresError
 from hidc_tce_jax.scoring.scorer import Scorer, Weights
 from hidc_tce_jax.scoring.spec import ModelSpec
-
-_IMAGES_PER_CALL = 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,35 +32,16 @@ class Fitted:
     weights: Weights
     best: BestEpoch
 
-    def best_pairs(
-        self,
-        features: Float[np.ndarray, "n size"],
-        pairs: Int[np.ndarray, "p 2"],
-        bias: float,
-        top_k: int,
-    ) -> tuple[Float[np.ndarray, "n k"], Int[np.ndarray, "n k 2"]]:
-        """Each image's highest scores, with the bias, and their pairs. It is evaluation's own
-        ranking, so ties fall the same way and the score matrix is never held whole."""
-        is_seen = rows_of(pairs, self.spec.pairs["train"]) >= 0
-        order = np.lexsort((pairs[:, 1], pairs[:, 0], ~is_seen))
-        candidates = Candidates(pairs[order], (int(is_seen.sum()), int((~is_seen).sum()), 0, 0))
-        no_labels = np.repeat(candidates.pairs[:1], len(features), axis=0)
-        inputs = self.spec.scaled(features), no_labels, candidates, min(top_k, len(pairs))
-        summary = self.scorer.summarise(self.weights, *inputs, block=_IMAGES_PER_CALL)
-        summary.top_scores[:, Group.UNSEEN] += bias
-        scores, columns = (
-            part.reshape(len(features), -1) for part in (summary.top_scores, summary.top_columns)
-        )
-        # Stable, so that small scores keep their order where the bias has swallowed them.
-        best = np.argsort(-scores, axis=1, kind="stable")[:, : summary.k]
-        columns = np.take_along_axis(columns, best, axis=1)
-        return np.take_along_axis(scores, best, axis=1), candidates.pairs[columns]
-
     def score_chunks(
         self, features: Float[np.ndarray, "n size"], pairs: Int[np.ndarray, "p 2"]
     ) -> Iterator[Float[np.ndarray, "_ p"]]:
         """The rows of the score matrix, without a bias, for features as the backbone gave them."""
-        return self.scorer.score_chunks(self.weights, self.spec.scaled(features), pairs)
+        start = 0
+        for scores in self.scorer.score_chunks(self.weights, self.spec.scaled(features), pairs):
+            if not (is_sound := (scores < np.inf).all(axis=1)).all():
+                raise NonFiniteScoresError(start + int(is_sound.argmin()))
+            start += len(scores)
+            yield scores
 
     def retrieval_scores(
         self, features: Float[np.ndarray, "n size"], pairs: Int[np.ndarray, "p 2"]

@@ -1,8 +1,9 @@
 """A method's network as plain arrays: a structure kept once, and weights that jit can carry."""
 
 import dataclasses
+import inspect
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -20,7 +21,7 @@ from hidc_tce_jax.methods.contract import Method, Task
 from hidc_tce_jax.settings import RunSettings, hyperparameters, with_hyperparameters
 
 _ROWS_PER_CALL = 2**14
-_ROWS_PER_BLOCK = 256
+_ROWS_PER_BLOCK = 64
 
 
 class Weights(NamedTuple):
@@ -121,12 +122,8 @@ class Scorer:
         labels: Int[np.ndarray, "images 2"],
         candidates: Candidates,
         k: int,
-        block: int = 0,
     ) -> Summary:
-        """Scores the images against the candidates, never holding the whole matrix.
-
-        With a `block`, each call has that many rows, so no number of images compiles it again.
-        """
+        """Scores the images against the candidates, never holding the whole matrix."""
         embedded = _infer(_embed_pairs, self, weights, candidates.pairs)
         columns, count = rows_of(labels, candidates.pairs), len(features)
         # A call takes many chunks, which then share their memory. All have the same size.
@@ -134,9 +131,6 @@ class Scorer:
         calls = -(-count // _ROWS_PER_CALL)
         chunks = -(-count // (calls * step))
         shape = (calls, chunks, -(-count // (calls * chunks)))
-        if block:
-            block = rows_per_chunk(block, len(candidates.pairs))
-            shape = (-(-count // block), 1, block)
         parts = []
         for rows in np.arange(math.prod(shape)).reshape(shape):
             wanted = rows.ravel() % count
@@ -158,6 +152,13 @@ class Scorer:
         for start in range(0, count, step):
             block = features[np.arange(start, start + step) % count]
             yield np.asarray(_infer(_score, self, weights, block, embedded))[: count - start]
+
+    def as_function(
+        self, weights: Weights, pairs: Int[np.ndarray, "pairs 2"]
+    ) -> Callable[[Float[Array, "n size"]], Float[Array, "n pairs"]]:
+        """From features to scores, to be traced into a larger program."""
+        embedded, infer = _infer(_embed_pairs, self, weights, pairs), inspect.unwrap(_infer)
+        return lambda features: infer(_score, self, weights, features, embedded)
 
 
 @tuned_jit(large_products=True, static_argnames=("function", "fixed"))

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from hidc_tce_jax.data.dataset import Dataset
 from hidc_tce_jax.data.image_features import FeatureSource
@@ -29,6 +29,8 @@ class ModelSpec:
     feature_mean: Float[np.ndarray, " size"]
     feature_scale: Float[np.ndarray, " size"]
     images: str | None = None  # The folder that the files' paths started from. Not in version 1.
+    # Of the images to come, the share with an unseen pair. None keeps validation's best bias.
+    unseen_share: float | None = None
 
     @classmethod
     def plan(cls, settings: RunSettings, dataset: Dataset) -> "ModelSpec":
@@ -51,6 +53,7 @@ class ModelSpec:
             mean.astype(np.float32),
             scale.astype(np.float32),
             str(dataset.images),
+            dataset.unseen_share(),
         )
 
     def to_json(self) -> dict[str, Any]:
@@ -58,6 +61,7 @@ class ModelSpec:
         return {
             "config": dataclasses.asdict(self.settings),
             "images": self.images,
+            "unseen_share": self.unseen_share,
             "parts": [part._asdict() for part in self.parts],
             "fingerprints": self.fingerprints,
             "vocabulary": dataclasses.asdict(self.vocabulary),
@@ -76,6 +80,7 @@ class ModelSpec:
             saved["fingerprints"],
             **arrays,
             images=saved.get("images"),
+            unseen_share=saved.get("unseen_share"),
         )
 
     @functools.cached_property
@@ -92,6 +97,13 @@ class ModelSpec:
             listed_pairs=np.unique(np.concatenate(list(self.pairs.values())), axis=0),
             attribute_names=attributes,
         )
+
+    def candidates(self, world: str) -> Int[np.ndarray, "pairs 2"]:
+        """The "listed" pairs, or "all"; sorted."""
+        return self.task.listed_pairs if world == "listed" else self.vocabulary.all_pairs()
+
+    def is_unseen(self, pairs: Int[np.ndarray, "n 2"]) -> Bool[np.ndarray, " n"]:
+        return rows_of(pairs, self.pairs["train"]) < 0
 
     def scaled(self, features: Float[np.ndarray, "n size"]) -> Float[np.ndarray, "n size"]:
         """The backbone's features as the model takes them."""

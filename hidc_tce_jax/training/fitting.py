@@ -13,7 +13,7 @@ from hidc_tce_jax.data.readers.dataframe import is_dataframe, read_dataframe, re
 from hidc_tce_jax.methods import check_settings
 from hidc_tce_jax.training.config_files import load_config, override
 from hidc_tce_jax.training.input_cache import InputCache
-from hidc_tce_jax.training.loop import train_run
+from hidc_tce_jax.training.refitting import train_and_refit
 
 
 def fit_run(
@@ -22,6 +22,7 @@ def fit_run(
     data: Any,
     labels: Iterable[Sequence[Any]] | None,
     workdir: epath.Path,
+    refit: bool | None,
 ) -> dict[str, Any] | None:
     """The validation figures, as `train_and_evaluate` gives them."""
     is_path = isinstance(data, str | os.PathLike) and labels is None
@@ -40,4 +41,4 @@ def fit_run(
         listing = read_labelled(data, labels, settings.data)
     elif not is_path:
         listing = read_dataframe(data, settings.data)
-    return train_run(settings, workdir, InputCache(listing))
+    return train_and_refit(settings, workdir, InputCache(listing), refit)

@@ -17,11 +17,14 @@ T = TypeVar("T")
 
 
 class InputCache:
-    def __init__(self, listing: Listing | None = None) -> None:
+    def __init__(self, listing: Listing | None = None, dataset: Dataset | None = None) -> None:
         self._listing = listing  # In place of `data.root`.
+        self._dataset = dataset  # In place of all `data` settings.
         self._latest: dict[str, tuple[Any, Any]] = {}
 
     def dataset(self, settings: RunSettings, check: EarlyCheck | None = None) -> Dataset:
+        if self._dataset:
+            return self._dataset
         kind, model_settings = method_of(settings)
         source = settings.data, kind.needs_word_vectors(model_settings)
         return self._reuse("dataset", source, lambda: load_dataset(*source, check, self._listing))

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import logging
 import time
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -16,7 +17,7 @@ from feature_extraction.common.folders import PathLike, as_path
 from feature_extraction.common.progress import progress_bar
 from hidc_tce_jax.methods import check_settings
 from hidc_tce_jax.runs import checkpoints
-from hidc_tce_jax.runs.folder import RUN_FORMAT, write_data, write_manifest
+from hidc_tce_jax.runs.folder import RUN_FORMAT, write_data, write_manifest, write_sample
 from hidc_tce_jax.runs.logs import Log, Record, read_records
 from hidc_tce_jax.runs.resuming import (
     refuse_other_inputs,
@@ -55,8 +56,9 @@ def train_and_evaluate(config: Any, workdir: PathLike) -> dict[str, Any] | None:
 
 
 def train_run(
-    settings: RunSettings, folder: epath.Path, inputs: InputCache
+    settings: RunSettings, folder: epath.Path, inputs: InputCache, last_epochs: Sequence[int] = ()
 ) -> dict[str, Any] | None:
+    """Without a validation set, `last_epochs` may say which epoch each seed keeps."""
     job = hosts.everyone()
     with job.in_step():
         # Asked first because loading may take long, and again once no other job can interfere.
@@ -69,22 +71,25 @@ def train_run(
         with job.in_step():
             refuse_other_settings(folder, settings)
             refuse_other_inputs(folder, run.fingerprints)
-        _train(folder, run, inputs)
+        _train(folder, run, inputs, last_epochs)
         with job.in_step():
             return evaluate_run(folder, split="val") if "val" in run.pairs else None
 
 
-def _train(workdir: epath.Path, run: ModelSpec, inputs: InputCache) -> None:
+def _train(
+    workdir: epath.Path, run: ModelSpec, inputs: InputCache, last_epochs: Sequence[int]
+) -> None:
     job, settings, done = hosts.everyone(), run.settings, checkpoints.latest_epoch(workdir)
     job.require_equal({"the epochs saved": done})
     if done >= settings.train.epochs:
-        _LOG.info("%s has %d epochs already; to go on, raise config.train.epochs.", workdir, done)
+        hint = "" if last_epochs else "; to go on, raise config.train.epochs"
+        _LOG.info("%s has %d epochs already%s.", workdir, done, hint)
         return
     dataset = inputs.dataset(settings)
     with contextlib.ExitStack() as stack:
         log = Log(workdir, settings.seeds)
         with job.in_step():
-            runner = Runner(run, dataset)
+            runner = Runner(run, dataset, last_epochs)
             if done:
                 runner.resume(workdir)
             else:
@@ -94,6 +99,7 @@ def _train(workdir: epath.Path, run: ModelSpec, inputs: InputCache) -> None:
                 write_manifest(workdir, run)
                 if not done:
                     write_data(workdir, run, dataset)
+                write_sample(workdir, run, dataset)
                 stack.enter_context(log.opened(done))
         job.require_shared(RUN_FORMAT, workdir)
         start = f"Resuming {workdir} after epoch {done}" if done else f"Training in {workdir}"

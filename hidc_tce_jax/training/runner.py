@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -30,14 +30,14 @@ _LOG = logging.getLogger(__name__)
 
 
 class Runner:
-    def __init__(self, run: ModelSpec, dataset: Dataset) -> None:
+    def __init__(self, run: ModelSpec, dataset: Dataset, last_epochs: Sequence[int] = ()) -> None:
         self._settings = settings = run.settings
         model = Scorer.create(settings, run.task)
         seen_rows = run.seen_rows(dataset)
         self._trainer = Trainer.create(model, settings).balanced(seen_rows, settings.train.balance)
         self._seeds = jnp.array(settings.seeds)
         room = room_for_features(settings)
-        self._validator = Validator(model, run, dataset, room)
+        self._validator = Validator(model, run, dataset, room, last_epochs)
         self.select_by = self._validator.select_by
         self._room = room - self._validator.placed_bytes
         self._data = HostData(dataset.features["train"], seen_rows, run.scaled)

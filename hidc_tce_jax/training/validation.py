@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -28,11 +29,14 @@ _LOG = logging.getLogger(__name__)
 
 
 class Validator:
-    """It is given the validation set alone. Without one, the latest weights are the best."""
+    """It is given the validation set alone. Without one, the latest weights are the best, up to
+    each seed's `last_epochs`."""
 
-    def __init__(self, model: Scorer, run: ModelSpec, dataset: Dataset, room: int) -> None:
+    def __init__(
+        self, model: Scorer, run: ModelSpec, dataset: Dataset, room: int, last_epochs: Sequence[int]
+    ) -> None:
         """`room` is how many bytes of features the device may hold. This takes up to a quarter."""
-        self.placed_bytes = 0
+        self.placed_bytes, self._last_epochs = 0, last_epochs
         self._model, self.select_by = model, run.settings.train.select_by
         self._split = dataset.labels.splits.get("val")
         if self._split is None:
@@ -68,7 +72,8 @@ class Validator:
         for seed_index, choice in enumerate(before.choices):
             figures: Scores = {}
             if self._split is None:
-                choice = dataclasses.replace(choice, epoch=epoch)
+                if not self._last_epochs or epoch <= self._last_epochs[seed_index]:
+                    choice = dataclasses.replace(choice, epoch=epoch)
             else:
                 weights, labels = of_seed(latest, seed_index), self._split.labels
                 summary = self._model.summarise(

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from hidc_tce_jax.arrays import evenly
+from hidc_tce_jax.evaluation.deployed import precision_curve, reliability
 from hidc_tce_jax.reporting.page.run_report import RunReport
 from hidc_tce_jax.reporting.plots import line_style, new_plot, render
 
@@ -38,6 +40,25 @@ def seen_unseen(runs: Sequence[RunReport], world: str) -> list[Series]:
     return series
 
 
+def reliabilities(runs: Sequence[RunReport]) -> list[Series]:
+    series = []
+    for number, run in enumerate(runs):
+        bins = reliability(run.outcomes.answers.probabilities[:, 0], run.outcomes.is_right)
+        series.append(Series(number, [Line(100 * bins.probability, 100 * bins.accuracy)], 0))
+    return series
+
+
+def precisions(runs: Sequence[RunReport]) -> list[Series]:
+    series = []
+    for number, run in enumerate(runs):
+        right = run.outcomes.is_right
+        curve = precision_curve(
+            run.outcomes.answers.probabilities[:, 0], right, np.ones(len(right))
+        )
+        series.append(Series(number, [Line(100 * curve.coverage, 100 * curve.precision)], 0))
+    return series
+
+
 def by_epoch(runs: Sequence[RunReport], section: str, key: str) -> list[Series]:
     """A logged value, with a dot at the epoch whose weights were kept."""
     series = []
@@ -53,11 +74,13 @@ def by_epoch(runs: Sequence[RunReport], section: str, key: str) -> list[Series]:
     return series
 
 
-def draw(series: Sequence[Series], x_label: str, y_label: str) -> bytes:
+def draw(series: Sequence[Series], x_label: str, y_label: str, diagonal: bool = False) -> bytes:
     shows_all_seeds = sum(len(one.lines) - 1 for one in series) <= _MOST_FAINT_LINES
     with new_plot(x_label, y_label, inches=(4.6, 3.1)) as axes:
+        if diagonal:
+            axes.plot([0, 100], [0, 100], color="grey", linewidth=0.8)
         for one in series:
-            style = line_style(one.number)
+            style = line_style(one.number) | ({"marker": "."} if diagonal else {})
             for seed_index, line in enumerate(one.lines):
                 if seed_index == one.seed_index:
                     _draw_line(axes, line, zorder=3, **style)
@@ -78,5 +101,5 @@ def draw(series: Sequence[Series], x_label: str, y_label: str) -> bytes:
 
 
 def _draw_line(axes: Any, line: Line, **style: Any) -> None:
-    kept = np.linspace(0, len(line.x) - 1, min(len(line.x), _MOST_POINTS)).round().astype(int)
+    kept = evenly(len(line.x), _MOST_POINTS)
     axes.plot(np.asarray(line.x)[kept], np.asarray(line.y)[kept], **style)

@@ -23,23 +23,25 @@ def prediction_rows(runs: Sequence[RunReport]) -> Iterator[Sequence[Cell]]:
     yield (
         *PREDICTIONS_MARK,
         *("attribute", "object", "seen", "predicted_attribute", "predicted_object"),
-        *("score", "correct"),
+        *("score", "correct", "probability"),
     )
     for run in runs:
         outcomes = run.outcomes
-        about = run.name, run.seed["seed"], run.results["split"], run.seed["bias"]
+        about = run.name, run.seed["seed"], run.results["split"], run.seed["deployed_bias"]
         columns = (
             outcomes.labels,
             outcomes.is_seen,
             outcomes.predicted,
-            outcomes.scores,
+            outcomes.answers.scores,
             outcomes.is_right,
+            outcomes.answers.probabilities[:, 0],
         )
-        for file, pair, is_seen, predicted, score, is_right in zip(
+        for file, pair, is_seen, predicted, score, is_right, probability in zip(
             outcomes.files, *(column.tolist() for column in columns), strict=True
         ):
             truth = *outcomes.named(pair), int(is_seen)
-            yield *about, file, *truth, *outcomes.named(predicted), score, int(is_right)
+            answer = *outcomes.named(predicted), score, int(is_right), probability
+            yield *about, file, *truth, *answer
 
 
 def metric_rows(runs: Sequence[RunReport], *, for_print: bool) -> Iterator[Sequence[Cell]]:

@@ -6,11 +6,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Int
 
 from hidc_tce_jax.data.labels import NamedPair, Vocabulary
-from hidc_tce_jax.evaluation.candidates import Group
-from hidc_tce_jax.evaluation.summary import Summary
+from hidc_tce_jax.evaluation.deployed import Answers
 
 # The groups of TCE's Figure 3: whether the attribute is right, and whether the object is.
 KINDS = {
@@ -54,22 +53,11 @@ class Outcomes:
     files: list[str]
     labels: Int[np.ndarray, "images 2"]
     is_seen: Bool[np.ndarray, " images"]
-    predicted: Int[np.ndarray, "images 2"]
-    scores: Float[np.ndarray, " images"]  # Of the predicted pair, with the bias.
+    answers: Answers
 
-    @classmethod
-    def at_bias(
-        cls, summary: Summary, bias: float, vocabulary: Vocabulary, files: list[str]
-    ) -> "Outcomes":
-        """The best pair of the closed world. A tie goes to the seen pair, as in `evaluate`."""
-        seen, unseen = (summary.top_scores[:, group, 0] for group in (Group.SEEN, Group.UNSEEN))
-        takes_unseen = bias > seen - unseen
-        groups = np.where(takes_unseen, Group.UNSEEN, Group.SEEN)
-        columns = summary.top_columns[np.arange(len(files)), groups, 0]
-        pairs, scores = summary.candidates.pairs, np.where(takes_unseen, unseen + bias, seen)
-        return cls(
-            vocabulary, files, pairs[summary.labels], summary.is_seen, pairs[columns], scores
-        )
+    @property
+    def predicted(self) -> Int[np.ndarray, "images 2"]:
+        return self.answers.pairs
 
     @property
     def is_right(self) -> Bool[np.ndarray, " images"]:

@@ -60,6 +60,7 @@ def render_page(runs: Sequence[RunReport]) -> bytes:
         detailed={run.name for run in detailed},
         headlines=HEADLINES,
         thumbnails=thumbnails,
+        probability_charts=_probability_charts,
         curve_charts=_curve_charts,
         training_charts=_training_charts,
     )
@@ -89,6 +90,22 @@ def _read(name: str) -> str:
 
 def _base64(content: bytes) -> str:
     return base64.b64encode(content).decode()
+
+
+def _probability_charts(group: Comparison) -> list[Chart]:
+    bins, curves = charts.reliabilities(group.runs), charts.precisions(group.runs)
+    return [
+        Chart(
+            "Reliability",
+            "15 bins; calibrated on the diagonal",
+            charts.draw(bins, "probability (%)", "right (%)", diagonal=True),
+        ),
+        Chart(
+            "Precision and coverage",
+            "the most probable answers first",
+            charts.draw(curves, "accepted (%)", "right among them (%)"),
+        ),
+    ]
 
 
 def _curve_charts(group: Comparison) -> list[Chart]:

@@ -104,8 +104,11 @@ def examine(trained: Trained, name: str, split: str, image_folder: epath.Path | 
     _LOG.info("Scoring %s on the %s split", name, split)
     run, seed_index, held = trained.spec, trained.best_seed_index, trained.held_out(split)
     summaries = trained.summaries(split)
-    bias = trained.seeds[seed_index].best.bias or 0.0
-    outcomes = Outcomes.at_bias(summaries[seed_index], bias, run.vocabulary, held.files)
+    predictor = trained.predictor(seed_index)
+    answers = predictor.answers(predictor.score_chunks(held.features))
+    outcomes = Outcomes(
+        run.vocabulary, held.files, held.labels, ~run.is_unseen(held.labels), answers
+    )
 
     queries = []
     if len(pairs := outcomes.commonest_unseen(LIMITS["queries"])):

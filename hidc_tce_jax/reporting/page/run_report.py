@@ -12,11 +12,15 @@ from hidc_tce_jax.settings import RunSettings, flatten
 
 # Each section's title, and its figures under their short names.
 HEADLINES = {
+    "deployed": (
+        "Deployed",
+        {"accuracy": "Pair", "attr_acc": "Attribute", "obj_acc": "Object"}
+        | {"seen": "Seen", "unseen": "Unseen", "hm": "HM", "ece": "ECE"},
+    ),
     "standard": (
         "Standard protocol",
         {"auc": "AUC", "best_hm": "HM", "best_seen": "Seen", "best_unseen": "Unseen"},
     ),
-    "validation_bias": ("At the validation bias", {"hm": "HM", "seen": "Seen", "unseen": "Unseen"}),
     "hidc": ("HiDC's protocol", {"closed": "Closed", "open": "Open", "h_mean": "H-mean"}),
     "tce": ("TCE's", {"all_hm": "All HM"}),
     "open_world.standard": ("Open world", {"auc": "AUC"}),

@@ -6,14 +6,21 @@ from typing import Any
 from hidc_tce_jax.settings import flatten
 
 _TITLES = {
+    "deployed": "Deployed: as predict answers",
+    "accepted": "Accepted at the wanted precision",
+    "transductive": "Transductive: adapted to this split's images",
+    "best_bias": "At the best bias, which no user has",
     "standard": "The field's standard protocol",
     "exact": "The exact curve",
-    "validation_bias": "At the bias chosen on validation",
+    "validation_bias": "At validation's best bias",
     "hidc": "HiDC's protocol (unseen images, no bias)",
     "tce": "TCE's protocol",
 }
 # What training prints; `evaluate` prints everything.
 HEADLINES = (
+    *(f"deployed.{name}" for name in ("accuracy", "attr_acc", "obj_acc", "seen", "unseen")),
+    "deployed.hm",
+    "deployed.ece",
     "standard.auc",
     "standard.best_hm",
     "standard.best_seen",
@@ -23,7 +30,7 @@ HEADLINES = (
     "hidc.h_mean",
     "tce.all_hm",
 )
-_BY_SEED = ("standard.auc", "standard.best_hm", "hidc.closed", "hidc.open", "hidc.h_mean")
+_BY_SEED = ("deployed.accuracy", "deployed.hm", "standard.auc", "standard.best_hm", "hidc.h_mean")
 
 
 def format_results(results: Mapping[str, Any], only: Sequence[str] | None = None) -> str:
@@ -47,6 +54,13 @@ def format_results(results: Mapping[str, Any], only: Sequence[str] | None = None
             for part in candidates.split("+")
         )
         lines.append(f"  {name:<44}{values[key]:6.2f}{spread:<9}{chance:>8}  {sets}")
+    if share := results.get("unseen_share"):
+        lines += ["", f"The deployed bias expects {100 * share:.3g}% of the images to be unseen."]
+    if results.get("has_refit"):
+        lines += [
+            "All figures are those of the model that was trained on the split. predict, search and",
+            "export use its refit on every row, which has no held-out image to be measured on.",
+        ]
     return "\n".join(lines)
 
 
@@ -65,12 +79,12 @@ def _heading(results: Mapping[str, Any]) -> str:
 
 
 def _seed_table(seeds: Sequence[Mapping[str, Any]]) -> list[str]:
-    """Each seed's best epoch, its validation bias and its main figures."""
+    """Each seed's best epoch, its deployed bias and its main figures."""
     if not seeds:
         return []
     flat = [flatten(seed) for seed in seeds]
-    formats = {"seed": "d", "epoch": "d", "bias": ".4g", **dict.fromkeys(_BY_SEED, ".2f")}
-    keys = [key for key in formats if flat[0][key] is not None]
+    formats = {"seed": "d", "epoch": "d", "deployed_bias": ".4g", **dict.fromkeys(_BY_SEED, ".2f")}
+    keys = [key for key in formats if flat[0].get(key) is not None]
     rows = [[format(seed[key], formats[key]) for key in keys] for seed in flat]
     return ["", *_align([keys, *rows])]
 

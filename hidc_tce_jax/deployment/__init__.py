@@ -1,0 +1,1 @@
+"""Writes a model for use elsewhere: whole, as StableHLO or as ONNX."""

@@ -1,0 +1,65 @@
+"""Opens a model, and writes it in the format that the output's name asks for."""
+
+import json
+
+from feature_extraction.common.errors import InputError
+from feature_extraction.common.folders import PathLike, as_path, write_whole
+from hidc_tce_jax.deployment import onnx
+from hidc_tce_jax.deployment.pipeline import Pipeline
+from hidc_tce_jax.deployment.stablehlo import as_stablehlo
+from hidc_tce_jax.model.answering import explain
+from hidc_tce_jax.model.opening import CandidatesLike, open_model
+from hidc_tce_jax.model.saving import MODEL_FORMAT, write_model
+
+_CONVERTERS = {".onnx": onnx.as_onnx, ".stablehlo": as_stablehlo}
+
+
+def export_model(
+    workdir: PathLike,
+    output: PathLike,
+    *,
+    candidates: CandidatesLike = "listed",
+    bias: float | None = None,
+    unseen_share: float | None = None,
+    seed: int | None = None,
+    weights: PathLike | None = None,
+    refit: bool = True,
+) -> list[str]:
+    """Writes a model with its backbone, so that it works offline, and gives the written paths.
+
+    Args:
+        workdir: A run folder or a saved model.
+        output: A new file that ends in `.onnx` or `.stablehlo`, or a folder for a saved model.
+        candidates: With `bias` and `unseen_share`, as in `Model.predict`. A file fixes them.
+        seed: With `weights` and `refit`, as in `Model.load`.
+    """
+    path = as_path(output)
+    ending = path.suffix.lower()
+    if ending not in _CONVERTERS:
+        if (candidates, bias, unseen_share) != ("listed", None, None):
+            raise InputError(
+                "A saved model takes candidates, bias and unseen_share when it predicts. To fix "
+                f"them, name a file that ends in {' or '.join(_CONVERTERS)}."
+            )
+        MODEL_FORMAT.check_usable(path)
+        learnt = open_model(workdir, seed, weights, refit)
+        for backbone in learnt.backbones:
+            backbone.encoder  # noqa: B018  It refuses weights that are unknown or do not fit.
+        write_model(path, *learnt, copies_hub_weights=True)
+        return [str(path)]
+
+    # StableHLO has no place for metadata.
+    paths = [path] if ending == ".onnx" else [path, path.with_name(f"{path.name}.json")]
+    if taken := [one for one in paths if one.exists()]:
+        raise InputError(f"{taken[0]} exists. Remove it, or name a new file.")
+    if ending == ".onnx":
+        onnx.check_installed()
+    learnt = open_model(workdir, seed, weights, refit)
+    predictor = learnt.predictor(candidates, bias, unseen_share)
+    explain(predictor)
+    pipeline = Pipeline(predictor, learnt.backbones)
+    contents = _CONVERTERS[ending](pipeline), json.dumps(pipeline.metadata()).encode()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    for one, content in zip(paths, contents, strict=False):
+        write_whole(one, content)
+    return list(map(str, paths))

@@ -1,0 +1,65 @@
+"""A pipeline as ONNX, by jax2onnx. Each file is run against JAX before it is handed over."""
+
+import importlib.util
+import json
+import logging
+
+import jax
+import numpy as np
+
+from feature_extraction.common.errors import InputError, first_line
+from hidc_tce_jax.deployment.pipeline import OUTPUTS, Pipeline
+
+_PACKAGES = ("jax2onnx", "onnx", "onnx_ir", "onnxruntime")
+_TOLERANCE = 1e-4
+_ERRORS_ONLY = 3  # One of ONNX Runtime's log levels.
+
+
+def check_installed() -> None:
+    if not all(map(importlib.util.find_spec, _PACKAGES)):
+        raise InputError(
+            "ONNX needs a converter. From the project's folder: "
+            "pip install '.[onnx]' && pip install --no-deps jax2onnx==0.17.1"
+        )
+
+
+def as_onnx(pipeline: Pipeline) -> bytes:
+    # It warns of each plugin for a library that is not installed.
+    for name in ("jax2onnx", "onnx_ir"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+    import jax2onnx
+    import onnxruntime
+
+    # Smooth pictures: on noise a network's features are far from any that the model knows.
+    random = np.random.default_rng(0)
+    probes = [
+        np.asarray(jax.image.resize(random.uniform(0, 255, (2, 4, 4, 3)), one.shape, "linear"))
+        for one in pipeline.shapes(2)
+    ]
+    probes = [pixels.astype(np.uint8) for pixels in probes]
+    expected = jax.jit(pipeline)(*probes)
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = _ERRORS_ONLY
+    try:
+        model = jax2onnx.to_onnx(
+            pipeline,
+            pipeline.shapes("batch"),
+            model_name=pipeline.method,
+            input_names=list(pipeline.inputs),
+            output_names=OUTPUTS,
+        )
+        for key, value in pipeline.metadata().items():
+            model.metadata_props.add(key=key, value=json.dumps(value))
+        content = model.SerializeToString()
+        session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
+        found = session.run(None, dict(zip(pipeline.inputs, probes, strict=True)))
+        error = max(np.abs(x - y).max() for x, y in zip(found, expected, strict=True))
+        fault = "" if error <= _TOLERANCE else f"its probabilities would be off by {error:.1g}"
+    except Exception as failure:  # The converter and the runtime raise many kinds.
+        fault = first_line(failure)
+    if fault:
+        raise InputError(
+            f"The method {pipeline.method} cannot be exported to ONNX: {fault}. "
+            "Export it as StableHLO or as a saved model."
+        )
+    return content

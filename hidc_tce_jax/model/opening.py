@@ -1,0 +1,83 @@
+"""Opens a saved model or a run folder as all that is needed to answer."""
+
+import logging
+import os
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from etils import epath
+
+from feature_extraction.common.errors import InputError, name_some
+from feature_extraction.common.folders import PathLike, as_path
+from hidc_tce_jax.data.labels import PairIds
+from hidc_tce_jax.model.backbone import Backbone, backbones_of
+from hidc_tce_jax.model.saving import MODEL_FORMAT, read_model
+from hidc_tce_jax.model.words import read_candidates
+from hidc_tce_jax.runs.folder import REFIT, RUN_FORMAT
+from hidc_tce_jax.scoring.calibration import WORLDS, Calibration
+from hidc_tce_jax.scoring.fitted import Fitted
+from hidc_tce_jax.scoring.predictor import Predictor
+
+CandidatesLike = PathLike | Iterable[Sequence[str]]
+
+_LOG = logging.getLogger(__name__)
+
+
+class Learnt(NamedTuple):
+    fitted: Fitted
+    backbones: list[Backbone]
+    calibration: Calibration
+
+    def candidates(self, candidates: CandidatesLike) -> PairIds:
+        if isinstance(candidates, str) and candidates in WORLDS:
+            return self.fitted.spec.candidates(candidates)
+        return read_candidates(self.fitted.spec.vocabulary, candidates)
+
+    def predictor(
+        self,
+        candidates: CandidatesLike,
+        bias: float | None,
+        unseen_share: float | None,
+        adapt: bool = False,
+    ) -> Predictor:
+        pairs = self.candidates(candidates)
+        return Predictor(self.fitted, self.calibration, pairs, bias, unseen_share, adapt)
+
+
+def open_model(
+    path: PathLike, seed: int | None = None, weights: PathLike | None = None, refit: bool = True
+) -> Learnt:
+    folder = as_path(path)
+    if MODEL_FORMAT.is_at(folder):
+        fitted, calibration = read_model(folder)
+        _choose_seed(folder, [fitted], seed)
+    else:
+        fitted, calibration = _open_run(folder, seed, refit)
+    backbones = backbones_of(fitted.spec, str(folder), os.fspath(weights or ""))
+    return Learnt(fitted, backbones, calibration)
+
+
+def _open_run(folder: epath.Path, seed: int | None, refit: bool) -> tuple[Fitted, Calibration]:
+    from hidc_tce_jax.runs.trained import Trained  # It imports Orbax.
+
+    if not RUN_FORMAT.is_at(folder):
+        reason = "it has no model.json or run.json" if folder.exists() else "it does not exist"
+        raise InputError(f"{folder} is neither a saved model nor a run folder: {reason}.")
+    trained = Trained.open(folder)
+    index = trained.best_seed_index if seed is None else _choose_seed(folder, trained.seeds, seed)
+    deployed = (trained.refit if refit else None) or trained
+    if deployed is not trained:
+        _LOG.info("This is the model that was refit on every row.")
+    elif refit and RUN_FORMAT.is_at(folder / REFIT):
+        _LOG.warning(
+            "The run's refit is unfinished or out of date, so the model that was trained on the "
+            "split answers. Train again with --refit."
+        )
+    return deployed.seeds[index], trained.calibration(index, deployed)
+
+
+def _choose_seed(folder: epath.Path, held: Sequence[Fitted], seed: int | None) -> int:
+    seeds = [fitted.best.seed for fitted in held]
+    if seed is not None and seed not in seeds:
+        raise InputError(f"{folder} has no seed {seed}; it has {name_some(seeds, 10)}.")
+    return 0 if seed is None else seeds.index(seed)

@@ -1,0 +1,44 @@
+"""Tells images like the training set's from something else entirely, by their features alone.
+
+A softmax cannot: it sums to 1 for a dress too. This measures how far an image's features, at unit
+length, lie from the few directions along which the training images vary most.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Float
+
+FAMILIAR_SHARE = 0.98  # Of the held-out images.
+_DIRECTIONS = 8
+_MOST_FITTED = 512
+
+
+class Familiarity(NamedTuple):
+    centre: Float[np.ndarray, " size"]
+    directions: Float[np.ndarray, "directions size"]
+    limit: Float[np.ndarray, ""]
+
+    def distances(self, features: Float[np.ndarray, "n size"]) -> Float[np.ndarray, " n"]:
+        offsets = _unit(features) - self.centre
+        return np.linalg.norm(offsets - offsets @ self.directions.T @ self.directions, axis=1)
+
+    def admits(self, features: Float[np.ndarray, "n size"]) -> Bool[np.ndarray, " n"]:
+        return self.distances(features) <= self.limit
+
+
+def fit_familiarity(
+    train: Float[np.ndarray, "n size"], held_out: Float[np.ndarray, "m size"]
+) -> Familiarity:
+    points = _unit(train[:: -(-len(train) // _MOST_FITTED)])
+    centre = points.mean(axis=0)
+    directions = np.linalg.svd(points - centre, full_matrices=False)[2]
+    # With every direction, no distance would be left.
+    kept = directions[: min(_DIRECTIONS, len(directions) // 2)]
+    distances = Familiarity(centre, kept, np.array(np.inf)).distances(held_out)
+    return Familiarity(centre, kept, np.array(np.quantile(distances, FAMILIAR_SHARE)))
+
+
+def _unit(features: Float[np.ndarray, "n size"]) -> Float[np.ndarray, "n size"]:
+    lengths = np.linalg.norm(features, axis=1, keepdims=True)
+    return features / np.where(lengths > 0, lengths, 1)
