@@ -1,6 +1,6 @@
 """Writes a table with hundreds of pairs and a long tail, from UT-Zappos's training photos.
 
-python -m benchmarks.long_tail --data=ut-zap50k --output=long-tail.csv [--photos=1000]
+python -m benchmarks.long_tail --data=ut-zap50k --output=table.csv [--photos=1000] [--by_product]
 
 An attribute becomes a colour with a material, such as "red Suede". A rule on the pixels gives the
 colour, so the labels suit a comparison of methods and nothing else.
@@ -29,17 +29,23 @@ def name_colour(pixels: UInt8[np.ndarray, "h w 3"]) -> str:
     return min(_COLOURS, key=lambda name: float(np.linalg.norm(median - ImageColor.getrgb(name))))
 
 
-def write_table(data: str, output: str, photos: int | None) -> None:
+def write_table(data: str, output: str, photos: int | None, by_product: bool = False) -> None:
     folder, labels, *_ = read_labels(DataSettings(root=data, split="natural"), [])
     train, names = labels.splits["train"], labels.vocabulary
+    # A photo's name is PRODUCT.COLOUR.jpg.
+    products = [os.path.basename(file).partition(".")[0] for file in train.files]
+    units = np.unique(products, return_inverse=True)[1] if by_product else np.arange(len(products))
+    turns = np.argsort(np.random.RandomState(0).permutation(units.max() + 1))
     with open(output, "x", newline="", encoding="utf-8") as file:
         table = csv.writer(file)
-        table.writerow(["image", "attribute", "object"])
-        for row in np.random.RandomState(0).permutation(len(train.files))[:photos]:
+        table.writerow(["image", "attribute", "object", "product"])
+        for row in np.argsort(turns[units], kind="stable")[:photos]:
             path, (a, o) = os.path.abspath(folder / train.files[row]), train.labels[row]
             with Image.open(path) as photo:
                 colour = name_colour(np.asarray(photo.convert("RGB")))
-            table.writerow([path, f"{colour} {names.attributes[a]}", names.objects[o]])
+            table.writerow(
+                [path, f"{colour} {names.attributes[a]}", names.objects[o], products[row]]
+            )
 
 
 if __name__ == "__main__":
@@ -47,4 +53,5 @@ if __name__ == "__main__":
     _DATA = flags.DEFINE_string("data", None, "The UT-Zappos folder.", required=True)
     _OUTPUT = flags.DEFINE_string("output", None, "A new CSV file.", required=True)
     _PHOTOS = flags.DEFINE_integer("photos", None, "Keeps a seeded sample of this size.", 1)
-    run_command(lambda: write_table(_DATA.value, _OUTPUT.value, _PHOTOS.value))
+    _WHOLE = flags.DEFINE_bool("by_product", False, "Samples whole products.")
+    run_command(lambda: write_table(_DATA.value, _OUTPUT.value, _PHOTOS.value, _WHOLE.value))

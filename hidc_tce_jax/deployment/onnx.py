@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import logging
+import warnings
 
 import jax
 import numpy as np
@@ -41,13 +42,15 @@ def as_onnx(pipeline: Pipeline) -> bytes:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _ERRORS_ONLY
     try:
-        model = jax2onnx.to_onnx(
-            pipeline,
-            pipeline.shapes("batch"),
-            model_name=pipeline.method,
-            input_names=list(pipeline.inputs),
-            output_names=OUTPUTS,
-        )
+        # The converter broadcasts freely, and uses names that Flax has deprecated.
+        with jax.numpy_rank_promotion("allow"), warnings.catch_warnings(action="ignore"):
+            model = jax2onnx.to_onnx(
+                pipeline,
+                pipeline.shapes("batch"),
+                model_name=pipeline.method,
+                input_names=list(pipeline.inputs),
+                output_names=OUTPUTS,
+            )
         for key, value in pipeline.metadata().items():
             model.metadata_props.add(key=key, value=json.dumps(value))
         content = model.SerializeToString()
@@ -60,6 +63,6 @@ def as_onnx(pipeline: Pipeline) -> bytes:
     if fault:
         raise InputError(
             f"The method {pipeline.method} cannot be exported to ONNX: {fault}. "
-            "Export it as StableHLO or as a saved model."
+            "Try StableHLO, or a saved model."
         )
     return content

@@ -1,14 +1,17 @@
 """A predictor's numbers as what `predict` returns, and what it says about them."""
 
 import logging
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
+from jaxtyping import Float
 
 from feature_extraction.store import Features
 from hidc_tce_jax.evaluation.deployed import TARGETS
 from hidc_tce_jax.scoring.accepting import Threshold
 from hidc_tce_jax.scoring.predictor import Predictor, accepted
+
+Probabilities: TypeAlias = Float[np.ndarray, "images classes"]
 
 _LOG = logging.getLogger(__name__)
 
@@ -47,6 +50,17 @@ def explain_thresholds(thresholds: list[Threshold], precision: float) -> None:
                 "%s. That takes a better model, or more images.",
                 *(target, np.floor(1000 * threshold.most) / 1000, precision),
             )
+
+
+def probability_matrix(
+    predictor: Predictor, features: Float[np.ndarray, "images size"], column: int | None
+) -> Probabilities:
+    chunks = map(predictor.probabilities, predictor.score_chunks(features))
+    if column is None:
+        return np.concatenate(list(chunks))
+    task, values = predictor.fitted.spec.task, predictor.pairs[:, column]
+    count = (task.num_attributes, task.num_objects)[column]
+    return np.array([np.bincount(values, row, count) for chunk in chunks for row in chunk])
 
 
 def describe(

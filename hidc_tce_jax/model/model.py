@@ -9,7 +9,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
-from jaxtyping import Float
 
 from feature_extraction.batches import compute_features
 from feature_extraction.common.errors import InputError
@@ -175,7 +174,7 @@ class Model:
         bias: float | None = None,
         unseen_share: float | None = None,
         adapt: bool = False,
-    ) -> Float[np.ndarray, "images classes"]:
+    ) -> answering.Probabilities:
         """A row for each image, in the order of `predict`, and a column for each of `classes`.
 
         With a `column`, "attribute" or "object", each of its values has the sum over its pairs.
@@ -186,11 +185,7 @@ class Model:
         predictor = self._learnt.predictor(candidates, bias, unseen_share, adapt)
         features = self._features(images, False, predictor).features
         answering.explain(predictor)
-        chunks = map(predictor.probabilities, predictor.score_chunks(features))
-        if side is None:
-            return np.concatenate(list(chunks))
-        values, count = predictor.pairs[:, side], len(self.classes(column=column))
-        return np.array([np.bincount(values, row, count) for chunk in chunks for row in chunk])
+        return answering.probability_matrix(predictor, features, side)
 
     def search(
         self,

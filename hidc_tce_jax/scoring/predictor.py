@@ -11,7 +11,7 @@ from jaxtyping import Bool, Float, Int
 from feature_extraction.common.errors import InputError
 from hidc_tce_jax.data.labels import rows_of
 from hidc_tce_jax.evaluation.deployed import Answers
-from hidc_tce_jax.scoring.accepting import Threshold, find_threshold
+from hidc_tce_jax.scoring.accepting import Threshold, find_threshold, shares_to_cover
 from hidc_tce_jax.scoring.adapting import check_size, frequency_ratios
 from hidc_tce_jax.scoring.calibration import Calibration, World, image_weights, log_odds
 from hidc_tce_jax.scoring.fitted import Fitted
@@ -132,7 +132,8 @@ class Predictor:
         # A refit model may list no unseen pair. Then it is wrong about every image of one.
         bias = self.bias if self.is_unseen.any() else -math.inf
         answers = world.sides.answers(bias, self.calibration.temperature)
-        weights = image_weights(world.labels, world.is_seen, self.unseen_share or 0.5)
+        shares = shares_to_cover(self.unseen_share or 0.5)
+        weights = [image_weights(world.labels, world.is_seen, share) for share in shares]
         return [
             find_threshold(probabilities, right, weights, precision)
             for probabilities, right in zip(

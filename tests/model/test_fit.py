@@ -168,7 +168,7 @@ def test_a_saved_model_travels_without_its_data_or_training(model, shop, random_
     assert str(shop.parent) not in text
     assert str(random_weights.parent) not in text
     kinds = {name.partition(".")[0] for name in load_file(folder / "weights.safetensors")}
-    assert kinds == {"params", "buffers", "inputs"}
+    assert kinds == {"params", "buffers", "inputs", "calibration"}
     script = """if True:
         import json, sys
         import hidc_tce_jax

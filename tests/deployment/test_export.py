@@ -1,0 +1,161 @@
+"""Exported models against `predict_proba`. Each joins the features of every backbone family."""
+
+import functools
+import importlib.util
+import json
+import shutil
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from PIL import Image
+
+from hidc_tce_jax import InputError, Model, export_model
+from hidc_tce_jax.methods.recommended import Recommended
+
+from ..feature_extraction.backbones.backbone_cases import RECORDED, write_model
+from ..released import PAIRS, draw_shop
+from ..support import contents, run, small_sizes
+
+needs_converter = pytest.mark.skipif(
+    not importlib.util.find_spec("jax2onnx"), reason="docs/exporting.md says how to install it"
+)
+COLUMNS = (None, "attribute", "object")
+# A user's program, written from docs/exporting.md alone.
+WITHOUT_JAX = """if True:
+    import json, math, sys
+    import numpy as np, onnxruntime
+    from PIL import Image
+
+    session = onnxruntime.InferenceSession(sys.argv[1])
+    about = {k: json.loads(v) for k, v in session.get_modelmeta().custom_metadata_map.items()}
+
+    def pixels(path, view, size, interpolation, resize=None, rounds_down=False):
+        image, how = Image.open(path).convert("RGB"), Image.Resampling[interpolation.upper()]
+        if view == "whole":
+            return image.resize((size, size), how)
+        image = image.resize([int(resize * side / min(image.size)) for side in image.size], how)
+        x, y = ((math.floor if rounds_down else round)((side - size) / 2) for side in image.size)
+        return image.crop((x, y, x + size, y + size))
+
+    def answer(paths):
+        steps = about["preprocessing"]
+        inputs = {name: np.stack([pixels(p, **steps[name]) for p in paths]) for name in steps}
+        return session.run(None, inputs)
+
+    outputs = map(np.concatenate, zip(answer(sys.argv[2:3]), answer(sys.argv[3:])))
+    print(json.dumps([about, [output.tolist() for output in outputs]]))
+    assert "jax" not in sys.modules
+"""
+
+
+@pytest.fixture(scope="module")
+def shop(tmp_path_factory):
+    return draw_shop(tmp_path_factory.mktemp("export") / "shop")
+
+
+@pytest.fixture(scope="module")
+def train(shop, random_weights):
+    cases, folder = json.loads(RECORDED.read_text()), shop.parent
+    weights = [write_model(folder / name, cases[name]) for name in ("vit", "dinov2", "clip")]
+    words = {word for pair in PAIRS for word in pair}
+    rows = (f"{word} {n} {n % 2} {n % 3}\n" for n, word in enumerate(sorted(words)))
+    (folder / "words.txt").write_text("".join(rows))
+
+    @functools.cache
+    def trained(method):
+        changes = small_sizes(f"{method}.py:custom", 16) | {"train.epochs": 3}
+        changes |= {"data.weights": ",".join(map(str, [random_weights, *weights]))}
+        changes |= {"data.resolution": 32, "data.view": "whole,whole,crop,crop"}
+        changes |= {"data.arrays": "all", "data.word_vectors": folder / "words.txt"}
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("XDG_CACHE_HOME", str(folder / "cache"))
+            model = Model(method, changes)
+            return model.fit(shop / "labels.csv", workdir=folder / method, refit=False)
+
+    return lambda method: (trained(method), folder / method)
+
+
+@pytest.mark.slow
+@needs_converter
+@pytest.mark.parametrize("method", ["recommended", "hidc", "tce"])
+def test_onnx_runtime_gives_the_probabilities_without_jax(method, train, shop, tmp_path):
+    (model, workdir), images = train(method), sorted(shop.glob("*.png"))[::8]
+    flags = f"--workdir={workdir}", f"--output={tmp_path}/model.onnx", "--unseen_share=0.4"
+    path = run("hidc_tce_jax.export", *flags)[0].strip()
+    printed = subprocess.check_output([sys.executable, "-c", WITHOUT_JAX, path, *images])
+    about, outputs = json.loads(printed)
+    assert list(map(tuple, about["pairs"])) == model.classes_
+    assert len(about["preprocessing"]) > 1
+    for found, column in zip(outputs, COLUMNS, strict=True):
+        expected = model.predict_proba(images, column=column, unseen_share=0.4)
+        assert expected.std(axis=0).max() > 1e-2
+        np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
+@pytest.fixture(scope="module")
+def small(shop):
+    """On one tiny backbone."""
+    weights = write_model(shop.parent / "one", json.loads(RECORDED.read_text())["vit"])
+    changes = {"data.weights": weights, "data.resolution": 32, "train.epochs": 3}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(shop.parent / "cache"))
+        model = Model("recommended", changes).fit(shop / "labels.csv", refit=False)
+    model.save(shop.parent / "small")
+    return model, shop.parent / "small"
+
+
+@pytest.mark.slow
+def test_stablehlo_takes_any_batch_and_some_candidates(small, shop, tmp_path):
+    (model, folder), images = small, sorted(shop.glob("*.png"))[::20]
+    some = {"candidates": PAIRS[2:7], "bias": 0.5}
+    path, beside = export_model(folder, tmp_path / "model.stablehlo", **some)
+    with open(path, "rb") as file, open(beside) as about:
+        function, steps = jax.export.deserialize(bytearray(file.read())), json.load(about)
+    assert steps["preprocessing"] == {
+        "pixels": {"view": "whole", "size": 32, "interpolation": "bilinear"}
+    }
+    pixels = np.stack([Image.open(one).resize((32, 32), Image.BILINEAR) for one in images])
+    for found, column in zip(function.call(pixels), COLUMNS, strict=True):
+        expected = model.predict_proba(images, column=column, **some)
+        np.testing.assert_allclose(found, expected, atol=1e-5)
+    before = contents(tmp_path)
+    with pytest.raises(InputError, match=r"exists\. Remove it"):
+        export_model(folder, path)
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.slow
+@needs_converter
+def test_a_method_that_cannot_be_converted_is_refused_by_name(small, tmp_path, monkeypatch):
+    def on_the_host(self, images, pairs):
+        scores = images.attributes[:, pairs.attributes]
+        return jax.pure_callback(
+            np.asarray, jnp.zeros_like(scores), scores, vmap_method="expand_dims"
+        )
+
+    monkeypatch.setattr(Recommended, "score", on_the_host)
+    for name in ("model.onnx", "model.stablehlo"):
+        with pytest.raises(InputError, match="The method recommended cannot be exported"):
+            export_model(small[1], tmp_path / name, candidates=PAIRS[:4])
+    assert not list(tmp_path.glob("model*"))
+
+
+@pytest.mark.slow
+def test_an_exported_folder_needs_no_hub(shop, hub, tmp_path):
+    backbone = write_model(tmp_path / "vit", json.loads(RECORDED.read_text())["vit"])
+    hub.commit({path.name: path.read_bytes() for path in backbone.iterdir()})
+    changes = {"data.weights": "owner/vit", "data.resolution": 32, "train.epochs": 3}
+    model = Model("recommended", changes).fit(shop / "labels.csv", refit=False)
+    expected = model.predict(shop / "red_hat_0.png")
+    model.save(tmp_path / "named")
+    with pytest.raises(InputError, match="when it predicts"):
+        export_model(tmp_path / "named", tmp_path / "whole", bias=1)
+    export_model(tmp_path / "named", tmp_path / "whole")
+    hub.commit({})
+    shutil.rmtree(tmp_path / "hub")
+    assert Model.load(tmp_path / "whole").predict(shop / "red_hat_0.png") == expected
+    assert not (tmp_path / "hub").exists()
