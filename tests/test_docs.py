@@ -37,7 +37,8 @@ WRITTEN = {
     "data.md": ["split.csv"],
     "development.md": ["mine/nearest.py", "runs/*/run.json"],
     "evaluation.md": ["report.html", "predictions.csv", "metrics.tex"],
-    "predicting.md": ["run/run.json", "model/model.json"],
+    "exporting.md": ["offline/model.json", "model.onnx", "model.stablehlo.json"],
+    "predicting.md": ["run/refit/run.json", "model/model.json", "tags.csv"],
     "results.md": ["runs/recommended/run.json", "runs/sweep-hidc/sweep.json", "docs/results/*.md"],
     "training.md": ["runs/tce/run.json", "runs/margins/sweep.json", "runs/sweep-tce/sweep.json"],
 }
@@ -178,6 +179,8 @@ def test_every_page_with_examples_is_run():
 def test_a_pages_examples_run_in_order(name, workspace, monkeypatch):
     if name == "evaluation.md":  # It starts from a run.
         hidc_tce_jax.Model().fit("labels.csv", workdir="run")
+    if name == "exporting.md":
+        pytest.importorskip("jax2onnx")
     assert not [pattern for pattern in WRITTEN[name] if any(workspace.glob(pattern))]
     variables = {}
     for kind, code in examples(name):

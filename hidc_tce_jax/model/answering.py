@@ -28,8 +28,8 @@ def explain(predictor: Predictor) -> None:
         _LOG.info("Every candidate was seen in training. For other pairs, use --candidates=all.")
     elif predictor.chosen_bias is None:
         _LOG.warning(
-            "No bias is added to unseen pairs: the run has no validation set with seen and "
-            "unseen images to choose one on. Set one with --bias."
+            "No bias is added to unseen pairs: the run has no validation set that one could "
+            "be chosen on. Set one with --bias."
         )
     else:
         share, world = predictor.unseen_share, " for all pairs" * (predictor.world == "all")

@@ -91,14 +91,14 @@ def test_evaluate_gives_what_predict_answers(made, section, adapt):
 def test_accepted_answers_in_json_and_in_a_table(made, tmp_path):
     noise = np.random.RandomState(0).randint(0, 2, (32, 32, 3), np.uint8) * 255
     Image.fromarray(noise).save(tmp_path / "noise.png")
-    flags = f"--workdir={made.run}", "--norefit", "--precision=0.5", "--top_k=2", "--json"
+    flags = f"--workdir={made.run}", "--norefit", "--precision=0.2", "--top_k=2", "--json"
     images = *made.images, tmp_path / "noise.png"
     out, log = run("hidc_tce_jax.predict", *flags, f"--output={tmp_path}/tags.csv", *images)
     *answers, stranger = json.loads(out)
     assert "The pair is accepted from a probability of" in log
     assert (stranger["accepted"], stranger["familiar"]) == (False, False)
     marks = [answer["accepted"] for answer in answers]
-    measured = evaluate_run(made.run, precision=0.5)["accepted"]
+    measured = evaluate_run(made.run, precision=0.2)["accepted"]
     assert 0 < measured["coverage"] == pytest.approx(100 * np.mean(marks))
     objects = made.measured.predict_proba(made.images, column="object")
     for answer, row in zip(answers, objects, strict=True):

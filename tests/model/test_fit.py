@@ -20,6 +20,7 @@ from hidc_tce_jax import InputError, Model, evaluate_run, load_config
 
 from ..released import PAIRS, draw_shop
 from ..support import SAMPLES, contents
+from ..test_release import assert_near
 
 QUICK = {"data.resolution": 32, "model.hidden_size": 16, "train.epochs": 10, "train.batch_size": 8}
 
@@ -204,7 +205,14 @@ def test_the_first_format_of_a_saved_model_opens(shop, random_weights, monkeypat
     released = json.loads((SAMPLES / "release-1.json").read_text())["program"]["predict"]
     model = Model.load(SAMPLES / "model-1", weights=random_weights)
     found = model.predict([answer["image"] for answer in released], top_k=3)
-    assert ranked(found) == [[pytest.approx(p, abs=1e-3) for p in own] for own in ranked(released)]
+    assert_near(found, released)
+
+
+def test_the_second_format_opens_with_its_calibration(shop, random_weights, monkeypatch):
+    monkeypatch.chdir(shop.parent)
+    model = Model.load(SAMPLES / "model-2", weights=random_weights)
+    for options, released in json.loads((SAMPLES / "model-2.json").read_text()):
+        assert_near(model.predict([answer["image"] for answer in released], **options), released)
 
 
 @contextlib.contextmanager

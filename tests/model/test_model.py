@@ -134,9 +134,9 @@ def test_predictions_are_what_evaluation_counts(made):
         (made.model, seen + named(listed["test"]), "bias"),
         (other, "all", "open_world_bias"),
     ]:
-        answers = model.predict([made.images / f for f in held.files], candidates=candidates)
+        own, images = seeds[model.seed], [made.images / file for file in held.files]
+        answers = model.predict(images, candidates=candidates, bias=own[key])
         right = np.array([pairs_of(a)[0] == t for a, t in zip(answers, truth, strict=True)])
-        own = seeds[model.seed]
         counted = (own["open_world"] if candidates == "all" else own)["validation_bias"]
         assert 100 * right[is_seen].mean() == pytest.approx(counted["seen"])
         assert 100 * right[~is_seen].mean() == pytest.approx(counted["unseen"])
@@ -288,13 +288,20 @@ def test_moved_weights_are_known_by_their_content(made, tmp_path, random_weights
 
 def test_a_run_without_a_recipe_or_a_bias_says_so(made, tmp_path, random_weights, caplog):
     photo = made.images / "dry_bag/0.png"
-    workdir = changed_run(made, tmp_path, lambda manifest: manifest["parts"][0].update(recipe=None))
-    model = load_model(workdir, seed=made.model.seed, weights=random_weights)
-    vars(model._learnt.fitted.best)["bias"] = None
+
+    def change(manifest):
+        manifest["parts"][0]["recipe"] = None
+        manifest["pairs"]["test"] += manifest["pairs"].pop("val")
+
+    model = load_model(
+        changed_run(made, tmp_path, change), seed=made.model.seed, weights=random_weights
+    )
     with caplog.at_level(logging.WARNING):
-        assert model.predict(photo, candidates="all") == made.model.predict(
-            photo, candidates="all", bias=0
-        )
+        found, unbiased = model.predict(photo)[0], made.model.predict(photo, bias=0)[0]
+    assert [p["score"] for p in found["predictions"]] == [
+        p["score"] for p in unbiased["predictions"]
+    ]
+    assert "not calibrated" in caplog.text
     assert "does not record its weights" in caplog.text
     assert "No bias is added" in caplog.text
 

@@ -47,9 +47,9 @@ def test_unknown_words_are_explained_together():
 
 def test_control_characters_do_not_reach_the_terminal():
     name, spelt = "é\x1b[2J\n\x9b\udcff", r"é\x1b[2J\n\x9b\udcff"
-    pair = {"attribute": name, "object": name, "score": 1.0, "seen": False}
+    pair = {"attribute": name, "object": name, "score": 1.0, "seen": False, "probability": 0.25}
     assert format_predictions([{"image": name, "predictions": [pair]}]).splitlines() == [
         spelt,
-        f"     1.000  unseen  {spelt} + {spelt}",
+        f"     1.000   25.0%  unseen  {spelt} + {spelt}",
     ]
     assert format_matches([{"image": name, "score": 1.0}]) == f"  1.000  {spelt}"

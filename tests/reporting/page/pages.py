@@ -69,6 +69,9 @@ def made_up_run(like, attributes, objects, seen, unseen, labels, files, *, bias)
             return [summarise([scores], rows_of(labels, listed), candidates, top_k)]
 
     class MadeUpSeed(Fitted):
+        def score_chunks(self, features, pairs):
+            yield features[:, rows_of(pairs, listed)]
+
         def retrieval_scores(self, features, pairs):
             return features[:, rows_of(pairs, listed)]
 

@@ -63,7 +63,8 @@ def counted(trained):
     manifest, held = json.loads((SAMPLE / "run.json").read_text()), trained.held_out("test")
     choice = max((fitted.best for fitted in trained.seeds), key=lambda choice: choice.score)
     seen = manifest["pairs"]["train"]
-    pairs = seen + [pair for pair in manifest["pairs"]["test"] if pair not in seen]
+    held_out = manifest["pairs"]["val"] + manifest["pairs"]["test"]
+    pairs = seen + [pair for pair in held_out if pair not in seen]
     seed_index = manifest["seeds"].index(choice.seed)
     (scores,) = trained.seeds[seed_index].score_chunks(held.features, np.array(pairs, np.int32))
     biased = scores + np.array([[0 if pair in seen else choice.bias for pair in pairs]])
@@ -90,7 +91,7 @@ def counted(trained):
 @pytest.fixture
 def no_drawing(monkeypatch):
     """Plots take most of a page's time."""
-    monkeypatch.setattr(charts, "draw", lambda *_: b"")
+    monkeypatch.setattr(charts, "draw", lambda *_, **__: b"")
 
 
 def read_csv(path):
@@ -141,7 +142,11 @@ def test_the_totals_match_a_count_and_evaluate(report, counted, findings):
     shown = {x.get("data-total"): text(x) for x in report.page.iterfind(".//dd[@data-total]")}
     assert shown == {k: f"{100 * np.mean(v):.1f}% {sum(v)} of {len(v)}" for k, v in hits.items()}
     point = pytest.approx([100 * np.mean(hits[f"{kind} pairs"]) for kind in ("unseen", "seen")])
-    assert [findings.seed["validation_bias"][kind] for kind in ("unseen", "seen")] == point
+    assert [findings.seed["deployed"][kind] for kind in ("unseen", "seen")] == point
+    (series,) = charts.precisions([findings])
+    right = [x.true == x.predicted for x in counted]
+    assert [axis[-1] for axis in series.lines[0]] == pytest.approx([100, 100 * np.mean(right)])
+    point = pytest.approx([findings.seed["validation_bias"][kind] for kind in ("unseen", "seen")])
     (series,) = charts.seen_unseen([findings], "closed_world")
     assert list(series.dot) == point
     assert any(list(on) == point for on in zip(*series.lines[series.seed_index], strict=True))
@@ -247,7 +252,7 @@ def test_the_page_stands_alone_and_names_its_sources(report, trained):
     for element in report.page.iter():
         assert "style" not in element.attrib  # The policy would drop it.
         assert re.match("data:|#", element.get("src") or element.get("href") or "#")
-    assert len(report.page.findall(".//figure[@class='plot']")) == 4
+    assert len(report.page.findall(".//figure[@class='plot']")) == 6
     assert not notices(report.page)
     assert str(SAMPLES) not in text(report.page)
     for part in report.page.iter("section"):
@@ -256,8 +261,8 @@ def test_the_page_stands_alone_and_names_its_sources(report, trained):
         assert "unrecorded weights" in source
     choice = trained.seeds[trained.best_seed_index].best
     assert text(section(report.page, "examples").find(".//p[@class='source']")).startswith(
-        f"test split seed {choice.seed}, epoch {choice.epoch} closed world, 20 candidates "
-        f"validation bias {choice.bias:.4g}"
+        f"test split seed {choice.seed}, epoch {choice.epoch} as predict answers, 25 candidates "
+        f"bias {choice.bias:.4g}"
     )
 
 
@@ -361,7 +366,7 @@ def test_awkward_text_stays_text_and_hits_and_ties_are_right(trained, tmp_path, 
     # With a bias of 1, many scores are tied.
     for kind in ("seen", "unseen"):
         shown = text(page.find(f".//dd[@data-total='{kind} pairs']"))
-        assert shown.startswith(f"{found.results['validation_bias'][kind]:.1f}%")
+        assert shown.startswith(f"{found.results['deployed'][kind]:.1f}%")
 
     write_table(as_path(tmp_path / "all.xlsx"), exports.prediction_rows([found]))
     _, *rows = openpyxl.load_workbook(tmp_path / "all.xlsx").active.iter_rows()
