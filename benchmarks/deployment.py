@@ -7,6 +7,7 @@ import argparse
 import csv
 import pathlib
 import tempfile
+from statistics import fmean
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -111,7 +112,7 @@ def main() -> None:
     for seed in options.seeds:
         with tempfile.TemporaryDirectory() as scratch:
             rows[seed] = measure(options, dataset, seed, pathlib.Path(scratch))
-    rows["mean"] = {key: np.mean([row[key] for row in rows.values()]) for key in rows[seed]}
+    rows["mean"] = {key: fmean(row[key] for row in rows.values()) for key in rows[seed]}
     print_table(
         f"Pairs, in percent, with a wanted precision of {options.precision}",
         [

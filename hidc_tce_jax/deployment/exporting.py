@@ -36,6 +36,11 @@ def export_model(
     path = as_path(output)
     ending = path.suffix.lower()
     if ending not in _CONVERTERS:
+        if ending[1:].isalpha() and not path.is_dir():
+            raise InputError(
+                f"There is no format {ending}. Name a file that ends in "
+                f"{' or '.join(_CONVERTERS)}, or a folder without an ending."
+            )
         if (candidates, bias, unseen_share) != ("listed", None, None):
             raise InputError(
                 "A saved model takes candidates, bias and unseen_share when it predicts. To fix "

@@ -34,7 +34,8 @@ class Pipeline:
         self._heads = jax.vmap(jax.extend.core.jaxpr_as_fun(head))
 
     def __call__(self, *pixels: UInt8[Array, "batch _ _ 3"]) -> tuple[Array, ...]:
-        by_view, parts = dict(zip(self.inputs.values(), pixels, strict=True)), []
+        by_view = dict(zip(self.inputs.values(), pixels, strict=True))
+        parts: list[Any] = []
         for backbone in self._backbones:
             encoder = backbone.encoder
             arrays = encoder.trace(by_view[_view(encoder.preprocessing)])

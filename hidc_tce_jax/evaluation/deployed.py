@@ -43,7 +43,8 @@ def reliability(
 ) -> Reliability:
     bins = np.minimum(probabilities * _BINS, _BINS - 1).astype(int)
     _, bins, images = np.unique(bins, return_inverse=True, return_counts=True)
-    return Reliability(*(np.bincount(bins, x) / images for x in (probabilities, right)), images)
+    mean, accuracy = (np.bincount(bins, x) / images for x in (probabilities, right))
+    return Reliability(mean, accuracy, images)
 
 
 class PrecisionCurve(NamedTuple):

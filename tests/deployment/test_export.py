@@ -134,6 +134,8 @@ def test_stablehlo_takes_any_batch_and_some_candidates(small, shop, tmp_path):
     before = contents(tmp_path)
     with pytest.raises(InputError, match=r"exists\. Remove it"):
         export_model(folder, path)
+    with pytest.raises(InputError, match=r"no format \.tflite"):
+        export_model(folder, tmp_path / "model.tflite")
     assert contents(tmp_path) == before
 
 
