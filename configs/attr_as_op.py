@@ -26,11 +26,7 @@ _PUBLISHED: Changes = {
 _PRESETS: dict[str, Changes] = for_mit_states(
     {"model.aux_weight": 1000.0, "model.inverse_weight": 1.0, "train.epochs": 800}
 )
-_TUNED: dict[str, Changes] = {
-    "ut_zappos": _FASTER,
-    "ut_zappos_old": {**_FASTER, "optimizer.rate_decay": 0.93, "train.epochs": 20},
-    **for_own_data(_FASTER),
-}
+_TUNED: dict[str, Changes] = {"ut_zappos": _FASTER, **for_own_data(_FASTER)}
 
 
 def get_config(preset: str = "") -> Any:
