@@ -51,7 +51,8 @@ def slow_chance(labels, label):
 def test_visprod_is_the_product_of_two_calibrated_svms():
     model, weights, _ = build("visprod_svm.py")
     fitted = jax.tree.map(jax.numpy.asarray, VisProdSVM.fit(SVMSettings(), TASK, EXAMPLES))
-    (scores,) = model.score_chunks(weights._replace(buffers=fitted), X, TASK.listed_pairs)
+    chunks = model.score_chunks(weights._replace(buffers=fitted), X, TASK.listed_pairs)
+    scores = np.concatenate(list(chunks))
     wanted = [
         slow_chance(EXAMPLES.attributes, a) * slow_chance(EXAMPLES.objects, o)
         for a, o in TASK.listed_pairs

@@ -239,6 +239,7 @@ def test_threads_and_other_numbers_of_images_get_the_same_answers_without_compil
     with compilations() as seen:
         fresh.predict(paths[0], top_k=7)
         fresh.search(paths[:1], "red hat")
+        jax.jit(lambda x: x + 1)(0)  # Earlier tests may have compiled all the rest.
         assert seen
         seen.clear()
         with ThreadPoolExecutor(4) as pool:
