@@ -67,7 +67,7 @@ def measure(
     said = [(known.attributes[a], known.objects[o]) for a, o in answers.pairs]
     right = (np.array(said) == np.array(names)[new]).all(axis=1)
     thresholds = predictor.thresholds(options.precision)
-    marks = accepted(answers, thresholds, predictor.is_familiar(features[new]))[:, 0]
+    marks = accepted(answers, thresholds, predictor.calibration.is_familiar(features[new]))[:, 0]
     theirs = [
         regress(features[kept], column[kept], [groups[row] for row in kept], features[new])
         for column in labels.T
@@ -85,7 +85,7 @@ def measure(
         strangers = others.features[[options.matching in name for name in others.files]]
         answers = predictor.answers(predictor.score_chunks(strangers))
         for name, is_familiar in {
-            "Strangers accepted": predictor.is_familiar(strangers),
+            "Strangers accepted": predictor.calibration.is_familiar(strangers),
             "By probability alone": np.ones(len(strangers), bool),
         }.items():
             figures[name] = accepted(answers, thresholds, is_familiar).any(axis=1).mean()

@@ -33,9 +33,9 @@ def main(overrides: dict[str, str], data: Sequence[str] = ()) -> None:
     from feature_extraction.common import hosts
     from feature_extraction.common.folders import as_path
     from hidc_tce_jax import evaluate_run, load_config
+    from hidc_tce_jax.formats import RUN_FORMAT
     from hidc_tce_jax.methods import check_settings
     from hidc_tce_jax.reporting.terminal.results import HEADLINES, format_results
-    from hidc_tce_jax.runs.folder import RUN_FORMAT
     from hidc_tce_jax.runs.resuming import default_workdir
     from hidc_tce_jax.training.input_cache import InputCache
     from hidc_tce_jax.training.refitting import train_and_refit

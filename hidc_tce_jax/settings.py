@@ -69,6 +69,8 @@ class DataSettings:
     image_column: str = ""
     attribute_column: str = ""
     object_column: str = ""
+    columns: str = ""  # In place of those two: any number of label columns, with commas between.
+    separator: str = ""  # Each of its characters parts several values in a cell.
     split_column: str = ""
     group_column: str = ""
     sheet: str = ""
@@ -76,9 +78,14 @@ class DataSettings:
     blank_values: str = ""  # What stands for an empty cell, with commas between.
     images: str = ""  # The folder that a table's paths start from, if not the table's own.
     skip_bad_rows: bool = False
+    where: str = ""  # Keeps the rows that meet conditions, such as gender=Men,season!=2019.
+    sample: int = at_least(0, default=0)  # Keeps this many rows. 0 keeps all.
+    min_count: int = at_least(0, default=0)  # A label with fewer rows is dropped,
+    merge_rare: str = ""  # or becomes this one.
     # For data that comes without a split.
     split_seed: int = at_least(0, below=2**32, default=0)
     unseen_share: float = at_least(0, below=1, default=0.25)
+    keep_split: str = ""  # A run folder, whose images stay in the splits that they had there.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -3,18 +3,20 @@
 import dataclasses
 import hashlib
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from etils import epath
 from jaxtyping import Float
 
+from feature_extraction.common.errors import shown
 from feature_extraction.weights import find_weights
+from hidc_tce_jax.data.assigning import SplitBy
 from hidc_tce_jax.data.extraction import extract_cached, planned_passes
-from hidc_tce_jax.data.image_features import FeatureSource, get_features, open_features
+from hidc_tce_jax.data.image_features import FeatureSource, Stored, get_features, open_features
 from hidc_tce_jax.data.labels import Labels
 from hidc_tce_jax.data.listing import Listing
-from hidc_tce_jax.data.sources import SplitBy, read_labels
+from hidc_tce_jax.data.sources import Audited, read_labels
 from hidc_tce_jax.data.unseen_share import estimate_unseen_share
 from hidc_tce_jax.data.word_vectors import load_word_vectors
 from hidc_tce_jax.settings import DataSettings
@@ -49,23 +51,33 @@ def load_dataset(
     with_word_vectors: bool,
     check: EarlyCheck | None = None,
     listing: Listing | None = None,
+    needs_pairs: bool = False,
 ) -> Dataset:
     """Reads the quick parts first, so that a mistake shows before a long extraction."""
     stores = open_features(settings)
-    images, labels, _, groups, split_by = read_labels(
-        settings, stores, will_extract=not stores, listing=listing
+    audited = read_labels(
+        settings, stores, will_extract=not stores, listing=listing, needs_pairs=needs_pairs
     )
+    return with_features(audited, stores, settings, with_word_vectors, check)
+
+
+def with_features(
+    audited: Audited,
+    stores: Sequence[Stored],
+    settings: DataSettings,
+    with_word_vectors: bool = False,
+    check: EarlyCheck | None = None,
+) -> Dataset:
+    """Without `stores`, the features are extracted."""
+    images, labels, _, groups, split_by, *_ = audited
     vocabulary, fingerprint = labels.vocabulary, labels.fingerprint()
+    kinds = [f"{len(vocabulary.attributes)} attributes", f"{len(vocabulary.objects)} objects"]
     sizes = [
-        f"{name} {len(s.files)} images of {len(s.pairs)} pairs" for name, s in labels.splits.items()
+        f"{name} {len(s.files)} images" + f" of {len(s.pairs)} pairs" * (not vocabulary.columns)
+        for name, s in labels.splits.items()
     ]
-    _LOG.info(
-        "Data: %d attributes, %d objects; %s; fingerprint %.12s",
-        len(vocabulary.attributes),
-        len(vocabulary.objects),
-        ", ".join(sizes),
-        fingerprint,
-    )
+    kinds = [f"{len(one.values)} of {shown(one.name)}" for one in vocabulary.columns] or kinds
+    _LOG.info("Data: %s; %s; fingerprint %.12s", ", ".join(kinds), ", ".join(sizes), fingerprint)
 
     words = vocabulary.attributes + vocabulary.objects
     word_vectors = np.zeros((len(words), 0), np.float32)

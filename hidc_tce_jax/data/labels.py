@@ -1,21 +1,75 @@
 """A data set's vocabulary, and which images and pairs are in which split."""
 
 import dataclasses
+import functools
 import hashlib
 import json
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Bool, Int, Real
 
 NamedPair = tuple[str, str]
 PairIds = Int[np.ndarray, "pairs 2"]
+# For each row, its attribute and object; or its place in each column's `cells`, or `BLANK`.
+LabelIds = Int[np.ndarray, "_ _"]
+
+SPLITS = ("train", "val", "test")
+PAIR_COLUMNS = ("attribute", "object")
+BLANK = -1
+SEVERAL = "\x1f"  # Between a cell's values. It counts as a space, so no tidied label has one.
+
+
+@dataclasses.dataclass(frozen=True)
+class Column:
+    """A label column. Its cells are the sets of values that occur; each single value is one."""
+
+    name: str
+    values: tuple[str, ...]
+    sets: tuple[tuple[int, ...], ...] = ()  # The cells that have several values.
+
+    @functools.cached_property
+    def cells(self) -> list[tuple[int, ...]]:
+        return [(value,) for value in range(len(self.values))] + list(self.sets)
+
+    def words(self, cell: int) -> list[str]:
+        return [] if cell == BLANK else [self.values[value] for value in self.cells[cell]]
+
+    def by_value(self, by_cell: Real[np.ndarray, "n cells"]) -> Real[np.ndarray, "n values"]:
+        """Each value's sum over the cells that have it."""
+        sums = by_cell[:, : len(self.values)].copy()
+        for cell, values in enumerate(self.sets, start=len(self.values)):
+            sums[:, values] += by_cell[:, cell, None]
+        return sums
+
+    def counts(self, cells: Int[np.ndarray, " rows"]) -> Int[np.ndarray, " values"]:
+        """How many of these rows have each value."""
+        return self.by_value(np.bincount(cells[cells != BLANK], minlength=len(self.cells))[None])[0]
 
 
 @dataclasses.dataclass(frozen=True)
 class Vocabulary:
+    """Either attributes and objects, one of each for every image; or any `columns`."""
+
     attributes: tuple[str, ...]
     objects: tuple[str, ...]
+    columns: tuple[Column, ...] = ()
+    titles: tuple[str, ...] = PAIR_COLUMNS  # What the user calls the attribute and the object.
+
+    @classmethod
+    def from_json(cls, saved: Mapping[str, Any]) -> "Vocabulary":
+        columns = (
+            Column(one["name"], tuple(one["values"]), tuple(map(tuple, one["sets"])))
+            for one in saved.get("columns", ())
+        )
+        titles = tuple(saved.get("titles", PAIR_COLUMNS))
+        return cls(tuple(saved["attributes"]), tuple(saved["objects"]), tuple(columns), titles)
+
+    @functools.cached_property
+    def as_columns(self) -> tuple[Column, ...]:
+        """A pair is two columns too."""
+        return self.columns or tuple(map(Column, self.titles, (self.attributes, self.objects)))
 
     def encode(self, pairs: Iterable[NamedPair]) -> Int[np.ndarray, "n 2"]:
         attributes = {name: index for index, name in enumerate(self.attributes)}
@@ -29,11 +83,11 @@ class Vocabulary:
 
 @dataclasses.dataclass(frozen=True)
 class Split:
-    """Images with their (attribute, object) indices, and the sorted pairs listed for the split."""
+    """Images with their labels, and the sorted pairs or rows of cells listed for the split."""
 
     files: list[str]
-    labels: Int[np.ndarray, "images 2"]
-    pairs: Int[np.ndarray, "pairs 2"]
+    labels: LabelIds
+    pairs: LabelIds
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,6 +119,22 @@ class Labels:
         }
         return cls(vocabulary, splits)
 
+    @classmethod
+    def from_ids(
+        cls, vocabulary: Vocabulary, files: Sequence[str], ids: LabelIds, splits: Sequence[str]
+    ) -> "Labels":
+        """`splits` has each row's."""
+        rows = {name: np.flatnonzero(np.equal(splits, name)) for name in SPLITS}
+        parts = {
+            name: Split([files[row] for row in own], ids[own], distinct(ids[own]))
+            for name, own in rows.items()
+            if len(own)
+        }
+        return cls(vocabulary, parts)
+
+    def ids(self) -> LabelIds:
+        return np.concatenate([split.labels for split in self.splits.values()])
+
     def files(self) -> list[str]:
         return [file for split in self.splits.values() for file in split.files]
 
@@ -73,15 +143,55 @@ class Labels:
             name: [split.files, split.labels.tolist(), split.pairs.tolist()]
             for name, split in self.splits.items()
         }
-        content = [self.vocabulary.attributes, self.vocabulary.objects, splits]
+        content: list[Any] = [self.vocabulary.attributes, self.vocabulary.objects, splits]
+        content += [dataclasses.astuple(column) for column in self.vocabulary.columns]
         return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
-def rows_of(wanted: Int[np.ndarray, "n 2"], table: Int[np.ndarray, "m 2"]) -> Int[np.ndarray, " n"]:
-    """Each pair's row in `table`, or -1."""
+def encode_cells(
+    titles: Sequence[str], rows: Sequence[Sequence[str]]
+) -> tuple[Vocabulary, LabelIds]:
+    """A cell's values are sorted, with `SEVERAL` between them."""
+    columns, ids = [], np.empty((len(rows), len(titles)), np.int32)
+    for place, title in enumerate(titles):
+        texts = [row[place] for row in rows]
+        cells = {text: text.split(SEVERAL) for text in set(texts) if text}
+        values = sorted({value for cell in cells.values() for value in cell})
+        several = sorted(text for text in cells if SEVERAL in text)
+        number = {text: n for n, text in enumerate(values + several)} | {"": BLANK}
+        sets = tuple(tuple(number[value] for value in cells[text]) for text in several)
+        columns.append(Column(title, tuple(values), sets))
+        ids[:, place] = [number[text] for text in texts]
+    return Vocabulary((), (), tuple(columns)), ids
+
+
+def distinct(rows: LabelIds) -> LabelIds:
+    """Sorted."""
+    return rows[np.unique(_keys(rows), return_index=True)[1]]
+
+
+def rows_of(wanted: LabelIds, table: LabelIds) -> Int[np.ndarray, " n"]:
+    """Each one's row in `table`, or -1."""
     if not len(table):
         return np.full(len(wanted), -1, np.int32)
-    keys, table_keys = ((p[:, 0].astype(np.int64) << 32) + p[:, 1] for p in (wanted, table))
+    table_keys, keys = np.split(_keys(np.concatenate([table, wanted])), [len(table)])
     order = np.argsort(table_keys)
     rows = order[np.searchsorted(table_keys, keys, sorter=order).clip(max=len(table) - 1)]
     return np.where(table_keys[rows] == keys, rows, -1).astype(np.int32)
+
+
+def kinds_of(labels: LabelIds, seen: LabelIds) -> dict[str, Bool[np.ndarray, " rows"]]:
+    """A row with a blank cell is partial: nobody knows whether its combination was seen."""
+    is_whole, is_seen = (labels != BLANK).all(axis=1), rows_of(labels, seen) >= 0
+    return {"seen": is_whole & is_seen, "unseen": is_whole & ~is_seen, "partial": ~is_whole}
+
+
+def _keys(rows: LabelIds) -> Int[np.ndarray, " rows"]:
+    """Numbers that sort as the rows do."""
+    keys = np.zeros(len(rows), np.int64)
+    for column in rows.T:
+        size = int(column.max(initial=0)) + 2
+        if int(keys.max(initial=0)) * size > 2**62:
+            keys = np.unique(keys, return_inverse=True)[1]
+        keys = keys * size + column + 1
+    return keys

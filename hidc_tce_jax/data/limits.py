@@ -9,10 +9,17 @@ TABLE_ROWS = 5_000_000
 CELL_LENGTH = 1_000_000
 JSON_KEYS = 1000
 LABEL_LENGTH = 200
-LABELS = 50_000  # Attributes, and objects.
+LABELS = 50_000  # Attributes, and objects; or the different cells of all label columns together.
+COLUMNS = 64
+VALUES_IN_A_CELL = 32
 PAIRS = 10_000_000  # Attributes times objects: the open world scores them all.
 
 
 def check_table_size(path: epath.Path, size: int) -> None:
     if size > TABLE_BYTES:
         raise InputError(f"{path} holds {size:,} bytes; the limit is {TABLE_BYTES:,}.")
+
+
+def check_row_count(path: epath.Path, rows: int) -> None:
+    if rows > TABLE_ROWS:
+        raise InputError(f"{path} has more than the limit of {TABLE_ROWS:,} rows.")

@@ -1,18 +1,18 @@
 """Labelled images as their source lists them: not yet audited, and perhaps not yet split."""
 
 import dataclasses
-from collections.abc import Callable, Generator
+import json
+from collections.abc import Callable, Generator, Iterable
 from typing import NamedTuple
 
 from etils import epath
 
-from hidc_tce_jax.data.labels import NamedPair
+from hidc_tce_jax.data.labels import PAIR_COLUMNS, SPLITS, NamedPair
 from hidc_tce_jax.data.names import fold
 
 Cells = Generator[tuple[int, list[str]], None, None]  # A table's rows, each with its number.
 Reading = Callable[[], Cells]
 
-SPLITS = ("train", "val", "test")
 NO_COLUMN = "none"  # As the name of the split or group column: use none, even if there is one.
 _OTHER_NAMES = {"training": "train", "testing": "test"} | dict.fromkeys(
     ("valid", "validation", "validate", "dev"), "val"
@@ -26,19 +26,43 @@ def split_named(text: str) -> str:
 
 
 class Nested(str):
-    """A cell that holds a list or a record in place of one value."""
+    """A cell that holds a list or a record in place of one value. Its text is JSON."""
+
+    values: tuple[str, ...] = ()  # Empty unless it is a list of plain values.
+
+    @classmethod
+    def of_list(cls, texts: Iterable[str]) -> str:
+        """A list of one value, or of none, is no different from a plain cell."""
+        values = tuple(filter(None, texts))
+        if len(values) < 2:
+            return values[0] if values else ""
+        cell = cls(json.dumps(values, ensure_ascii=False))
+        cell.values = () if Nested in map(type, values) else values
+        return cell
 
 
 class Row(NamedTuple):
     """Text as it was found. The audit tidies it, and names what is empty or unknown."""
 
     image: str  # A path from `Listing.images`.
-    attribute: str
-    object: str
+    labels: tuple[str, ...]  # A cell for each of `Listing.columns`.
     split: str = ""
     group: str = ""
     number: int = 0  # Its row or record in the source, for messages. 0 if it has none.
     fault: str = ""  # Why the reader could not make it out.
+
+
+class Table(NamedTuple):
+    """All of a table's cells, for output that keeps them. Columns count from 0."""
+
+    titles: list[str]
+    header_number: int
+    image: int
+    labels: list[int]
+    split: int | None
+    read: Reading
+    way: str = ""  # Its key in `Readings.ways`.
+    encoding: str = ""  # Of a text file.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,3 +74,5 @@ class Listing:
     pairs: dict[str, set[NamedPair]] | None = None
     # What the reader guessed or passed over, by a key of `findings.TITLES`.
     notices: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+    columns: tuple[str, ...] = PAIR_COLUMNS  # The label columns' titles.
+    table: Table | None = None

@@ -5,16 +5,17 @@ import contextlib
 import dataclasses
 import logging
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import filelock
-import numpy as np
 from etils import epath
 
 from feature_extraction.common.errors import InputError, name_some, shown
-from feature_extraction.common.folders import as_path, cache_folder, is_remote
+from feature_extraction.common.folders import cache_folder, is_remote
 from feature_extraction.common.lists import split_names
 from feature_extraction.store import read_stamps
+from hidc_tce_jax.data import limits
+from hidc_tce_jax.data.assigning import SplitBy, assign_splits
 from hidc_tce_jax.data.audit import image_files
 from hidc_tce_jax.data.audit.findings import Findings, describe
 from hidc_tce_jax.data.audit.rows import audit
@@ -22,22 +23,13 @@ from hidc_tce_jax.data.demo import draw_demo
 from hidc_tce_jax.data.extraction import Pass, cached_store, planned_passes
 from hidc_tce_jax.data.holdout import hold_out
 from hidc_tce_jax.data.image_features import Stored, find_unusable
-from hidc_tce_jax.data.labels import Labels, NamedPair
-from hidc_tce_jax.data.listing import NO_COLUMN, SPLITS, Listing, Row
-from hidc_tce_jax.data.names import fold
-from hidc_tce_jax.data.readers.benchmark import is_benchmark, read_benchmark
-from hidc_tce_jax.data.readers.header import PARTS, NoColumnError
-from hidc_tce_jax.data.readers.image_folders import read_image_folders
-from hidc_tce_jax.data.readers.metadata_folders import find_metadata, read_metadata
-from hidc_tce_jax.data.readers.table import read_table
-from hidc_tce_jax.data.readers.tfds import is_tfds, read_tfds
-from hidc_tce_jax.data.splitting import make_split
+from hidc_tce_jax.data.labels import SPLITS, Labels, NamedPair, encode_cells
+from hidc_tce_jax.data.listing import NO_COLUMN, Listing, Row, Table
+from hidc_tce_jax.data.readers.choosing import noting_unused, read_listing
+from hidc_tce_jax.data.splitting import NoSplitError
 from hidc_tce_jax.settings import DataSettings
 
 _LOG = logging.getLogger(__name__)
-_COLUMN_KEYS = tuple(f"{part}_column" for part in PARTS)
-
-SplitBy = Literal["benchmark", "user", "us"]
 
 
 class Audited(NamedTuple):
@@ -46,6 +38,8 @@ class Audited(NamedTuple):
     findings: Findings
     groups: dict[str, str]  # Of the images that have one.
     split_by: SplitBy = "benchmark"
+    table: Table | None = None  # If the source is one table.
+    rows: Sequence[Row] = ()
 
 
 def read_labels(
@@ -55,24 +49,51 @@ def read_labels(
     will_extract: bool = False,
     most: int | None = 10,
     listing: Listing | None = None,
+    needs_pairs: bool = False,
 ) -> Audited:
     """Raises an error that names up to `most` faults of each kind, unless bad rows are skipped.
 
     With `features`, those are checked in place of the images. If it `will_extract`, the images that
     the cache already has features of are not opened. A `listing` takes the place of `data.root`.
+    A method that `needs_pairs` makes faults of blank cells and of several values.
     """
+    _check_settings(settings, needs_pairs)
     planned = planned_passes(settings)[0] if will_extract else None
     if settings.demo and not listing:
         audited = _demo(settings)
     else:
-        audited = _audited(listing or _read_listing(settings), settings, features, planned, most)
+        listing = listing or read_listing(settings)
+        audited = _audited(listing, settings, features, planned, most, needs_pairs)
     labels = audited.labels
     if settings.holdout:
-        labels = hold_out(labels, settings.holdout, settings.holdout_seed)
-    vocabulary = labels.vocabulary
-    if min(map(len, (vocabulary.attributes, vocabulary.objects, labels.splits["train"].pairs))) < 2:
+        labels = hold_out(labels, settings.holdout, settings.holdout_seed, audited.groups)
+    vocabulary, seen = labels.vocabulary, labels.splits["train"].pairs
+    if vocabulary.columns and all(len(column.values) < 2 for column in vocabulary.columns):
+        raise InputError("Training needs a column with at least two values.")
+    if (
+        not vocabulary.columns
+        and min(map(len, (vocabulary.attributes, vocabulary.objects, seen))) < 2
+    ):
         raise InputError("Training needs at least two attributes, two objects and two seen pairs.")
     return audited._replace(labels=labels)
+
+
+def _check_settings(settings: DataSettings, needs_pairs: bool) -> None:
+    count = len(split_names(settings.columns))
+    if count and (settings.attribute_column or settings.object_column):
+        raise InputError(
+            "data.columns takes the place of data.attribute_column and data.object_column. "
+            "Give one or the other."
+        )
+    if count > limits.COLUMNS:
+        raise InputError(f"data.columns names {count} columns; the limit is {limits.COLUMNS}.")
+    if needs_pairs and count not in (0, 2):
+        raise InputError(
+            f"This method takes two columns, an attribute and an object, and data.columns names "
+            f"{count}. The config recommended takes any number."
+        )
+    if settings.merge_rare and not settings.min_count:
+        raise InputError("data.merge_rare needs data.min_count, which says what is rare.")
 
 
 def _demo(settings: DataSettings) -> Audited:
@@ -91,6 +112,7 @@ def _audited(
     features: Sequence[Stored],
     planned: Pass | None,
     most: int | None,
+    needs_pairs: bool,
 ) -> Audited:
     findings = Findings()
 
@@ -100,7 +122,12 @@ def _audited(
             return {"bad_features": dict(collections.ChainMap(*reasons))}
         return _bad_images(listing, files, planned, bool(settings.images))
 
-    rows = audit(listing, check_files, set(map(fold, split_names(settings.blank_values))), findings)
+    if settings.split_column == NO_COLUMN:
+        rows = [row._replace(split="") for row in listing.rows]
+        listing = dataclasses.replace(listing, rows=rows, pairs=None)
+    if listing.pairs:
+        listing = noting_unused(listing, settings, "sample", "min_count", "keep_split")
+    rows, are_pairs = audit(listing, settings, check_files, findings, needs_pairs)
     if findings.faults and not (settings.skip_bad_rows and rows):
         count = sum(map(len, findings.faults.values()))
         hint = "Mend them, or leave their rows out with data.skip_bad_rows=True"
@@ -114,65 +141,20 @@ def _audited(
         _LOG.warning("Left out %d of %d rows.", len(listing.rows) - len(rows), len(listing.rows))
     if findings.notices:
         _LOG.warning("%s", describe(findings.notices, most))
+    if not rows:
+        raise InputError(f"{listing.source} has no row left. Lower data.min_count.")
     split_by: SplitBy = "benchmark"
     if listing.pairs is None:
-        rows.sort()  # So that the order of a table's rows changes nothing.
-        split_by = "user" if rows[0].split else "us"
-        rows = rows if rows[0].split else _with_new_split(rows, settings)
-    groups = {row.image: row.group for row in rows if row.group}
-    return Audited(listing.images, _as_labels(listing, rows), findings, groups, split_by)
-
-
-def _read_listing(settings: DataSettings) -> Listing:
-    if not settings.root:
-        raise InputError("This preset needs data. Add --config.data.root=FOLDER.")
-    if is_tfds(settings.root):
-        listing = _noting_unused(read_tfds(settings), settings, "sheet", "encoding", "images")
-    elif not (root := as_path(settings.root)).exists():
-        raise InputError(f"{root} does not exist. Name a table, a folder of images or a benchmark.")
-    elif not root.is_dir():
-        listing = read_table(root, settings)
-    elif is_benchmark(root):
-        listing = read_benchmark(root, settings.split, settings.encoding)
-        listing = _noting_unused(listing, settings, *_COLUMN_KEYS, "sheet", "images")
-    else:
-        listing = _read_folder(root, settings)
-    if settings.split != "auto" and not any(row.split for row in listing.rows):
-        raise InputError(
-            f"{listing.source} lacks the published {settings.split} split. Unpack that beside the "
-            "images (docs/data.md), or use the preset custom, which makes a split."
-        )
-    if settings.split_column == NO_COLUMN:
-        rows = [row._replace(split="") for row in listing.rows]
-        return dataclasses.replace(listing, rows=rows, pairs=None)
-    return listing
-
-
-def _read_folder(root: epath.Path, settings: DataSettings) -> Listing:
-    lacking = None
-    if tables := find_metadata(root):
         try:
-            return _noting_unused(read_metadata(root, tables, settings), settings, "images")
-        except NoColumnError as error:
-            if any(getattr(settings, key) for key in _COLUMN_KEYS[:3]):
+            rows, split_by = assign_splits(rows, listing.images, settings, are_pairs)
+        except NoSplitError:
+            if needs_pairs or not settings.columns:
                 raise
-            lacking = error
-    try:
-        listing = read_image_folders(root)
-    except InputError as error:
-        raise lacking or error from None
-    # Folders such as batch_1 and batch_2 are no labels.
-    if (
-        lacking
-        and min(len({row[side] for row in listing.rows if row[side]}) for side in (1, 2)) < 2
-    ):
-        raise lacking
-    return _noting_unused(listing, settings, *_COLUMN_KEYS, "sheet", "encoding", "images")
-
-
-def _noting_unused(listing: Listing, settings: DataSettings, *keys: str) -> Listing:
-    unused = [f"data.{key}" for key in keys if getattr(settings, key) not in ("", NO_COLUMN)]
-    return dataclasses.replace(listing, notices=listing.notices | {"unused_settings": unused})
+            are_pairs = False  # As when one column's values are kinds of the other's.
+            rows, split_by = assign_splits(rows, listing.images, settings, are_pairs)
+    groups = {row.image: row.group for row in rows if row.group}
+    labels = _as_pairs(listing, rows) if are_pairs else _as_columns(listing, rows)
+    return Audited(listing.images, labels, findings, groups, split_by, listing.table, rows)
 
 
 def _bad_features(features: Stored, files: list[str]) -> dict[str, str]:
@@ -213,27 +195,22 @@ def _bad_images(
     return {"missing_images": missing, "corrupt_images": corrupt}
 
 
-def _with_new_split(rows: list[Row], settings: DataSettings) -> list[Row]:
-    def numbered(names: list[str] | list[tuple[str, str]]) -> np.ndarray:
-        numbers: dict[object, int] = {}
-        return np.array([numbers.setdefault(name, len(numbers)) for name in names])
-
-    labels = np.stack(
-        [numbered([r.attribute for r in rows]), numbered([r.object for r in rows])], 1
-    )
-    groups = numbered([(row.group, "" if row.group else row.image) for row in rows])
-    sides = make_split(labels, groups, settings.unseen_share, settings.split_seed).tolist()
-    _LOG.info("Made a split with seed %d.", settings.split_seed)
-    return [Row(*row[:3], SPLITS[side], *row[4:]) for row, side in zip(rows, sides, strict=True)]
+def _as_columns(listing: Listing, rows: list[Row]) -> Labels:
+    vocabulary, ids = encode_cells(listing.columns, [row.labels for row in rows])
+    labels = Labels.from_ids(vocabulary, [r.image for r in rows], ids, [r.split for r in rows])
+    if "train" not in labels.splits:
+        raise InputError(f"{listing.source} has no usable image for train.")
+    return labels
 
 
-def _as_labels(listing: Listing, rows: list[Row]) -> Labels:
+def _as_pairs(listing: Listing, rows: list[Row]) -> Labels:
     images: dict[str, list[tuple[str, NamedPair]]] = {split: [] for split in SPLITS}
     for row in rows:
-        images[row.split].append((row.image, (row.attribute, row.object)))
+        images[row.split].append((row.image, (row.labels[0], row.labels[1])))
     pairs = listing.pairs or {
         s: {pair for _, pair in labelled} for s, labelled in images.items() if labelled
     }
     if empty := [split for split in dict.fromkeys(["train", *pairs]) if not images[split]]:
         raise InputError(f"{listing.source} has no usable image for {' or '.join(empty)}.")
-    return Labels.from_names(pairs, images)
+    labels = Labels.from_names(pairs, images)
+    return Labels(dataclasses.replace(labels.vocabulary, titles=listing.columns), labels.splits)

@@ -13,6 +13,10 @@ _SEEN_SHARE = 0.1  # Of the seen pairs' images, for each of validation and test.
 _FIRST_CHOICES = 50
 
 
+class NoSplitError(InputError):
+    """No pair can be left out of training."""
+
+
 def make_split(
     labels: Int[np.ndarray, "images 2"], groups: Int[np.ndarray, " images"], share: float, seed: int
 ) -> Int[np.ndarray, " images"]:
@@ -131,7 +135,7 @@ def _smallest_split(
                 break
             split = _Split(pairs, counts)
     if not tried:
-        raise InputError(_why_no_split(pairs))
+        raise NoSplitError(_why_no_split(pairs))
     return tried[0]
 
 

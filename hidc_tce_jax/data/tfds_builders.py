@@ -18,6 +18,7 @@ from tensorflow_datasets.core.writer import ExampleWriter
 from feature_extraction.common.errors import InputError, name_some
 from hidc_tce_jax.data.download.archives import stays_inside
 from hidc_tce_jax.data.download.downloads import BENCHMARKS, Sources, gather
+from hidc_tce_jax.data.labels import PAIR_COLUMNS
 from hidc_tce_jax.data.listing import Row
 from hidc_tce_jax.data.readers.benchmark import read_benchmark, read_records
 from hidc_tce_jax.data.readers.tfds import BENCHMARK_KEY
@@ -100,7 +101,10 @@ class _Builder(tfds.core.ShardBasedBuilder, skip_registration=True):  # type: ig
         self.info.metadata[BENCHMARK_KEY] = {
             "name": split,
             "pairs": {part: sorted(listed) for part, listed in listing.pairs.items()},
-            "rows_without_image": [row._asdict() for row in missing],
+            "rows_without_image": [
+                {"image": row.image, **_labels(row), "split": row.split, "number": row.number}
+                for row in missing
+            ],
         }
         shards: dict[str, list[Callable]] = {}
         for part in listing.pairs:
@@ -121,9 +125,13 @@ class _Builder(tfds.core.ShardBasedBuilder, skip_registration=True):  # type: ig
         _LOG.warning("%s", problem)
 
 
+def _labels(row: Row) -> dict[str, str]:
+    return dict(zip(PAIR_COLUMNS, row.labels, strict=True))
+
+
 def _examples(files: list[tuple[Row, epath.Path]]) -> Iterator[tuple[int, dict[str, Any]]]:
     for row, path in files:
-        labels = {"attribute": row.attribute, "object": row.object, "record": row.number}
+        labels = {**_labels(row), "record": row.number}
         yield row.number, {"image": path, "image/filename": row.image, **labels}
 
 

@@ -1,19 +1,19 @@
 """Which validation figure picks a run's best epoch."""
 
-import numpy as np
-from jaxtyping import Int
-
-from hidc_tce_jax.data.labels import rows_of
+from hidc_tce_jax.data.labels import LabelIds, Vocabulary, rows_of
+from hidc_tce_jax.evaluation.columns import COLUMN_ACCURACY
 from hidc_tce_jax.settings import TrainSettings
 
 
 def selection_figure(
-    wanted: str, seen_pairs: Int[np.ndarray, "seen 2"], labels: Int[np.ndarray, "images 2"]
+    wanted: str, vocabulary: Vocabulary, seen_pairs: LabelIds, labels: LabelIds
 ) -> str:
     """The default, the AUC, needs seen and unseen images, and a user's split may have one kind."""
     is_seen = rows_of(labels, seen_pairs) >= 0
     if wanted != TrainSettings.select_by:
         return wanted
+    if vocabulary.columns:
+        return COLUMN_ACCURACY
     if not is_seen.any():
         return "hidc.h_mean"
     return "standard.seen_at_zero_bias" if is_seen.all() else wanted

@@ -6,7 +6,7 @@ import pkgutil
 from typing import Any
 
 from feature_extraction.common.errors import InputError, suggest
-from hidc_tce_jax.methods.contract import Method
+from hidc_tce_jax.methods.contract import Method, Task
 from hidc_tce_jax.settings import RunSettings, parse_settings
 
 
@@ -15,10 +15,12 @@ def method_names() -> list[str]:
     return [name for name in names if name != "contract" and not name.startswith("_")]
 
 
-def method_of(settings: RunSettings) -> tuple[type[Method], Any]:
-    """The run's method, and its `model` section as that method's settings."""
+def method_of(settings: RunSettings, task: Task | None = None) -> tuple[type[Method], Any]:
+    """The run's method for this task, and its `model` section as that method's settings."""
     kind = find_method(settings.method)
-    return kind, parse_settings(kind.Settings, settings.model, "config.model")
+    chosen = kind.for_columns if task and task.columns else kind
+    assert chosen  # The audit gives other methods nothing but pairs.
+    return chosen, parse_settings(kind.Settings, settings.model, "config.model")
 
 
 def find_method(name: str) -> type[Method]:

@@ -11,22 +11,27 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from hidc_tce_jax import losses, sampling
+from hidc_tce_jax.data.labels import Column
 
 
 @dataclasses.dataclass(frozen=True)
 class Task:
-    """What a method may know before it sees an image. A pair is (attribute, object) indices."""
+    """What a method may know before it sees an image. A pair is (attribute, object) indices.
+
+    With `columns`, the pairs are rows of their cells, and there are no attributes or objects.
+    """
 
     num_attributes: int
     num_objects: int
     feature_size: int
-    seen_pairs: Int[np.ndarray, "seen 2"]
+    seen_pairs: Int[np.ndarray, "seen columns"]
     # These have no columns unless the method sets `uses_word_vectors`.
     attribute_vectors: Float[np.ndarray, "attributes word_size"]
     object_vectors: Float[np.ndarray, "objects word_size"]
     # Sorted, from every split's list. A method that reads these is transductive.
-    listed_pairs: Int[np.ndarray, "listed 2"]
+    listed_pairs: Int[np.ndarray, "listed columns"]
     attribute_names: tuple[str, ...]
+    columns: tuple[Column, ...] = ()
 
     @property
     def word_size(self) -> int:
@@ -48,6 +53,7 @@ class Batch(NamedTuple):
     objects: Int[Array, " batch"]
     seen_rows: Int[Array, " batch"]  # The true pair's row in Task.seen_pairs.
     mask: Bool[Array, " batch"]  # False for the examples that fill up an epoch's last batch.
+    cells: Int[Array, "batch columns"] | None = None  # That row.
 
 
 class Loss(NamedTuple):
@@ -95,6 +101,8 @@ class Method(nnx.Module, abc.ABC):
     Settings: ClassVar[type]
     settings: Any
     uses_word_vectors: ClassVar[bool] = False
+    # The method that takes its place, and its settings, where the labels are not pairs.
+    for_columns: ClassVar["type[Method] | None"] = None
     # Float settings that take another value when images are ranked for a pair.
     for_retrieval: ClassVar[Mapping[str, float]] = {}
 

@@ -19,6 +19,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from optax import softmax_cross_entropy_with_integer_labels as cross_entropy
 
 from hidc_tce_jax.layers import Constant, DropoutMLP
+from hidc_tce_jax.methods._columns import ManyColumns
 from hidc_tce_jax.methods.contract import Batch, Examples, Loss, Method, Task
 from hidc_tce_jax.settings import at_least
 
@@ -32,6 +33,11 @@ class RecommendedSettings:
     pair_terms: bool = True
     # In scoring alone. With 0, every pair counts as equally common, which favours the rare ones.
     prior_weight: float = at_least(0, default=1.0)
+    # For labels that are not pairs alone.
+    components: int = at_least(1, default=128)
+    input_dropout: float = at_least(0, below=1, default=0.2)
+    linear_share: float = at_least(0, below=1, default=0.4)
+    linear_decay: float = at_least(0, default=0.01)
 
 
 class Evidence(NamedTuple):
@@ -49,6 +55,7 @@ class Pairs(NamedTuple):
 
 class Recommended(Method):
     Settings = RecommendedSettings
+    for_columns = ManyColumns
 
     def __init__(self, settings: RecommendedSettings, task: Task, rngs: nnx.Rngs) -> None:
         self.settings, self.shape = settings, (task.num_attributes, task.num_objects)

@@ -87,7 +87,7 @@ def describe(
         if thresholds:
             best, is_familiar = (
                 predictor.answers([scores]),
-                predictor.is_familiar(found.features[rows]),
+                predictor.calibration.is_familiar(found.features[rows]),
             )
             marks = accepted(best, thresholds, is_familiar)
             for answer, *rest in zip(

@@ -10,10 +10,11 @@ from etils import epath
 from feature_extraction.common.errors import InputError, name_some
 from feature_extraction.common.folders import PathLike, as_path
 from hidc_tce_jax.data.labels import PairIds
+from hidc_tce_jax.formats import RUN_FORMAT
 from hidc_tce_jax.model.backbone import Backbone, backbones_of
 from hidc_tce_jax.model.saving import MODEL_FORMAT, read_model
 from hidc_tce_jax.model.words import read_candidates
-from hidc_tce_jax.runs.folder import REFIT, RUN_FORMAT
+from hidc_tce_jax.runs.folder import REFIT
 from hidc_tce_jax.scoring.calibration import WORLDS, Calibration
 from hidc_tce_jax.scoring.fitted import Fitted
 from hidc_tce_jax.scoring.predictor import Predictor

@@ -9,12 +9,12 @@ import numpy as np
 from etils import epath
 from jaxtyping import Float, Int
 
-from feature_extraction.common.folders import FolderFormat, read_arrays, write_arrays
+from feature_extraction.common.folders import read_arrays, write_arrays
 from hidc_tce_jax.arrays import evenly
 from hidc_tce_jax.data.dataset import Dataset
+from hidc_tce_jax.formats import RUN_FORMAT
 from hidc_tce_jax.scoring.spec import SPEC_ARRAYS, ModelSpec
 
-RUN_FORMAT = FolderFormat("run folder", "run.json", version=4)
 REFIT = "refit"  # The run folder, inside a run's, of the same model trained on every row.
 _SAMPLE, _MOST_SAMPLED = "data/train_sample.npz", 4096
 
@@ -27,9 +27,9 @@ def write_data(workdir: epath.Path, run: ModelSpec, dataset: Dataset) -> None:
     (workdir / "data").mkdir(exist_ok=True)
     write_arrays(workdir / "data/inputs.npz", {name: getattr(run, name) for name in SPEC_ARRAYS})
     for name, split in dataset.labels.splits.items():
-        if name != "train":
-            arrays = {"features": dataset.features[name], "labels": split.labels}
-            write_arrays(workdir / f"data/{name}.npz", {**arrays, "files": split.files})
+        arrays = {"labels": split.labels, "files": split.files}
+        held_out = {} if name == "train" else {"features": dataset.features[name]}
+        write_arrays(workdir / f"data/{name}.npz", held_out | arrays)
 
 
 def write_sample(workdir: epath.Path, run: ModelSpec, dataset: Dataset) -> None:
@@ -56,7 +56,7 @@ def read_run(workdir: epath.Path) -> ModelSpec:
 
 class HeldOut(NamedTuple):
     features: Float[np.ndarray, "images size"]  # As the backbone gave them.
-    labels: Int[np.ndarray, "images 2"]
+    labels: Int[np.ndarray, "images columns"]
     files: list[str]
 
 

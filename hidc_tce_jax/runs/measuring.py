@@ -20,7 +20,7 @@ def deployed_protocols(
     protocols = {"deployed": deployed_protocol(answers, held.labels, is_seen, candidates)}
     if precision is not None:
         thresholds = predictor.thresholds(precision)
-        marks = accepted(answers, thresholds, predictor.is_familiar(held.features))
+        marks = accepted(answers, thresholds, predictor.calibration.is_familiar(held.features))
         right, expected = answers.right(held.labels), thresholds[0].coverage
         protocols["accepted"] = accepted_protocol(marks, right, is_seen, expected)
     if adapt:

@@ -10,8 +10,8 @@ from typing import Any
 from etils import epath
 
 from feature_extraction.common.errors import InputError, name_some
+from hidc_tce_jax.formats import RUN_FORMAT
 from hidc_tce_jax.methods import check_settings
-from hidc_tce_jax.runs.folder import RUN_FORMAT
 from hidc_tce_jax.scoring.spec import ModelSpec
 from hidc_tce_jax.settings import RunSettings, flatten
 
@@ -101,6 +101,8 @@ def refuse_other_inputs(
         raise InputError(
             f"{workdir} holds a run on other data: the {' and '.join(changes)} differ. "
             "Name another --workdir."
+            + " If rows were added, --keep_split=OLD_WORKDIR keeps the old ones' split."
+            * ("labels" in changes)
         )
 
 

@@ -11,6 +11,7 @@ from etils import epath
 
 from feature_extraction.common.errors import InputError
 from feature_extraction.common.folders import PathLike, as_path
+from hidc_tce_jax.data.audit.overview import not_measurable
 from hidc_tce_jax.data.image_features import name_weights
 from hidc_tce_jax.evaluation.candidates import Candidates
 from hidc_tce_jax.evaluation.curves import best_bias
@@ -19,10 +20,12 @@ from hidc_tce_jax.evaluation.results import check_top_k, make_results
 from hidc_tce_jax.evaluation.selection import selection_figure
 from hidc_tce_jax.evaluation.summary import Summary
 from hidc_tce_jax.runs import checkpoints
+from hidc_tce_jax.runs.column_results import column_results
 from hidc_tce_jax.runs.folder import REFIT, HeldOut, read_held_out, read_run, read_sample
 from hidc_tce_jax.runs.measuring import deployed_protocols
 from hidc_tce_jax.scoring.calibrating import calibrate
 from hidc_tce_jax.scoring.calibration import Calibration
+from hidc_tce_jax.scoring.column_predictor import ColumnPredictor
 from hidc_tce_jax.scoring.fitted import Fitted
 from hidc_tce_jax.scoring.predictor import Predictor, check_share
 from hidc_tce_jax.scoring.scorer import Scorer, of_seed
@@ -61,8 +64,9 @@ class Trained:
         """The validation figure that chose the epochs. None without a validation set."""
         if "val" not in self.spec.pairs:
             return None
-        wanted = self.spec.settings.train.select_by
-        return selection_figure(wanted, self.spec.pairs["train"], self.held_out("val").labels)
+        spec, labels = self.spec, self.held_out("val").labels
+        wanted = spec.settings.train.select_by
+        return selection_figure(wanted, spec.vocabulary, spec.pairs["train"], labels)
 
     @functools.cached_property
     def refit(self) -> "Trained | None":
@@ -117,6 +121,13 @@ class Trained:
         fitted, calibration = self.seeds[seed_index], self.calibration(seed_index, self)
         return Predictor(fitted, calibration, self.spec.task.listed_pairs, None, unseen_share)
 
+    def column_predictor(
+        self, seed_index: int, unseen_share: float | None = None
+    ) -> ColumnPredictor:
+        return ColumnPredictor(
+            self.seeds[seed_index], self.calibration(seed_index, self), unseen_share
+        )
+
     def evaluate(
         self,
         split: str,
@@ -125,10 +136,38 @@ class Trained:
         precision: float | None = None,
         adapt: bool = False,
     ) -> dict[str, Any]:
-        run = self.spec
-        check_top_k(top_k, len(run.vocabulary.attributes) * len(run.vocabulary.objects))
+        run, held = self.spec, self.held_out(split)
         check_share("precision", precision)
-        held = self.held_out(split)
+        if not run.vocabulary.columns:
+            results = self._pair_results(split, top_k, unseen_share, precision, adapt)
+        elif top_k != 1 or adapt:
+            raise InputError("top_k and adapt are for models of pairs, and this one has columns.")
+        else:
+            predictors = [self.column_predictor(n, unseen_share) for n in range(len(self.seeds))]
+            results = column_results(predictors, held, precision)
+        return {
+            "method": run.settings.method,
+            "preset": run.settings.preset,
+            "weights": name_weights(run.parts) or None,
+            "split": split,
+            "fingerprint": run.fingerprints["labels"],
+            "epochs": self.epochs,
+            "unseen_share": unseen_share or run.unseen_share,
+            "has_refit": self.refit is not None,
+            "not_measurable": not_measurable(run.vocabulary, held.labels),
+            **results,
+        }
+
+    def _pair_results(
+        self,
+        split: str,
+        top_k: int,
+        unseen_share: float | None,
+        precision: float | None,
+        adapt: bool,
+    ) -> dict[str, Any]:
+        run, held = self.spec, self.held_out(split)
+        check_top_k(top_k, len(run.vocabulary.attributes) * len(run.vocabulary.objects))
         predictors = [self.predictor(n, unseen_share) for n in range(len(self.seeds))]
         deployed = [deployed_protocols(one, held, precision, adapt) for one in predictors]
         summaries = self.summaries(split, top_k)
@@ -154,17 +193,7 @@ class Trained:
                     "open_world_bias": bias,
                 }
             )
-        return {
-            "method": run.settings.method,
-            "preset": run.settings.preset,
-            "weights": name_weights(run.parts) or None,
-            "split": split,
-            "fingerprint": run.fingerprints["labels"],
-            "epochs": self.epochs,
-            "unseen_share": predictors[0].unseen_share,
-            "has_refit": self.refit is not None,
-            **make_results(summaries[0], figures, about),
-        }
+        return make_results(summaries[0], figures, about)
 
 
 def evaluate_run(

@@ -10,8 +10,10 @@ from scipy.optimize import brentq
 from scipy.special import expit
 
 from hidc_tce_jax.arrays import evenly
-from hidc_tce_jax.data.labels import rows_of
+from hidc_tce_jax.data.labels import BLANK, kinds_of, rows_of
+from hidc_tce_jax.scoring import column_scores
 from hidc_tce_jax.scoring.calibration import Calibration, World, image_weights, log_odds
+from hidc_tce_jax.scoring.column_calibration import ColumnCalibration
 from hidc_tce_jax.scoring.familiarity import Familiarity, fit_familiarity
 from hidc_tce_jax.scoring.fitted import Fitted
 from hidc_tce_jax.scoring.sides import find_sides, softmax
@@ -24,13 +26,27 @@ _NEARLY_NONE = 1e-6
 def calibrate(
     measured: Fitted,
     features: Float[np.ndarray, "images size"],
-    labels: Int[np.ndarray, "images 2"],
+    labels: Int[np.ndarray, "images columns"],
     deployed: Fitted,
     training_sample: Callable[[Fitted], Float[np.ndarray, "_ size"] | None],
 ) -> Calibration:
     """The images are held out from `measured`. `deployed` is the same model, or its refit."""
     spec, rows = measured.spec, evenly(len(labels), _MOST_IMAGES)
     features, labels = features[rows], labels[rows]
+
+    @functools.cache
+    def familiarity() -> Familiarity:
+        sample = training_sample(measured)
+        # Its limit must come from images that it was not fitted on.
+        if sample is None:
+            return fit_familiarity(features[::2], features[len(features) > 1 :: 2])
+        return fit_familiarity(sample, features)
+
+    if spec.vocabulary.columns:
+        share = deployed.spec.unseen_share or 0.5
+        columns = functools.cache(lambda: _calibrate_columns(measured, features, labels, share))
+        return Calibration(familiarity=familiarity, columns=columns)
+
     is_seen, listed = ~spec.is_unseen(labels), spec.task.listed_pairs
     few = evenly(len(labels), max(_MOST_SCORES // len(listed), 256))
     scores = np.concatenate(list(measured.score_chunks(features[few], listed)))
@@ -54,15 +70,41 @@ def calibrate(
         sample = training_sample(deployed)
         return None if sample is None else _implied_prior(deployed, sample, temperature)
 
-    @functools.cache
-    def familiarity() -> Familiarity:
-        sample = training_sample(measured)
-        # Its limit must come from images that it was not fitted on.
-        if sample is None:
-            return fit_familiarity(features[::2], features[len(features) > 1 :: 2])
-        return fit_familiarity(sample, features)
-
     return Calibration(temperature, world, prior=prior, familiarity=familiarity)
+
+
+def _calibrate_columns(
+    fitted: Fitted,
+    features: Float[np.ndarray, "images size"],
+    labels: Int[np.ndarray, "images columns"],
+    unseen_share: float,
+) -> ColumnCalibration:
+    columns, seen = fitted.spec.vocabulary.columns, fitted.spec.pairs["train"]
+    is_unseen = kinds_of(labels, seen)["unseen"]
+    chunks = column_scores.cell_probabilities(fitted, features)
+    temperatures = []
+    for cells, parts in zip(labels.T, zip(*chunks, strict=True), strict=True):
+        rows = cells != BLANK
+        scores = np.log(np.maximum(np.concatenate(parts)[rows], 1e-30))
+        weights = (
+            image_weights(labels[rows], ~is_unseen[rows], unseen_share) if rows.any() else None
+        )
+        no_sides = np.zeros(scores.shape[1], bool)
+        temperatures.append(
+            1.0 if weights is None else fit_temperature(scores, cells[rows], no_sides, weights)
+        )
+    best = column_scores.best_answers(fitted, features, temperatures)
+    beams = column_scores.find_beams(fitted, features)
+    return ColumnCalibration(
+        np.array(temperatures),
+        labels,
+        is_unseen,
+        np.float32([best.value_probabilities, best.cell_probabilities]),
+        np.array([best.has_value(columns, labels), best.cells == labels]),
+        beams.log_probabilities,
+        beams.is_unseen,
+        (beams.cells == labels[:, None]).all(axis=2),
+    )
 
 
 def fit_temperature(

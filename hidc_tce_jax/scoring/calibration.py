@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
+from hidc_tce_jax.scoring.column_calibration import ColumnCalibration
 from hidc_tce_jax.scoring.familiarity import Familiarity
 from hidc_tce_jax.scoring.sides import Sides
 
@@ -34,6 +35,8 @@ class Calibration:
     # How common the scores take each pair to be, up to a factor for each side.
     prior: Callable[[], Float[np.ndarray, "attributes objects"] | None] = lambda: None
     familiarity: Callable[[], Familiarity | None] = lambda: None
+    # A model of many columns has only this and the familiarity.
+    columns: Callable[[], ColumnCalibration | None] = lambda: None
 
     def work_out(self) -> None:
         """After this the run's folder is not needed."""
@@ -42,6 +45,12 @@ class Calibration:
             self.stored_bias(name)
         self.prior()
         self.familiarity()
+        self.columns()
+
+    def is_familiar(self, features: Float[np.ndarray, "n size"]) -> Bool[np.ndarray, " n"]:
+        familiarity = self.familiarity()
+        assert familiarity  # Whatever has thresholds has this.
+        return familiarity.admits(features)
 
 
 def log_odds(share: float) -> float:
@@ -49,7 +58,9 @@ def log_odds(share: float) -> float:
 
 
 def image_weights(
-    labels: Int[np.ndarray, "images 2"], is_seen: Bool[np.ndarray, " images"], unseen_share: float
+    labels: Int[np.ndarray, "images columns"],
+    is_seen: Bool[np.ndarray, " images"],
+    unseen_share: float,
 ) -> Float[np.ndarray, " images"]:
     """They sum to 1, and the unseen images' to the share, if there are images of both kinds.
 

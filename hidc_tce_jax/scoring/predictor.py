@@ -141,11 +141,6 @@ class Predictor:
             )
         ]
 
-    def is_familiar(self, features: Float[np.ndarray, "n size"]) -> Bool[np.ndarray, " n"]:
-        familiarity = self.calibration.familiarity()
-        assert familiarity  # Whatever has thresholds has this.
-        return familiarity.admits(features)
-
     def _held_out(self, option: str) -> World:
         if not (world := self.calibration.world(self.world)):
             raise InputError(

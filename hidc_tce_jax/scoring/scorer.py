@@ -1,9 +1,11 @@
 """A method's network as plain arrays: a structure kept once, and weights that jit can carry."""
 
 import dataclasses
+import functools
 import inspect
 import math
-from collections.abc import Callable, Iterator, Mapping
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -73,7 +75,10 @@ class Network:
         # The network with shapes in place of arrays.
         self.abstract: Method = nnx.eval_shape(lambda: self.build(jax.random.key(0)))
         self.graph, _ = nnx.split(self.abstract)
-        contents = [(np.shape(part), np.asarray(part).tobytes()) for part in vars(task).values()]
+        contents = [
+            (part.shape, part.tobytes()) if hasattr(part, "shape") else part
+            for part in vars(task).values()
+        ]
         self._identity = (kind, repr(self.settings), *contents)
 
     def build(self, key: PRNGKeyArray) -> Method:
@@ -96,7 +101,7 @@ class Scorer:
 
     @classmethod
     def create(cls, settings: RunSettings, task: Task) -> "Scorer":
-        kind, model_settings = method_of(settings)
+        kind, model_settings = method_of(settings, task)
         return cls(
             Network(kind, model_settings, task),
             jax.tree.map(jnp.float32, hyperparameters(model_settings)),
@@ -148,17 +153,34 @@ class Scorer:
     ) -> Iterator[Float[np.ndarray, "_ pairs"]]:
         """The rows of the score matrix. The calls have one size, so they are compiled once."""
         embedded = _infer(_embed_pairs, self, weights, pairs)
-        step, count = rows_per_chunk(_ROWS_PER_BLOCK, len(pairs)), len(features)
+        step = rows_per_chunk(_ROWS_PER_BLOCK, len(pairs))
+        return self.in_blocks(_score, weights, [features], [embedded], step)
+
+    def in_blocks(
+        self,
+        function: Callable[..., Any],
+        weights: Weights,
+        rows: Sequence[Any],
+        shared: Sequence[Any] = (),
+        step: int = _ROWS_PER_BLOCK,
+    ) -> Iterator[Any]:
+        """`function(method, *rows, *shared)` on the host, for `step` rows at a time."""
+        count = len(rows[0])
         for start in range(0, count, step):
-            block = features[np.arange(start, start + step) % count]
-            yield np.asarray(_infer(_score, self, weights, block, embedded))[: count - start]
+            block = [array[np.arange(start, start + step) % count] for array in rows]
+            found = jax.device_get(_infer(function, self, weights, *block, *shared))
+            yield jax.tree.map(operator.itemgetter(slice(count - start)), found)
+
+    def traced(self, function: Callable[..., Any], weights: Weights) -> Callable[..., Any]:
+        """`function` without its first argument, the method; to be part of a larger program."""
+        return functools.partial(inspect.unwrap(_infer), function, self, weights)
 
     def as_function(
         self, weights: Weights, pairs: Int[np.ndarray, "pairs 2"]
     ) -> Callable[[Float[Array, "n size"]], Float[Array, "n pairs"]]:
-        """From features to scores, to be traced into a larger program."""
-        embedded, infer = _infer(_embed_pairs, self, weights, pairs), inspect.unwrap(_infer)
-        return lambda features: infer(_score, self, weights, features, embedded)
+        """From features to scores, in the same way."""
+        embedded = _infer(_embed_pairs, self, weights, pairs)
+        return lambda features: self.traced(_score, weights)(features, embedded)
 
 
 @tuned_jit(large_products=True, static_argnames=("function", "fixed"))

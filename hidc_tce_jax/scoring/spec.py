@@ -10,7 +10,7 @@ from jaxtyping import Bool, Float, Int
 
 from hidc_tce_jax.data.dataset import Dataset
 from hidc_tce_jax.data.image_features import FeatureSource
-from hidc_tce_jax.data.labels import Vocabulary, rows_of
+from hidc_tce_jax.data.labels import LabelIds, Vocabulary, distinct, rows_of
 from hidc_tce_jax.methods import check_settings
 from hidc_tce_jax.methods.contract import Examples, Task
 from hidc_tce_jax.settings import RunSettings
@@ -22,7 +22,7 @@ SPEC_ARRAYS = ("word_vectors", "feature_mean", "feature_scale")
 class ModelSpec:
     settings: RunSettings
     vocabulary: Vocabulary
-    pairs: dict[str, Int[np.ndarray, "_ 2"]]  # The listed pairs of each split.
+    pairs: dict[str, LabelIds]  # The listed pairs of each split.
     parts: tuple[FeatureSource, ...]
     fingerprints: dict[str, str]
     word_vectors: Float[np.ndarray, "words word_size"]
@@ -72,7 +72,7 @@ class ModelSpec:
     def from_json(cls, saved: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> "ModelSpec":
         return cls(
             check_settings(saved["config"]),
-            Vocabulary(*(tuple(saved["vocabulary"][kind]) for kind in ("attributes", "objects"))),
+            Vocabulary.from_json(saved["vocabulary"]),
             {name: np.array(pairs, np.int32) for name, pairs in saved["pairs"].items()},
             tuple(
                 FeatureSource(p["recipe"], tuple(p["arrays"]), p["size"]) for p in saved["parts"]
@@ -94,8 +94,9 @@ class ModelSpec:
             self.pairs["train"],
             attribute_vectors,
             object_vectors,
-            listed_pairs=np.unique(np.concatenate(list(self.pairs.values())), axis=0),
+            listed_pairs=distinct(np.concatenate(list(self.pairs.values()))),
             attribute_names=attributes,
+            columns=self.vocabulary.columns,
         )
 
     def candidates(self, world: str) -> Int[np.ndarray, "pairs 2"]:
@@ -119,4 +120,4 @@ class ModelSpec:
     def examples(self, dataset: Dataset) -> Examples:
         labels = dataset.labels.splits["train"].labels
         features = self.scaled(dataset.features["train"])
-        return Examples(features, labels[:, 0], labels[:, 1], self.seen_rows(dataset))
+        return Examples(features, labels[:, 0], labels[:, -1], self.seen_rows(dataset))

@@ -13,9 +13,9 @@ from ml_collections import ConfigDict
 
 from feature_extraction.common.errors import InputError, suggest
 from feature_extraction.common.folders import as_path
+from hidc_tce_jax.formats import RUN_FORMAT
 from hidc_tce_jax.methods import check_settings
 from hidc_tce_jax.presets import apply_changes, locate
-from hidc_tce_jax.runs.folder import RUN_FORMAT
 
 _PACKAGE = pathlib.Path(__file__).parents[1]
 

@@ -173,8 +173,8 @@ class Trainer:
         def take(state: TrainState, step: Steps) -> tuple[TrainState, Logs]:
             rows, mask = self.layout.over_batch((step.rows, step.mask))
             seen_rows = data.seen_rows[rows]
-            attributes, objects = jnp.asarray(task.seen_pairs)[seen_rows].T
-            batch = Batch(data.features[rows], attributes, objects, seen_rows, mask)
+            cells = jnp.asarray(task.seen_pairs)[seen_rows]
+            batch = Batch(data.features[rows], cells[:, 0], cells[:, -1], seen_rows, mask, cells)
             batch = self.layout.over_batch(batch)
             return self._update(state, batch, sample(_key(seed, _STEP, step.number), batch), epoch)
 

@@ -50,9 +50,11 @@ def run_sweep(config: Any, grid: Mapping[str, Sequence[Any]], workdir: PathLike)
     points, folder, inputs = _expand(config, grid), as_path(workdir), InputCache()
     SWEEP_FORMAT.check_usable(folder)
     _check_validation(points[0].settings, inputs)
-    splits = inputs.dataset(points[0].settings).labels.splits
-    wanted = check_settings(config).train.select_by
-    ranked_by = selection_figure(wanted, splits["train"].pairs, splits["val"].labels)
+    labels = inputs.dataset(points[0].settings).labels
+    wanted, splits = check_settings(config).train.select_by, labels.splits
+    ranked_by = selection_figure(
+        wanted, labels.vocabulary, splits["train"].pairs, splits["val"].labels
+    )
     named = _by_name(points)
     runs: list[dict[str, Any]] = []
     ranking = {"ranked_by": ranked_by, "runs": runs}

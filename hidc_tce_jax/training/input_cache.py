@@ -26,11 +26,18 @@ class InputCache:
         if self._dataset:
             return self._dataset
         kind, model_settings = method_of(settings)
-        source = settings.data, kind.needs_word_vectors(model_settings)
-        return self._reuse("dataset", source, lambda: load_dataset(*source, check, self._listing))
+        source, needs_pairs = (
+            (settings.data, kind.needs_word_vectors(model_settings)),
+            not kind.for_columns,
+        )
+        return self._reuse(
+            "dataset",
+            (source, needs_pairs),
+            lambda: load_dataset(*source, check, self._listing, needs_pairs),
+        )
 
     def fitted(self, run: ModelSpec) -> dict[str, np.ndarray]:
-        kind, model_settings = method_of(run.settings)
+        kind, model_settings = method_of(run.settings, run.task)
         if inspect.getattr_static(kind, "fit") is inspect.getattr_static(Method, "fit"):
             return {}  # It fits nothing, so a scaled copy of the features is spared.
         source, dataset = (kind, model_settings, run.settings.data), self.dataset(run.settings)

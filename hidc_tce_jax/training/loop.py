@@ -15,9 +15,10 @@ from feature_extraction.common import hosts
 from feature_extraction.common.errors import InputError
 from feature_extraction.common.folders import PathLike, as_path
 from feature_extraction.common.progress import progress_bar
+from hidc_tce_jax.formats import RUN_FORMAT
 from hidc_tce_jax.methods import check_settings
 from hidc_tce_jax.runs import checkpoints
-from hidc_tce_jax.runs.folder import RUN_FORMAT, write_data, write_manifest, write_sample
+from hidc_tce_jax.runs.folder import write_data, write_manifest, write_sample
 from hidc_tce_jax.runs.logs import Log, Record, read_records
 from hidc_tce_jax.runs.resuming import (
     refuse_other_inputs,

@@ -9,9 +9,10 @@ from etils import epath
 
 from feature_extraction.common import hosts
 from hidc_tce_jax.data.dataset import Dataset
-from hidc_tce_jax.data.labels import Labels, Split
+from hidc_tce_jax.data.labels import Labels, Split, distinct
+from hidc_tce_jax.formats import RUN_FORMAT
 from hidc_tce_jax.runs import checkpoints
-from hidc_tce_jax.runs.folder import REFIT, RUN_FORMAT
+from hidc_tce_jax.runs.folder import REFIT
 from hidc_tce_jax.runs.trained import Trained
 from hidc_tce_jax.settings import RunSettings
 from hidc_tce_jax.training.input_cache import InputCache
@@ -55,8 +56,8 @@ def _refit(settings: RunSettings, workdir: epath.Path, dataset: Dataset) -> None
 
 def _all_for_training(dataset: Dataset) -> Dataset:
     splits = dataset.labels.splits
-    labels = np.concatenate([split.labels for split in splits.values()])
-    pairs = np.unique(np.concatenate([splits["train"].pairs, labels]), axis=0)
+    labels = dataset.labels.ids()
+    pairs = distinct(np.concatenate([splits["train"].pairs, labels]))
     every = Split(dataset.labels.files(), labels, pairs)
     joined = Labels(dataset.labels.vocabulary, {"train": every})
     return dataclasses.replace(

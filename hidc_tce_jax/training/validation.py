@@ -11,15 +11,17 @@ import numpy as np
 
 from feature_extraction.common.errors import InputError, suggest
 from hidc_tce_jax.data.dataset import Dataset
-from hidc_tce_jax.data.labels import rows_of
+from hidc_tce_jax.data.labels import LabelIds, rows_of
 from hidc_tce_jax.evaluation.candidates import Candidates
+from hidc_tce_jax.evaluation.columns import COLUMN_ACCURACY, column_accuracy
 from hidc_tce_jax.evaluation.curves import best_bias
 from hidc_tce_jax.evaluation.protocols import closed_world_protocols, open_world_protocols
 from hidc_tce_jax.evaluation.results import percent
 from hidc_tce_jax.evaluation.selection import selection_figure
 from hidc_tce_jax.evaluation.summary import Summary, summarise
 from hidc_tce_jax.runs.checkpoints import Checkpoint
-from hidc_tce_jax.scoring.fitted import BestEpoch
+from hidc_tce_jax.scoring.column_scores import best_answers
+from hidc_tce_jax.scoring.fitted import BestEpoch, Fitted
 from hidc_tce_jax.scoring.scorer import Scorer, Weights, of_seed
 from hidc_tce_jax.scoring.spec import ModelSpec
 
@@ -41,10 +43,17 @@ class Validator:
         self._split = dataset.labels.splits.get("val")
         if self._split is None:
             return
-        self.select_by = selection_figure(self.select_by, run.pairs["train"], self._split.labels)
+        self.select_by = selection_figure(
+            self.select_by, run.vocabulary, run.pairs["train"], self._split.labels
+        )
+        self._spec = run
+        self._features: Any = dataset.features["val"]
+        if run.vocabulary.columns:
+            self._check_figure([COLUMN_ACCURACY])
+            return
         if self.select_by != run.settings.train.select_by:
             _LOG.info("This validation set has no AUC, so %s picks the epoch.", self.select_by)
-        self._features: Any = run.scaled(dataset.features["val"])
+        self._features = run.scaled(self._features)
         if self._features.nbytes <= room // 4:
             self._features, self.placed_bytes = jnp.asarray(self._features), self._features.nbytes
         self._open_world = self.select_by.startswith("open_world.")
@@ -56,7 +65,9 @@ class Validator:
         one_of_each = np.array([columns.min(), columns.max()])
         blank = np.zeros((2, len(self._candidates.pairs)), np.float32)
         scores = self._scores(summarise([blank], one_of_each, self._candidates, 1))
-        usable = [name for name, value in scores.items() if value is not None]
+        self._check_figure([name for name, value in scores.items() if value is not None])
+
+    def _check_figure(self, usable: list[str]) -> None:
         if self.select_by not in usable:
             raise InputError(
                 f"config.train.select_by is {self.select_by}, which this validation set cannot "
@@ -75,20 +86,24 @@ class Validator:
                 if not self._last_epochs or epoch <= self._last_epochs[seed_index]:
                     choice = dataclasses.replace(choice, epoch=epoch)
             else:
-                weights, labels = of_seed(latest, seed_index), self._split.labels
-                summary = self._model.summarise(
-                    weights, self._features, labels, self._candidates, 1
-                )
-                figures = self._scores(summary)
+                figures, bias = self._measure(of_seed(latest, seed_index), self._split.labels)
                 score = figures[self.select_by] or 0.0
                 if choice.score is None or score > choice.score:
-                    choice = BestEpoch(
-                        choice.seed, epoch, score, best_bias(summary, "closed_world")
-                    )
+                    choice = BestEpoch(choice.seed, epoch, score, bias)
             choices.append(choice)
             scores.append(figures)
         improved = np.array([choice.epoch == epoch for choice in choices])
         return _select(improved, latest, before.best), choices, scores
+
+    def _measure(self, weights: Weights, labels: LabelIds) -> tuple[Scores, float | None]:
+        """With the best bias."""
+        if columns := self._spec.vocabulary.columns:
+            best = best_answers(
+                Fitted(self._spec, self._model, weights, BestEpoch(0)), self._features
+            )
+            return {COLUMN_ACCURACY: percent(column_accuracy(columns, best, labels))}, None
+        summary = self._model.summarise(weights, self._features, labels, self._candidates, 1)
+        return self._scores(summary), best_bias(summary, "closed_world")
 
     def _scores(self, summary: Summary) -> Scores:
         protocols = closed_world_protocols(summary, None)

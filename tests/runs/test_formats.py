@@ -10,8 +10,8 @@ import pytest
 from feature_extraction import load_features
 from feature_extraction.store import STORE_FORMAT
 from hidc_tce_jax import evaluate_run, load_config, train_and_evaluate
+from hidc_tce_jax.formats import RUN_FORMAT
 from hidc_tce_jax.methods import check_settings, method_names
-from hidc_tce_jax.runs.folder import RUN_FORMAT
 from hidc_tce_jax.scoring.scorer import Scorer, by_name
 from hidc_tce_jax.settings import flatten
 from hidc_tce_jax.training.epoch import Trainer

@@ -18,6 +18,8 @@ TITLES = {
     "guessed_encoding": "Files whose encoding was guessed",
     "passed_over": "Passed over",
     "unused_settings": "Settings that this kind of data does not use",
+    "unmet_conditions": "Values in data.where that no row has",
+    "rare_labels": "Labels with fewer rows than data.min_count",
     "short_rows": "Rows with fewer cells than the others, so that their labels may have moved",
     "blank_like_labels": "Labels that may stand for a blank cell, taken as they are",
     "several_values": "Labels that look like several values, each taken as one label",
@@ -27,6 +29,7 @@ TITLES = {
     "rows_without_group": "Rows without a group, each split by itself",
     "groups_in_two_splits": "Groups in more than one split",
     "copies_in_two_splits": "Identical files in more than one split",
+    "near_copies_in_two_splits": "Images that look nearly the same in more than one split",
 }
 
 

@@ -13,22 +13,23 @@ from concurrent.futures import ThreadPoolExecutor
 from etils import epath
 
 from feature_extraction.common.cores import usable_cores
-from feature_extraction.common.errors import name_some
+from feature_extraction.common.errors import InputError, name_some
 from feature_extraction.common.folders import is_remote
 from feature_extraction.common.progress import progress_bar
 from feature_extraction.images import check_image
 from feature_extraction.store import Stamp
-from feature_extraction.walking import has_image_suffix
+from feature_extraction.walking import has_image_suffix, walk_images
 from hidc_tce_jax.data.names import normalise
 
 _FILES_A_TASK = 64
 _FILES_WORTH_A_BAR = 2000
 
 
-def path_finder(folder: epath.Path) -> Callable[[str], str]:
+def path_finder(folder: epath.Path, looks_below: bool) -> Callable[[str], str]:
     """Gives a path from a table in one spelling: as the disk has it, from `folder` if below it.
 
-    An id such as 1000 stands for the one image whose name it is without the ending.
+    An id such as 1000 stands for the one image whose name it is without the ending. If it
+    `looks_below`, a bare id or name that the folder lacks may be in any folder inside it.
     """
     root = os.fspath(folder).rstrip("/") + "/"
 
@@ -47,6 +48,16 @@ def path_finder(folder: epath.Path) -> Callable[[str], str]:
     def by_id(parent: str) -> dict[str, list[str]]:
         return _images_by_id(entries(parent)[0])
 
+    @functools.cache
+    def below() -> dict[str, list[str]]:
+        images = collections.defaultdict(list)
+        with contextlib.suppress(InputError, OSError):
+            for path in () if is_remote(root) else walk_images(folder).images:
+                name = _plain(posixpath.basename(path))
+                for key in (name, name.rpartition(".")[0]):
+                    images[key].append(path)
+        return images
+
     def on_disk(path: str) -> str:
         # Windows and macOS ignore case, and macOS spells accents its own way. Linux does neither.
         found = "/" if path.startswith("/") else ""
@@ -61,9 +72,13 @@ def path_finder(folder: epath.Path) -> Callable[[str], str]:
             return path
         found = on_disk(posixpath.normpath(path.replace("\\", "/")).removeprefix(root))
         parent, name = posixpath.split(found)
-        if has_image_suffix(name) or os.path.isfile(os.path.join(root, found)):
+        if name in entries(parent and parent + "/")[0] and (
+            has_image_suffix(name) or os.path.isfile(os.path.join(root, found))
+        ):
             return found
-        images = by_id(parent).get(_plain(name), ())
+        images = () if has_image_suffix(name) else by_id(parent).get(_plain(name), ())
+        if looks_below and not parent and not images:
+            images = below().get(_plain(name), ())
         return posixpath.join(parent, images[0]) if len(images) == 1 else found
 
     return find

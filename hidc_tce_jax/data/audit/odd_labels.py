@@ -1,9 +1,8 @@
 """Labels that are probably not what their table's maker meant. They are kept, with a notice."""
 
-import collections
 import contextlib
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping
 
 from hidc_tce_jax.data.audit.findings import Findings
 from hidc_tce_jax.data.names import find_similar, fold
@@ -15,9 +14,10 @@ _BLANK_LIKE = re.compile(
 _LIST = re.compile(r"""\[.*]|{.*}|\(['"].*\)|.+[;|].*""")
 
 
-def note_odd_labels(part: str, labels: Iterable[str], has_blanks: bool, findings: Findings) -> None:
-    """`labels` has one for each row. `has_blanks` is whether the user lists what means blank."""
-    counts = collections.Counter(labels)
+def note_odd_labels(
+    part: str, counts: Mapping[str, int], has_blanks: bool, findings: Findings
+) -> None:
+    """`counts` is each label's rows. `has_blanks` is whether the user lists what means blank."""
     folded = set(map(fold, counts))
 
     def note(kind: str, is_odd: Callable[[str], object], advice: str = "") -> None:
@@ -37,7 +37,7 @@ def note_odd_labels(part: str, labels: Iterable[str], has_blanks: bool, findings
     advice = "" if has_blanks else "; if it is blank, list it in data.blank_values"
     note("blank_like_labels", lambda label: _BLANK_LIKE.fullmatch(fold(label)), advice)
     if part != "group":
-        note("several_values", is_list)
+        note("several_values", is_list, "; to part them, set data.separator")
         note("garbled_labels", _is_garbled)
         similar = (", ".join(map(repr, group)) for group in find_similar(counts))
         findings.add("similar_labels", similar, is_fault=False)

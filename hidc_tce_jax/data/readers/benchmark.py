@@ -92,7 +92,7 @@ def read_benchmark(root: epath.Path, split: str, encoding: str = "") -> Listing:
     if empty := [part for part in parts if part not in filled]:
         raise InputError(f"{metadata} has no image for {name_some(empty)} among the listed pairs.")
     images, name_of = _find_images(root, list(kept.values()))
-    rows = [Row(name_of(r), r["attr"], r["obj"], r["set"], number=n) for n, r in kept.items()]
+    rows = [Row(name_of(r), (r["attr"], r["obj"]), r["set"], number=n) for n, r in kept.items()]
     return Listing(metadata, images, rows, pairs)
 
 

@@ -3,10 +3,12 @@
 Everything after this wants image files, so images in memory are copied into the cache.
 """
 
+import dataclasses
 import hashlib
 import io
+import json
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sized
 from typing import Any
 
 import narwhals
@@ -15,12 +17,14 @@ from PIL import Image
 
 from feature_extraction.common.errors import InputError
 from feature_extraction.common.folders import as_path, cache_folder, write_whole
+from feature_extraction.common.lists import split_names
 from feature_extraction.images import check_image
 from feature_extraction.in_memory import as_source, is_array, is_in_memory
 from feature_extraction.pixels import Upright
+from hidc_tce_jax.data.labels import PAIR_COLUMNS
 from hidc_tce_jax.data.listing import Cells, Listing, Nested
-from hidc_tce_jax.data.readers.header import find_header
-from hidc_tce_jax.data.readers.table import column_names, read_rows
+from hidc_tce_jax.data.readers.header import column_names, find_header
+from hidc_tce_jax.data.readers.table import read_rows
 from hidc_tce_jax.data.readers.table_files import Readings
 from hidc_tce_jax.settings import DataSettings
 
@@ -35,15 +39,17 @@ def read_dataframe(data: Any, settings: DataSettings) -> Listing:
     except narwhals.exceptions.DuplicateError as error:
         raise InputError("The DataFrame has two columns of one name. Rename one.") from error
 
-    def values(name: Any) -> Iterable[Any]:
-        column = frame.get_column(name)
+    names = {str(name): name for name in frame.columns}
+
+    def values(title: str) -> Iterable[Any]:
+        column = frame.get_column(names[title])
         pairs = zip(column.to_list(), column.is_null().to_list(), strict=True)
         return (None if is_null else value for value, is_null in pairs)
 
-    return _read("The DataFrame", {str(n): values(n) for n in frame.columns}, settings)
+    return read_columns(epath.Path("The DataFrame"), list(names), values, settings)
 
 
-def read_labelled(images: Any, labels: Iterable[Sequence[Any]], settings: DataSettings) -> Listing:
+def read_labelled(images: Any, labels: Iterable[Any], settings: DataSettings) -> Listing:
     is_one = isinstance(images, str | os.PathLike) or is_in_memory(images)
     if (
         (is_one and not is_array(images))
@@ -51,45 +57,64 @@ def read_labelled(images: Any, labels: Iterable[Sequence[Any]], settings: DataSe
         or not isinstance(images, Iterable)
     ):
         raise InputError("With labels, the data must be a list of images, one for each label.")
-    images, pairs = list(images), list(labels)
-    for pair in pairs:
-        if isinstance(pair, str | Mapping) or not hasattr(pair, "__len__") or len(pair) != 2:
-            raise InputError(f"A label must be (attribute, object), not {pair!r}.")
-    if len(images) != len(pairs) or not pairs:
-        raise InputError(f"There are {len(images)} images and {len(pairs)} labels.")
-    attributes, objects = zip(*pairs, strict=True)
-    columns = {"image": images, "attribute": attributes, "object": objects}
-    return _read("The list of images", columns, settings)
+    images, rows = list(images), list(labels)
+    titles = split_names(settings.columns) or PAIR_COLUMNS
+    for number, row in enumerate(rows):
+        if len(titles) == 1 and not isinstance(row, Mapping):
+            rows[number] = [row]
+        elif isinstance(row, Mapping) and settings.columns:
+            rows[number] = [row.get(title) for title in titles]
+        elif (
+            isinstance(row, str | Mapping) or not isinstance(row, Sized) or len(row) != len(titles)
+        ):
+            raise InputError(f"A label must be ({', '.join(titles)}), not {row!r}.")
+    if len(images) != len(rows) or not rows:
+        raise InputError(f"There are {len(images)} images and {len(rows)} labels.")
+    columns = dict(zip(["image", *titles], [images, *zip(*rows, strict=True)], strict=True))
+    return read_columns(epath.Path("The list of images"), list(columns), columns.get, settings)
 
 
-def _read(title: str, columns: Mapping[str, Iterable[Any]], settings: DataSettings) -> Listing:
-    """Rows count from 1. Only the columns that are used are converted."""
-    source, titles = epath.Path(title), list(columns)
+def read_columns(
+    source: epath.Path,
+    titles: list[str],
+    values: Callable[[str], Any],
+    settings: DataSettings,
+    folder: str = ".",
+) -> Listing:
+    """`values` gives a column by its title. Rows count from 1."""
     only_header = Readings({"": lambda: ((0, titles) for _ in range(1))})
     _, header = find_header(source, only_header, column_names(settings))
-    texts = {
-        column: list(map(_text if place else _image_path, columns[titles[column]]))
-        for place, column in enumerate(header.columns)
-        if column is not None
-    }
-    paths = texts[header.matches["image"][0]]
+    (image,) = header.matches["image"]
+    paths = list(map(_image_path, values(titles[image])))
 
-    def cells() -> Cells:
+    def cells(wanted: Container[int | None]) -> Cells:
+        columns = [
+            paths if n == image else map(_text, values(title)) if n in wanted else [""] * len(paths)
+            for n, title in enumerate(titles)
+        ]
         yield 0, titles
-        for row in range(len(paths)):
-            yield row + 1, [texts[n][row] if n in texts else "" for n in range(len(titles))]
+        yield from enumerate(map(list, zip(*columns, strict=True)), start=1)
 
     is_copied = all(path.startswith(str(_copies())) for path in paths)
-    folder = _copies() if is_copied else as_path(settings.images or ".")
-    return read_rows(source, Readings({"": cells}), folder, settings)
+    images = _copies() if is_copied else as_path(settings.images or folder)
+    # Only the columns that are used are converted.
+    listing = read_rows(source, Readings({"": lambda: cells(header.columns)}), images, settings)
+    assert listing.table
+    table = listing.table._replace(read=lambda: cells(range(len(titles))), encoding="")
+    return dataclasses.replace(listing, table=table)
 
 
 def _text(value: Any) -> str:
-    if isinstance(value, list | tuple | dict) or is_array(value, (1,)):
-        values = [] if isinstance(value, dict) else list(value)
-        return _text(values[0]) if len(values) == 1 else Nested("[...]") if len(value) else ""
+    if isinstance(value, str):
+        return value
+    if isinstance(value, dict):
+        return Nested(json.dumps(value, ensure_ascii=False, default=_text)) if value else ""
+    if isinstance(value, list | tuple | set) or is_array(value, (1,)):
+        return Nested.of_list(map(_text, value))
     if isinstance(value, float):  # pandas turns whole numbers with gaps into floats.
         return "" if value != value else f"{value:.0f}" if value.is_integer() else str(value)
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
     return "" if value is None else str(value)
 
 
@@ -98,6 +123,8 @@ def _copies() -> epath.Path:
 
 
 def _image_path(value: Any) -> str:
+    if isinstance(value, dict) and value.keys() == {"bytes", "path"}:  # Hugging Face's images.
+        value = value["bytes"] or value["path"]
     if not is_in_memory(value):
         return _text(value)
     _, source = as_source(value)

@@ -8,11 +8,17 @@ from typing import NamedTuple
 from etils import epath
 
 from feature_extraction.common.errors import InputError, name_some, shown
+from feature_extraction.common.lists import split_names
+from hidc_tce_jax.data.conditions import read_conditions
+from hidc_tce_jax.data.labels import PAIR_COLUMNS
 from hidc_tce_jax.data.listing import NO_COLUMN, Reading
 from hidc_tce_jax.data.names import fold
 from hidc_tce_jax.data.readers.table_files import Readings
+from hidc_tce_jax.settings import DataSettings
 
-Names = dict[str, str]  # For each part of a row, the column that the user named, if any.
+# For each part of a row, the column that the user named, if any. The parts are the image, the
+# labels, the split, the group, and the columns that conditions test.
+Names = dict[str, str]
 
 _ROWS_BEFORE_HEADER = 100
 # In the order of `Row`. A column's own name wins over the others.
@@ -26,7 +32,8 @@ _USUAL_NAMES = {
 }
 PARTS = tuple(_USUAL_NAMES)
 USUAL_TITLES = frozenset([*PARTS, *" ".join(_USUAL_NAMES.values()).split()])
-_NEEDED = ("image", "attribute", "object")
+_OPTIONAL = ("split", "group")
+_LABEL, _TESTED = "label ", "tested "
 
 
 class Header(NamedTuple):
@@ -36,20 +43,36 @@ class Header(NamedTuple):
 
     @property
     def found(self) -> int:
-        return sum(bool(self.matches[part]) for part in _NEEDED)
+        return sum(bool(self.matches[part]) for part in self.matches if part not in _OPTIONAL)
 
     @property
     def is_whole(self) -> bool:
-        return self.found == len(_NEEDED)
+        return self.found == len(self.matches) - len(_OPTIONAL)
 
     @property
     def columns(self) -> list[int | None]:
-        """In the order of `PARTS`."""
+        """In the order of `Names`."""
         return [columns[0] if columns else None for columns in self.matches.values()]
+
+    @property
+    def labels(self) -> list[int]:
+        return [at[0] for part, at in self.matches.items() if is_label(part)]
 
 
 class NoColumnError(InputError):
     """The table lacks a needed column, so it may be about something else."""
+
+
+def column_names(settings: DataSettings) -> Names:
+    given = {part: getattr(settings, f"{part}_column") for part in PARTS}
+    labels = {_LABEL + name: name for name in split_names(settings.columns)}
+    tested = {_TESTED + one.column: one.column for one in read_conditions(settings.where)}
+    first = {"image": given["image"]} | (labels or {part: given[part] for part in PAIR_COLUMNS})
+    return first | {part: given[part] for part in _OPTIONAL} | tested
+
+
+def is_label(part: str) -> bool:
+    return part in PAIR_COLUMNS or part.startswith(_LABEL)
 
 
 def find_header(path: epath.Path, readings: Readings, names: Names) -> tuple[str, Header]:
@@ -79,10 +102,10 @@ def match_columns(cells: list[str], names: Names) -> dict[str, list[int]]:
     given = {
         part: having([fold(name)], folded) or having([title_key(name)], keys)
         for part, name in names.items()
-        if name and (name != NO_COLUMN or part in _NEEDED)
+        if name and (name != NO_COLUMN or part not in _OPTIONAL)
     }
     # A column that is named for one part is not also another's by its usual name.
-    for column in itertools.chain(*given.values()):
+    for column in (n for part, at in given.items() if not part.startswith(_TESTED) for n in at):
         keys[column] = ""
     usual = {
         part: having([part], keys) or having(others.split(), keys)
@@ -114,10 +137,12 @@ def _check_columns(path: epath.Path, header: Header, names: Names) -> None:
     titles = [shown(cell.strip(), 40) for cell in header.cells]
     if not any(titles):
         raise InputError(f"{path} is empty.")
-    wanted = [p for p, name in names.items() if p in _NEEDED or name not in ("", NO_COLUMN)]
+    wanted = [p for p, name in names.items() if p not in _OPTIONAL or name not in ("", NO_COLUMN)]
     if absent := [part for part in wanted if not header.matches[part]]:
         lacks = " or ".join(repr(names[part]) if names[part] else part for part in absent)
         keys = " and ".join(f"data.{part}_column" for part in absent if not names[part])
+        if set(PAIR_COLUMNS) <= set(absent) and keys:
+            keys += " (or any number of label columns with data.columns)"
         raise NoColumnError(
             f"{path} has no column {lacks}; it has: {name_some(filter(None, titles), 30)}."
             + (f"\nName the right one with {keys}, or add a header row." if keys else "")
@@ -129,6 +154,7 @@ def _check_columns(path: epath.Path, header: Header, names: Names) -> None:
                 f"{name_some(titles[column] for column in columns)}. "
                 f"Rename one{'' if names[part] else f', or choose with data.{part}_column'}."
             )
-    if header.matches["attribute"] == header.matches["object"]:
-        title = titles[header.matches["object"][0]]
-        raise InputError(f"{path}: {title} cannot be both the attribute and the object.")
+    labels = header.labels
+    if len(set(labels)) < len(labels):
+        twice = "both the attribute and the object" if "object" in names else "two label columns"
+        raise InputError(f"{path}: {titles[max(labels, key=labels.count)]} cannot be {twice}.")

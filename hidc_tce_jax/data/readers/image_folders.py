@@ -15,7 +15,7 @@ from hidc_tce_jax.data.names import fold, tidy
 
 _WRAPPERS = ("images", "release_dataset", "ut-zap50k-images")
 _UT_ZAPPOS_CATEGORIES = {"Boots", "Sandals", "Shoes", "Slippers"}
-_TABLE_ENDINGS = (".csv", ".tsv", ".xlsx", ".jsonl", ".json")
+_TABLE_ENDINGS = (".csv", ".tsv", ".xlsx", ".parquet", ".jsonl", ".json")
 
 
 def read_image_folders(root: epath.Path) -> Listing:
@@ -35,9 +35,9 @@ def read_image_folders(root: epath.Path) -> Listing:
             f"{len(left_out)} in folders named adj, without an attribute: {name_some(left_out, 3)}"
         )
     rows = [
-        Row(name, *pairs[folder], split)
+        Row(name, pairs[folder], split)
         if folder in pairs
-        else Row(name, "", "", fault="is not in a folder named attribute_object")
+        else Row(name, ("", ""), fault="is not in a folder named attribute_object")
         for name, (split, folder) in places.items()
         if folder not in plain
     ]

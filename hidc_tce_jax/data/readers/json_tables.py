@@ -117,8 +117,8 @@ def _cells(path: epath.Path, records: Records) -> Cells:
 
 
 def _text(value: Any) -> str:
-    if isinstance(value, list) and len(value) <= 1:
-        value = value[0] if value else None
-    if isinstance(value, list | dict):
-        return Nested("[...]" if isinstance(value, list) else "{...}")
+    if isinstance(value, list):
+        return Nested.of_list(map(_text, value))
+    if isinstance(value, dict):
+        return Nested(json.dumps(value, ensure_ascii=False))
     return json.dumps(value) if isinstance(value, bool) else value or ""

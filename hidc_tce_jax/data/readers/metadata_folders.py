@@ -52,7 +52,7 @@ def read_metadata(root: epath.Path, tables: list[epath.Path], settings: DataSett
             notices.setdefault(kind, []).extend(
                 f"{start}: {item}" if start else item for item in items
             )
-    return Listing(root, root, rows, notices=notices)
+    return Listing(root, root, rows, notices=notices, columns=listing.columns)
 
 
 def _folders(parent: epath.Path) -> list[epath.Path]:

@@ -1,6 +1,8 @@
 """Reads a table of labels: the rows below its header, and what is odd about them."""
 
 import collections
+import dataclasses
+import functools
 import logging
 
 from etils import epath
@@ -10,13 +12,16 @@ from feature_extraction.common.folders import as_path
 from feature_extraction.walking import has_image_suffix
 from hidc_tce_jax.data import limits
 from hidc_tce_jax.data.audit.findings import name_row
-from hidc_tce_jax.data.listing import Cells, Listing, Nested, Row
+from hidc_tce_jax.data.conditions import CellFilter, read_conditions
+from hidc_tce_jax.data.labels import SEVERAL
+from hidc_tce_jax.data.listing import Cells, Listing, Nested, Row, Table
+from hidc_tce_jax.data.names import tidy
 from hidc_tce_jax.data.readers.decoding import describe_guess
 from hidc_tce_jax.data.readers.header import (
     PARTS,
     USUAL_TITLES,
     Header,
-    Names,
+    column_names,
     find_header,
     match_columns,
     title_key,
@@ -32,42 +37,68 @@ _UNTITLED = "has a cell in a column without a title; name that column, or put qu
 def read_table(path: epath.Path, settings: DataSettings) -> Listing:
     with open_readings(path, settings.sheet, settings.encoding) as readings:
         images = as_path(settings.images) if settings.images else path.parent
-        return read_rows(path, readings, images, settings)
+        listing = read_rows(path, readings, images, settings)
+    table = listing.table
+    assert table
 
+    def read_again() -> Cells:
+        with open_readings(path, settings.sheet, table.encoding) as readings:
+            yield from readings.ways[table.way]()
 
-def column_names(settings: DataSettings) -> Names:
-    return {part: getattr(settings, f"{part}_column") for part in PARTS}
+    return dataclasses.replace(listing, table=table._replace(read=read_again))
 
 
 def read_rows(
     path: epath.Path, readings: Readings, images: epath.Path, settings: DataSettings
 ) -> Listing:
-    names = column_names(settings)
-    way, header = find_header(path, readings, names)
+    way, header = find_header(path, readings, column_names(settings))
     titles = {part: header.cells[at[0]].strip() for part, at in header.matches.items() if at}
-    used = ", ".join(f"{part} = {title}" for part, title in titles.items())
+    used = ", ".join(
+        f"{part} = {title}" if part in PARTS else title for part, title in titles.items()
+    )
     place = f" of {way}" if way and not readings.is_delimited else ""
     below = f", in row {header.number}" if header.number > 1 else ""
     _LOG.info("%s", shown(f"Columns{place}{below}: {used}", 400))
-    rows, short = _RowReader(path, header, names, readings.is_delimited).read(readings.ways[way]())
+    reader = _RowReader(path, header, settings, readings.is_delimited)
+    rows, short = reader.read(readings.ways[way]())
+    notices = {"short_rows": list(map(name_row, short)), "unmet_conditions": reader.unmet()}
+    if reader.left_out:
+        _LOG.info("data.where keeps %d of %d rows.", len(rows), len(rows) + reader.left_out)
     if not rows:
-        raise InputError(f"{path} has a header and no rows.")
-    notices = {"short_rows": list(map(name_row, short))}
-    labels = (label for row in rows for label in row[1:3])
+        why = " ".join([f"no row that meets {settings.where}.", *notices["unmet_conditions"]])
+        raise InputError(f"{path} has {why if reader.left_out else 'a header and no rows.'}")
+    labels = (label for row in rows for label in row.labels)
     if not settings.encoding and (guess := describe_guess(readings.encoding, labels)):
         notices["guessed_encoding"] = [f"{path.name} is {guess}. If wrong, set data.encoding."]
-    return Listing(path, images, rows, notices=notices)
+    (image,), split = header.matches["image"], next(iter(header.matches["split"]), None)
+    places = header.cells, header.number, image, header.labels, split
+    table = Table(*places, readings.ways[way], way, readings.encoding)
+    columns = tuple(tidy(header.cells[column]) for column in header.labels)
+    return Listing(path, images, rows, notices=notices, columns=columns, table=table)
 
 
 class _RowReader:
-    def __init__(self, path: epath.Path, header: Header, names: Names, is_delimited: bool) -> None:
-        self._path, self._names, self._is_delimited = path, names, is_delimited
+    def __init__(
+        self, path: epath.Path, header: Header, settings: DataSettings, is_delimited: bool
+    ) -> None:
+        self._path, self._names, self._is_delimited = path, column_names(settings), is_delimited
+        self._takes_lists = bool(settings.columns or settings.separator)
+        self._parts, self._labels_end = list(self._names), 1 + len(header.labels)
+        self._filters = [
+            CellFilter(condition, settings.separator)
+            for condition in read_conditions(settings.where)
+        ]
+        self.left_out = 0
         self._header, self._columns = header, header.columns
-        self._titles = USUAL_TITLES | set(map(title_key, header.cells)) - {""}
+        titles = USUAL_TITLES | set(map(title_key, header.cells)) - {""}
+        self._is_title = functools.lru_cache(2**16)(lambda text: title_key(text) in titles)
         self._last_used = max(column for column in self._columns if column is not None)
         self._take_widths(header.cells)
         # One object for each distinct label, where the file has one for each row.
         self._known: dict[str, str] = {}
+
+    def unmet(self) -> list[str]:
+        return [line for one in self._filters for line in one.unmet()]
 
     def _take_widths(self, titles: list[str]) -> None:
         self._width = len(titles)
@@ -81,19 +112,21 @@ class _RowReader:
         movable: dict[int, list[int]] = collections.defaultdict(list)
         extras: collections.Counter[int] = collections.Counter()
         for number, cells in table:
-            if number > limits.TABLE_ROWS + self._header.number:
-                raise InputError(
-                    f"{self._path} has more than the limit of {limits.TABLE_ROWS:,} rows."
-                )
+            limits.check_row_count(self._path, number - self._header.number)
             if number == self._header.number or not "".join(cells).strip():
                 continue
-            row = self._row(number, cells)
+            row, tested = self._row(number, cells)
             if number < self._header.number:  # A title, unless the rows were sorted with it.
                 if has_image_suffix(row.image):
                     rows.append(row._replace(fault="is above the header"))
             elif not self._is_another_header(row, cells):
                 extras[extra := len(cells) - self._width] += 1
                 may_move = extra < 0 or (extra and "".join(cells[self._last_used + 1 :]).strip())
+                # A row whose cells have moved cannot be tested, so it stays, to be named.
+                met = [one.admits(cell) for one, cell in zip(self._filters, tested, strict=True)]
+                if not all(met) and row.fault != _SHIFTED:
+                    self.left_out += 1
+                    continue
                 if may_move and self._is_delimited and not row.fault:
                     movable[extra].append(len(rows))
                 rows.append(row)
@@ -108,29 +141,36 @@ class _RowReader:
         )
         return rows, [rows[position] for position in short]
 
-    def _row(self, number: int, cells: list[str]) -> Row:
+    def _row(self, number: int, cells: list[str]) -> tuple[Row, list[str]]:
+        """With the cells that conditions test."""
         texts = [
             "" if column is None or column >= len(cells) else cells[column]
             for column in self._columns
         ]
-        fault = ""
-        if Nested in (kinds := list(map(type, texts))):
-            fault = f"has several values for its {PARTS[kinds.index(Nested)]}"
+        fault, end = "", self._labels_end
+        if Nested in map(type, texts):
+            for place, text in enumerate(texts):
+                if not isinstance(text, Nested):
+                    continue
+                if text.values and (place > end + 1 or (0 < place < end and self._takes_lists)):
+                    texts[place] = SEVERAL.join(text.values)
+                elif place <= end + 1:
+                    fault = fault or f"has several values for its {self._parts[place]}"
         elif self._is_delimited and "".join(cells[self._titled :]).strip():
             fault = _SHIFTED if len(cells) > self._width else _UNTITLED
-        image, *labels = (text.strip() for text in texts)
-        a, o, split, group = (self._known.setdefault(label, label) for label in labels)
-        return Row(image, a, o, split, group, number, fault)
+        image, *others = map(str.strip, texts)
+        *labels, split, group = map(self._known.setdefault, others[: end + 1], others)
+        return Row(image, tuple(labels), split, group, number, fault), others[end + 1 :]
 
     def _is_another_header(self, row: Row, cells: list[str]) -> bool:
         """Files that were joined have one each. The rows below one that differs cannot be read."""
-        if has_image_suffix(row.image) or not any(title_key(c) in self._titles for c in row[:3]):
+        if has_image_suffix(row.image) or not any(map(self._is_title, (row.image, *row.labels))):
             return False
         other = Header(row.number, cells, match_columns(cells, self._names))
         if other.matches == self._header.matches:
             self._take_widths(cells)
             return True
-        if other.is_whole or (title_key(row.image) in self._titles and any(row[1:3])):
+        if other.is_whole or (self._is_title(row.image) and any(row.labels)):
             raise InputError(
                 f"{self._path}, row {row.number} is a second header, with other columns than the "
                 f"first: {shown(', '.join(cells))}. Give the joined files the same columns, in "

@@ -40,8 +40,8 @@ def open_readings(path: epath.Path, sheet: str, encoding: str) -> Iterator[Readi
         with sheet_readings(path, with_hidden=bool(sheet)) as sheets:
             yield Readings(_choose(path, sheets, "sheet", sheet))
         return
-    if start.startswith((b"\xd0\xcf\x11\xe0", b"\x1f\x8b", b"PAR1")) or b"\0" * 8 in start:
-        raise InputError(f"{path} is not text or an unlocked xlsx workbook. {SAVE_AS}")
+    if start.startswith((b"\xd0\xcf\x11\xe0", b"\x1f\x8b")) or b"\0" * 8 in start:
+        raise InputError(f"{path} is not text, Parquet or an unlocked xlsx workbook. {SAVE_AS}")
     with path.open("rb") as file:
         encoding = encoding or guess_encoding(file)
 

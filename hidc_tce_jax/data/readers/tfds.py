@@ -24,6 +24,7 @@ from feature_extraction.common.folders import (
     list_folder,
     write_whole,
 )
+from feature_extraction.common.lists import split_names
 from feature_extraction.common.progress import progress_bar
 from hidc_tce_jax.data.download.archives import stays_inside
 from hidc_tce_jax.data.listing import NO_COLUMN, Listing, Row, split_named
@@ -67,30 +68,35 @@ def read_tfds(settings: DataSettings) -> Listing:
             "to auto, or give the path that python -m hidc_tce_jax.prepare prints."
         )
     image = _choose(prepared, "image", settings.image_column, prepared.images)
-    attribute = _choose(prepared, "attribute", settings.attribute_column, prepared.labels)
-    object_ = _choose(prepared, "object", settings.object_column, prepared.labels)
-    if attribute == object_:
-        raise InputError(
-            f"{prepared.folder}: {attribute} cannot be both the attribute and the object."
-        )
+    named = split_names(settings.columns)
+    roles = [("attribute", settings.attribute_column), ("object", settings.object_column)]
+    if named:
+        roles = [("label", name) for name in named]
+    columns = tuple(_choose(prepared, role, name, prepared.labels) for role, name in roles)
+    if len(set(columns)) < len(columns):
+        twice = "two label columns" if named else "both the attribute and the object"
+        raise InputError(f"{prepared.folder}: {max(columns, key=columns.count)} cannot be {twice}.")
     group, split = (
         _choose(prepared, role, name, prepared.labels) if name not in ("", NO_COLUMN) else ""
         for role, name in [("group", settings.group_column), ("split", settings.split_column)]
     )
     if not benchmark:
-        _LOG.info("Columns: image = %s, attribute = %s, object = %s", image, attribute, object_)
+        _LOG.info("Columns: image = %s, labels = %s", image, ", ".join(columns))
     images, examples = _export(prepared, image, keeps_names=bool(benchmark))
     is_split = len({shard.split for shard in prepared.shards}) > 1
     rows = []
     for number, (name, part, labels) in enumerate(examples, start=1):
         part = labels[split] if split else part if is_split else ""
-        row = Row(name, labels[attribute], labels[object_], split_named(part) or part)
+        row = Row(name, tuple(labels[column] for column in columns), split_named(part) or part)
         place = int(labels["record"]) if benchmark else number
         rows.append(row._replace(group=labels[group] if group else "", number=place))
     if not benchmark:
-        return Listing(prepared.folder, images, rows)
+        return Listing(prepared.folder, images, rows, columns=columns)
     # TFDS shuffles. In the metadata's order, a seed trains as it does from a folder.
-    rows += [Row(**fields) for fields in benchmark["rows_without_image"]]
+    rows += [
+        Row(row["image"], (row["attribute"], row["object"]), row["split"], number=row["number"])
+        for row in benchmark["rows_without_image"]
+    ]
     rows.sort(key=lambda row: row.number)
     pairs = {part: {(a, o) for a, o in listed} for part, listed in benchmark["pairs"].items()}
     return Listing(prepared.folder, images, rows, pairs)

@@ -11,12 +11,12 @@ from etils import epath
 from feature_extraction.common.errors import InputError
 from feature_extraction.common.folders import PathLike, as_path, cache_folder, write_whole
 from hidc_tce_jax.evaluation.curves import exact_curve, find_flips
+from hidc_tce_jax.formats import RUN_FORMAT
 from hidc_tce_jax.reporting import tables
 from hidc_tce_jax.reporting.page import exports
 from hidc_tce_jax.reporting.page.outcomes import Outcomes
 from hidc_tce_jax.reporting.page.rendering import LIMITS, PAGE_MARK, render_page
 from hidc_tce_jax.reporting.page.run_report import Query, RunReport
-from hidc_tce_jax.runs.folder import RUN_FORMAT
 from hidc_tce_jax.runs.logs import read_records
 from hidc_tce_jax.runs.trained import Trained
 from hidc_tce_jax.scoring.spec import ModelSpec
