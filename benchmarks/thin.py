@@ -20,7 +20,7 @@ from hidc_tce_jax.data.readers.benchmark import read_benchmark
 def write_table(data: str, output: str, share: float) -> None:
     images, random = collections.defaultdict(list), np.random.RandomState(0)
     for row in read_benchmark(as_path(data), "natural").rows:
-        images[row.attribute, row.object, row.split].append(row.image)
+        images[*row.labels, row.split].append(row.image)
     with open(output, "x", newline="", encoding="utf-8") as file:
         table = csv.writer(file)
         table.writerow(["image", "attribute", "object", "split"])

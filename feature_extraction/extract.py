@@ -18,6 +18,7 @@ from feature_extraction.common.lists import split_names
 from feature_extraction.common.progress import progress_bar
 from feature_extraction.encoder import Encoder, Pooled
 from feature_extraction.recipes import Options, describe, follow_recipe, make_recipe
+from feature_extraction.reuse import KnownImages, cached_stores
 from feature_extraction.store import (
     STORE_FORMAT,
     next_shard_number,
@@ -85,6 +86,9 @@ def extract_features(
     with job.claim(STORE_FORMAT, store):
         with job.in_step():
             pending = _pending_files(store, recipe, folder, names)
+            if pending and job.count == 1:
+                write_manifest(None)
+                pending = _without_known(store, recipe, list(encode.sizes), folder, pending)
             first_shard = next_shard_number(store)
         job.require_equal({"weights": found.sha256, "images": [names, pending, first_shard]})
         if pending:
@@ -112,6 +116,7 @@ def add_to_store(
         list_all()
         stamps = read_stamps(store)
         pending = [n for n in names if n not in stamps or not stamps[n].matches(folder / n)]
+        pending = _without_known(store, recipe, list(encode.sizes), folder, pending)
         _LOG.info("Extracting %d images with %s", len(pending), recipe["weights"])
         numbers = itertools.count(next_shard_number(store))
         with progress_bar(len(pending), 0, "image") as bar:
@@ -150,6 +155,26 @@ def _pending_files(
     if changed:
         _LOG.warning("Changed since they were extracted: %s", name_some(sorted(changed)))
     return [name for name in names if name not in stamps or name in changed]
+
+
+def _without_known(
+    store: epath.Path,
+    recipe: dict[str, Any],
+    arrays: list[str],
+    folder: epath.Path,
+    names: list[str],
+) -> list[str]:
+    """Copies the rows of images that were only moved. The cache's stores share theirs."""
+    others = cached_stores() if cache_folder() in store.parents else []
+    paths, number = {name: folder / name for name in names}, next_shard_number(store)
+    copied: set[str] = set()
+    for stamps, rows in KnownImages(recipe, [store, *others]).find(paths, arrays):
+        write_shard(store, number, stamps, rows)
+        copied.update(stamps)
+        number += 1
+    if copied:
+        _LOG.info("Found the features of %d images under other paths.", len(copied))
+    return [name for name in names if name not in copied]
 
 
 def _fill(

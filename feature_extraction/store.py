@@ -76,7 +76,7 @@ def read_stamps(store: epath.Path) -> dict[str, Stamp]:
 
 
 def next_shard_number(store: epath.Path) -> int:
-    paths = _shard_paths(store)
+    paths = shard_paths(store)
     return int(paths[-1].stem) + 1 if paths else 0
 
 
@@ -119,13 +119,13 @@ def choose_arrays(held: Collection[str], wanted: Sequence[str], source: str) -> 
     return tuple(dict.fromkeys(chosen))
 
 
-def _shard_paths(store: epath.Path) -> list[epath.Path]:
+def shard_paths(store: epath.Path) -> list[epath.Path]:
     paths = (p for p in list_folder(store / "shards") if re.fullmatch(r"\d+\.npz", p.name))
     return sorted(paths, key=lambda path: int(path.stem))
 
 
 def _read_shards(store: epath.Path, names: Sequence[str]) -> Iterator[dict[str, np.ndarray]]:
-    for path in _shard_paths(store):
+    for path in shard_paths(store):
         try:
             yield read_arrays(path, ["files", *names])
         except InputError as error:

@@ -4,20 +4,22 @@ Usage: hidc-tce train [DATA] [--config=NAME[:PRESET]] [--workdir=RUN] [--config.
 
 DATA is a table, a folder of images or a benchmark. Without it, a config runs the demo. The
 benchmarks' presets are ut_zappos, mit_states, ut_zappos_old and mit_states_old. Common keys are
-data.attribute_column, data.object_column, data.weights, train.epochs, seed and num_seeds.
+data.weights, train.epochs, seed and num_seeds. From --columns on, --KEY is --config.data.KEY.
 
-Example: hidc-tce train labels.csv --workdir=run
+Example: hidc-tce train catalogue.csv --columns=colour,material,type --workdir=run
 """
 
 import logging
 import shlex
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 from absl import flags
 
 from feature_extraction.common.command import one_argument, run_command, split_overrides
 from feature_extraction.common.errors import InputError
+from hidc_tce_jax.data_flags import define_data_flags, given_data_flags
 
 _LOG = logging.getLogger("hidc_tce_jax.main")
 _CONFIG = flags.DEFINE_string(
@@ -27,9 +29,10 @@ _WORKDIR = flags.DEFINE_string("workdir", "", "Default: under runs/, named after
 _REFIT = flags.DEFINE_bool(
     "refit", None, "Then train on every row. Default: if the data has no split of its own."
 )
+define_data_flags()
 
 
-def main(overrides: dict[str, str], data: Sequence[str] = ()) -> None:
+def main(overrides: dict[str, Any], data: Sequence[str] = ()) -> None:
     from feature_extraction.common import hosts
     from feature_extraction.common.folders import as_path
     from hidc_tce_jax import evaluate_run, load_config
@@ -42,6 +45,9 @@ def main(overrides: dict[str, str], data: Sequence[str] = ()) -> None:
 
     job = hosts.everyone()
     with job.in_step():
+        if twice := overrides.keys() & (as_flags := given_data_flags()):
+            raise InputError(f"{min(twice)} is given both as a flag and as --config.{min(twice)}.")
+        overrides = overrides | as_flags
         if root := one_argument(data, overrides.get("data.root", ""), "the data"):
             overrides = overrides | {"data.root": root}
         if not _CONFIG.value and "data.root" not in overrides:

@@ -44,9 +44,9 @@ class Mixture(NamedTuple):
         ]
         return _total(Mixture(masked, self.components).sums()) - _total(self.sums())
 
-    def marginals(self, given: Int[Array, "n columns"]) -> list[Float[Array, "n _"]]:
+    def marginals(self, given: Int[Array, "n columns"] | None = None) -> list[Float[Array, "n _"]]:
         """Each column's log-probabilities, given the cells of the other columns."""
-        terms = self.terms(given)
+        terms = self.sums() if given is None else self.terms(given)
         return [
             jax.nn.log_softmax(evidence + _log_product(terms.sum(axis=0) - own, components.T))
             for evidence, components, own in zip(*self, terms, strict=True)

@@ -1,19 +1,25 @@
-"""Names the attribute and the object in images.
+"""Names the labels of images, or fills in a table's blank cells.
 
 Usage: hidc-tce predict --workdir=RUN [FLAGS] IMAGE_OR_DIR...
+       hidc-tce predict --workdir=RUN --fill TABLE [--output=FILE] [FLAGS]
 
 Example: hidc-tce predict --workdir=run --top_k=1 --output=tags.csv photos/
 """
 
 import json
+import re
+import sys
 
 from absl import flags
 
 from feature_extraction.common.command import run_command
-from feature_extraction.common.errors import require
+from feature_extraction.common.errors import InputError, require
+from hidc_tce_jax.data_flags import naming_flags
 
 _WORKDIR = flags.DEFINE_string("workdir", "", "A run folder, or a saved model.")
-_TOP_K = flags.DEFINE_integer("top_k", 5, "The most pairs for each image.")
+_TOP_K = flags.DEFINE_integer(
+    "top_k", 5, "The most pairs for each image, and values for each column."
+)
 _CANDIDATES = flags.DEFINE_string("candidates", "listed", "listed, all, or a file of pairs.")
 _BIAS = flags.DEFINE_float("bias", None, "Added to unseen pairs. Default: from --unseen_share.")
 _SHARE = flags.DEFINE_float(
@@ -27,19 +33,48 @@ _WEIGHTS = flags.DEFINE_string("weights", "", "The backbone's, if they moved or 
 _SKIP = flags.DEFINE_bool("skip_bad_images", False, "Go on without images that cannot be used.")
 _OUTPUT = flags.DEFINE_string("output", "", "A .csv or .xlsx file, in place of the printed list.")
 _JSON = flags.DEFINE_bool("json", False, "Print JSON instead of a list.")
+_FILL = flags.DEFINE_bool("fill", False, "Write a copy of a table with its blank cells filled.")
+_READING = [
+    flags.DEFINE_string("images", "", "With --fill: the folder that the table's paths start from."),
+    *(
+        flags.DEFINE_string(key, "", "With --fill: as in dataset.")
+        for key in ("image_column", "separator", "blank_values", "sheet", "encoding")
+    ),
+]
+
+
+def fill(tables: list[str]) -> None:
+    from hidc_tce_jax.model.opening import open_model
+    from hidc_tce_jax.reporting.filling import fill_table
+
+    require({"--workdir=RUN": _WORKDIR.value, "one table to fill": len(tables) == 1})
+    if unused := [f"--{f.name}" for f in (_TOP_K, _CANDIDATES, _BIAS, _ADAPT, _JSON) if f.present]:
+        raise InputError(f"--fill does not take {' or '.join(unused)}.")
+    learnt = open_model(_WORKDIR.value, _SEED.value, _WEIGHTS.value, _REFIT.value)
+    reading = {flag.name: flag.value for flag in _READING}
+    with naming_flags():
+        options = {"unseen_share": _SHARE.value, "precision": _PRECISION.value}
+        print(
+            fill_table(learnt, tables[0], _OUTPUT.value, reading, **options, skip_bad=_SKIP.value)
+        )
 
 
 def main(images: list[str]) -> None:
     from feature_extraction.common.folders import as_path
     from hidc_tce_jax import Model
-    from hidc_tce_jax.reporting.tables import check_replaceable, write_table
+    from hidc_tce_jax.reporting.tables import check_replaceable, check_table_name, write_table
     from hidc_tce_jax.reporting.terminal import answers
 
     require({"--workdir=RUN": _WORKDIR.value, "at least one image or folder": images})
     output = as_path(_OUTPUT.value) if _OUTPUT.value else None
+    if unused := [f"--{flag.name}" for flag in _READING if flag.present]:
+        raise InputError(f"Only --fill takes {' and '.join(unused)}.")
     if output:
-        check_replaceable(output, answers.PREDICTION_COLUMNS)
+        check_table_name(output)
     model = Model.load(_WORKDIR.value, seed=_SEED.value, weights=_WEIGHTS.value, refit=_REFIT.value)
+    spec = model._learnt.fitted.spec
+    if output:
+        check_replaceable(output, answers.prediction_mark(spec))
     found = model.predict(
         images,
         top_k=_TOP_K.value,
@@ -51,7 +86,7 @@ def main(images: list[str]) -> None:
         adapt=_ADAPT.value,
     )
     if output:
-        write_table(output, answers.prediction_rows(found))
+        write_table(output, answers.prediction_rows(spec, found))
     if _JSON.value:
         print(json.dumps(found, indent=2, allow_nan=False))
     else:
@@ -59,4 +94,10 @@ def main(images: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    run_command(main, takes_arguments=True, accelerator="shared")
+    # --fill=TABLE means --fill TABLE.
+    sys.argv[:] = [p for a in sys.argv for p in re.split(r"(?<=^--fill)=(?!(?i:true|false)$)", a)]
+    run_command(
+        lambda given: (fill if _FILL.value else main)(given),
+        takes_arguments=True,
+        accelerator="shared",
+    )

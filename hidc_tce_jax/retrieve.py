@@ -1,8 +1,9 @@
-"""Ranks images for an attribute and an object, even a pair that no training image had.
+"""Ranks images for some columns' values, even a combination that no training image had.
 
 Usage: hidc-tce search --workdir=RUN --query="ATTRIBUTE OBJECT" [FLAGS] DIR
+       hidc-tce search --workdir=RUN --where=COLUMN=VALUE,... [FLAGS] DIR
 
-Example: hidc-tce search --workdir=run --query="suede sandals" photos/
+Example: hidc-tce search --workdir=run --where=Material=Suede,Closure=Zipper photos/
 """
 
 import json
@@ -13,7 +14,8 @@ from feature_extraction.common.command import run_command
 from feature_extraction.common.errors import InputError, require
 
 _WORKDIR = flags.DEFINE_string("workdir", "", "A run folder, or a saved model.")
-_QUERY = flags.DEFINE_string("query", "", "An attribute and an object, in place of the next two.")
+_QUERY = flags.DEFINE_string("query", "", "An attribute and an object.")
+_WHERE = flags.DEFINE_string("where", "", "COLUMN=VALUE or COLUMN!=VALUE, with commas between.")
 _ATTRIBUTE = flags.DEFINE_string("attribute", "", "One of the run's attributes.")
 _OBJECT = flags.DEFINE_string("object", "", "One of the run's objects.")
 _TOP_K = flags.DEFINE_integer("top_k", 10, "The most images.")
@@ -28,21 +30,23 @@ _JSON = flags.DEFINE_bool("json", False, "Print JSON instead of a list.")
 def main(images: list[str]) -> None:
     from feature_extraction.common.folders import as_path
     from hidc_tce_jax import load_model
+    from hidc_tce_jax.data.conditions import read_conditions
     from hidc_tce_jax.reporting.tables import check_replaceable, write_table
     from hidc_tce_jax.reporting.terminal import answers
 
-    if _QUERY.value and (_ATTRIBUTE.value or _OBJECT.value):
-        raise InputError("--query takes the place of --attribute and --object. Leave one out.")
-    words = {"--attribute=A": _ATTRIBUTE.value, "--object=O": _OBJECT.value}
-    if not any(words.values()):
-        words = {'--query="ATTRIBUTE OBJECT"': _QUERY.value}
-    require({"--workdir=RUN": _WORKDIR.value, **words, "a folder or some images": images})
+    words = {flag.name: flag.value for flag in (_ATTRIBUTE, _OBJECT) if flag.value}
+    queries = [query for query in (_QUERY.value, _WHERE.value, words) if query]
+    if len(queries) > 1:
+        raise InputError("Give only one of --query, --where, and --attribute with --object.")
+    usage = '--query="ATTRIBUTE OBJECT" (or --where=COLUMN=VALUE)'
+    require({"--workdir=RUN": _WORKDIR.value, usage: queries, "a folder or some images": images})
+    read_conditions(_WHERE.value)  # Or a plain word would be taken for a pair.
     output = as_path(_OUTPUT.value) if _OUTPUT.value else None
     if output:
         check_replaceable(output, answers.MATCH_COLUMNS)
     found = load_model(_WORKDIR.value, seed=_SEED.value, weights=_WEIGHTS.value).search(
         images[0] if len(images) == 1 else images,
-        _QUERY.value or (_ATTRIBUTE.value, _OBJECT.value),
+        queries[0],
         top_k=_TOP_K.value,
         features=_FEATURES.value,
         skip_bad_images=_SKIP.value,

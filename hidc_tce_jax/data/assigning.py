@@ -38,7 +38,7 @@ def assign_splits(
         sides = _split_pairs(rows, settings)
     else:
         sides = grow_split(rows, settings.split_seed, settings.unseen_share)
-    return [Row(*row[:2], side, *row[3:]) for row, side in zip(rows, sides, strict=True)], split_by
+    return [row._replace(split=side) for row, side in zip(rows, sides, strict=True)], split_by
 
 
 def _split_pairs(rows: list[Row], settings: DataSettings) -> list[str]:
@@ -54,7 +54,8 @@ def _split_pairs(rows: list[Row], settings: DataSettings) -> list[str]:
 
 def _as_in_run(rows: list[Row], images: epath.Path, run: epath.Path) -> list[Row]:
     """Images are known by their whole path, or else by the path that the table gives."""
-    manifest, earlier = RUN_FORMAT.read(run), {}
+    manifest = RUN_FORMAT.read(run)
+    earlier: dict[str, str] = {}
     for split in manifest["pairs"]:
         if (path := run / f"data/{split}.npz").exists():
             earlier |= dict.fromkeys(read_arrays(path, ["files"])["files"].tolist(), split)

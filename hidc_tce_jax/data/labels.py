@@ -126,7 +126,7 @@ class Labels:
         """`splits` has each row's."""
         rows = {name: np.flatnonzero(np.equal(splits, name)) for name in SPLITS}
         parts = {
-            name: Split([files[row] for row in own], ids[own], distinct(ids[own]))
+            name: Split([files[row] for row in own.tolist()], ids[own], distinct(ids[own]))
             for name, own in rows.items()
             if len(own)
         }

@@ -5,6 +5,7 @@ import json
 from feature_extraction.common.errors import InputError
 from feature_extraction.common.folders import PathLike, as_path, write_whole
 from hidc_tce_jax.deployment import onnx
+from hidc_tce_jax.deployment.heads import column_head, pair_head
 from hidc_tce_jax.deployment.pipeline import Pipeline
 from hidc_tce_jax.deployment.stablehlo import as_stablehlo
 from hidc_tce_jax.model.answering import explain
@@ -60,9 +61,12 @@ def export_model(
     if ending == ".onnx":
         onnx.check_installed()
     learnt = open_model(workdir, seed, weights, refit)
-    predictor = learnt.predictor(candidates, bias, unseen_share)
-    explain(predictor)
-    pipeline = Pipeline(predictor, learnt.backbones)
+    if learnt.fitted.spec.vocabulary.columns:
+        head = column_head(learnt.column_predictor(candidates, bias, unseen_share))
+    else:
+        explain(predictor := learnt.predictor(candidates, bias, unseen_share))
+        head = pair_head(predictor)
+    pipeline = Pipeline(learnt.fitted.spec, learnt.backbones, head)
     contents = _CONVERTERS[ending](pipeline), json.dumps(pipeline.metadata()).encode()
     path.parent.mkdir(parents=True, exist_ok=True)
     for one, content in zip(paths, contents, strict=False):

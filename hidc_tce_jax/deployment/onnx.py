@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from feature_extraction.common.errors import InputError, first_line
-from hidc_tce_jax.deployment.pipeline import OUTPUTS, Pipeline
+from hidc_tce_jax.deployment.pipeline import Pipeline
 
 _PACKAGES = ("jax2onnx", "onnx", "onnx_ir", "onnxruntime")
 _TOLERANCE = 1e-4
@@ -49,7 +49,7 @@ def as_onnx(pipeline: Pipeline) -> bytes:
                 pipeline.shapes("batch"),
                 model_name=pipeline.method,
                 input_names=list(pipeline.inputs),
-                output_names=OUTPUTS,
+                output_names=pipeline.outputs,
             )
         for key, value in pipeline.metadata().items():
             model.metadata_props.add(key=key, value=json.dumps(value))

@@ -9,7 +9,6 @@ from jaxtyping import Bool, Float, Int
 from hidc_tce_jax.evaluation.curves import harmonic_mean
 from hidc_tce_jax.evaluation.protocols import Metric, Protocol, share_of
 
-TARGETS = ("pair", "attribute", "object")
 _BINS = 15
 
 

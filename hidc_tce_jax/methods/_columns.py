@@ -15,7 +15,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from hidc_tce_jax.arrays import Number
 from hidc_tce_jax.data.labels import BLANK, Column
-from hidc_tce_jax.layers import Constant, DropoutMLP, dropout
+from hidc_tce_jax.layers import Constant, DropoutMLP
 from hidc_tce_jax.methods.contract import Batch, Examples, Loss, Method, Task
 from hidc_tce_jax.mixture import Mixture
 
@@ -56,9 +56,9 @@ class ManyColumns(Method):
 
     def loss(self, batch: Batch, draws: PRNGKeyArray) -> Loss:
         assert batch.cells is not None
-        settings, (first, second) = self.settings, jax.random.split(draws)
-        features = dropout(batch.features, settings.input_dropout, first)
-        deep = self._mixture(self.network(features, settings.dropout, second), self._terms(), 1.0)
+        settings = self.settings
+        outputs = self.network(batch.features, settings.dropout, draws)
+        deep = self._mixture(outputs, self._terms(), 1.0)
         apart = jnp.zeros((1, self.ends[-1]))
         linear = self._mixture(_SLOWER * self.linear(batch.features), apart, 1.0)
         terms = {

@@ -35,7 +35,6 @@ class RecommendedSettings:
     prior_weight: float = at_least(0, default=1.0)
     # For labels that are not pairs alone.
     components: int = at_least(1, default=128)
-    input_dropout: float = at_least(0, below=1, default=0.2)
     linear_share: float = at_least(0, below=1, default=0.4)
     linear_decay: float = at_least(0, default=0.01)
 

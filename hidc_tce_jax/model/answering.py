@@ -1,25 +1,27 @@
 """A predictor's numbers as what `predict` returns, and what it says about them."""
 
 import logging
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 from jaxtyping import Float
 
 from feature_extraction.store import Features
-from hidc_tce_jax.evaluation.deployed import TARGETS
+from hidc_tce_jax.data.labels import PAIR_COLUMNS
 from hidc_tce_jax.scoring.accepting import Threshold
 from hidc_tce_jax.scoring.predictor import Predictor, accepted
 
 Probabilities: TypeAlias = Float[np.ndarray, "images classes"]
 
+UNCALIBRATED = "The probabilities are not calibrated: this model has no held-out images."
 _LOG = logging.getLogger(__name__)
 
 
 def explain(predictor: Predictor) -> None:
     """Says where the bias comes from, and what the probabilities are worth."""
     if not predictor.is_calibrated:
-        _LOG.warning("The probabilities are not calibrated: this model has no held-out images.")
+        _LOG.warning(UNCALIBRATED)
     if predictor.adapts:
         _LOG.info("Transductive: each answer depends on the other images given with it.")
     if predictor.given_bias is not None:
@@ -37,8 +39,10 @@ def explain(predictor: Predictor) -> None:
         _LOG.info("Bias on unseen pairs: %.4g, %s", predictor.bias, why)
 
 
-def explain_thresholds(thresholds: list[Threshold], precision: float) -> None:
-    for target, threshold in zip(TARGETS, thresholds, strict=True):
+def explain_thresholds(
+    targets: Sequence[str], thresholds: list[Threshold], precision: float
+) -> None:
+    for target, threshold in zip(targets, thresholds, strict=True):
         if threshold.coverage:
             _LOG.info(
                 "The %s is accepted from a probability of %.3f: expect %.0f%% of the images.",
@@ -63,6 +67,17 @@ def probability_matrix(
     return np.array([np.bincount(values, row, count) for chunk in chunks for row in chunk])
 
 
+def ranked_values(
+    values: Sequence[str], probabilities: Float[np.ndarray, " values"], top_k: int
+) -> list[dict[str, Any]]:
+    best = np.argsort(-probabilities, kind="stable")[:top_k]
+    return [
+        {"value": values[n], "probability": min(float(probabilities[n]), 1.0)}
+        for n in best
+        if probabilities[n]
+    ]
+
+
 def describe(
     predictor: Predictor, found: Features, top_k: int, thresholds: list[Threshold] | None
 ) -> list[dict[str, Any]]:
@@ -83,7 +98,16 @@ def describe(
                 }
                 for column in predictor.rank(own, top_k)
             ]
-            answers.append({"image": name, "predictions": predictions})
+            columns = {
+                one.name: ranked_values(one.values, np.bincount(ids, probabilities), top_k)
+                for one, ids in zip(vocabulary.as_columns, predictor.pairs.T, strict=True)
+            }
+            answers.append({"image": name, "predictions": predictions, "columns": columns})
+            # Whether named columns are pairs depends on their cells, so both kinds answer alike.
+            for first in predictions[: bool(predictor.fitted.spec.settings.data.columns)]:
+                values = dict(zip(columns, map(first.get, PAIR_COLUMNS), strict=True))
+                about = {key: first[key] for key in ("probability", "seen")}
+                answers[-1]["combination"] = {"values": values, **about}
         if thresholds:
             best, is_familiar = (
                 predictor.answers([scores]),
@@ -93,20 +117,21 @@ def describe(
             for answer, *rest in zip(
                 answers[rows], *(x.tolist() for x in (is_familiar, marks, best[2])), strict=True
             ):
-                answer |= _verdict(answer["predictions"], *rest)
+                _add_verdict(answer, *rest)
     if not any(answer["predictions"] for answer in answers):
         _LOG.warning("The model rules out every one of these candidates.")
     return answers
 
 
-def _verdict(
-    predictions: list[dict[str, Any]], is_familiar: bool, marks: list[bool], chances: list[float]
-) -> dict[str, Any]:
-    columns = {
-        column: [
-            {"value": best[column], "probability": chances[n], "accepted": marks[n]}
-            for best in predictions[:1]
-        ]
-        for n, column in enumerate(TARGETS[1:], start=1)
-    }
-    return {"accepted": marks[0] and bool(predictions), "familiar": is_familiar, "columns": columns}
+def _add_verdict(
+    answer: dict[str, Any], is_familiar: bool, marks: list[bool], chances: list[float]
+) -> None:
+    """In a column it is about the best pair's value, which is listed however it ranks."""
+    for best in answer["predictions"][:1]:
+        for n, (part, ranked) in enumerate(
+            zip(PAIR_COLUMNS, answer["columns"].values(), strict=True), 1
+        ):
+            if best[part] not in [one["value"] for one in ranked]:
+                ranked.append({"value": best[part], "probability": chances[n]})
+            next(one for one in ranked if one["value"] == best[part])["accepted"] = marks[n]
+    answer |= {"accepted": marks[0] and bool(answer["predictions"]), "familiar": is_familiar}

@@ -3,13 +3,16 @@
 import contextlib
 import functools
 import logging
+from collections.abc import Sequence
 from typing import Any
 
 from feature_extraction.common.errors import InputError
+from feature_extraction.common.folders import as_path, is_remote
 from feature_extraction.common.hub import is_hub_name, repository_of
 from feature_extraction.common.lists import split_paths
 from feature_extraction.encoder import Encoder, small_batch_size
 from feature_extraction.recipes import describe, follow_recipe, make_recipe
+from feature_extraction.reuse import KnownImages, cached_stores
 from feature_extraction.store import choose_arrays
 from feature_extraction.weights import WeightsFile, find_weights
 from hidc_tce_jax.data.image_features import FeatureSource
@@ -31,15 +34,26 @@ def backbones_of(spec: ModelSpec, folder: str, weights: str) -> list["Backbone"]
         )
     configured = split_paths(spec.settings.data.weights)
     usual = configured[0] if len(parts) == len(configured) == 1 else ""
+    # Answering does not reach for a bucket unasked.
+    stores = (
+        () if is_remote(spec.settings.data.features) else split_paths(spec.settings.data.features)
+    )
     return [
-        Backbone(folder, part, given[distinct.index(owner)] if given else "", usual)
+        Backbone(folder, part, given[distinct.index(owner)] if given else "", usual, stores)
         for part, owner in zip(parts, owners, strict=True)
     ]
 
 
 class Backbone:
-    def __init__(self, folder: str, part: FeatureSource, given: str, configured: str) -> None:
-        self._folder, self._given = folder, given
+    def __init__(
+        self,
+        folder: str,
+        part: FeatureSource,
+        given: str,
+        configured: str,
+        stores: Sequence[str] = (),
+    ) -> None:
+        self._folder, self._given, self._stores = folder, given, stores
         self._recorded, self.arrays, self._size = part
         # The name of the weights; empty if neither the run nor the user gives one.
         self.name = given or (part.recipe["weights"] if part.recipe else configured)
@@ -85,6 +99,14 @@ class Backbone:
             recipe["weights"],
         )
         return recipe
+
+    @functools.cached_property
+    def known_images(self) -> KnownImages | None:
+        """Those in the run's own stores, and in the cache's."""
+        if not self._recorded:
+            return None
+        self.weights  # noqa: B018  Wrong weights are refused, whether or not an image needs them.
+        return KnownImages(self._recorded, [*map(as_path, self._stores), *cached_stores()])
 
     @functools.cached_property
     def encoder(self) -> Encoder:

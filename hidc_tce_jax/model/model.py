@@ -4,30 +4,31 @@ import dataclasses
 import logging
 import os
 import tempfile
-import threading
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
 
-from feature_extraction.batches import compute_features
 from feature_extraction.common.errors import InputError
 from feature_extraction.common.folders import PathLike, as_path
 from feature_extraction.store import Features
 from hidc_tce_jax.model import answering
+from hidc_tce_jax.model.column_answering import describe_columns, value_probabilities
 from hidc_tce_jax.model.folder_features import folder_features
-from hidc_tce_jax.model.images import ImageLike, gather, local_path, screen
+from hidc_tce_jax.model.images import ImageLike, gather, local_path
+from hidc_tce_jax.model.listed_features import listed_features
 from hidc_tce_jax.model.opening import CandidatesLike, Learnt, open_model
 from hidc_tce_jax.model.saving import write_model
-from hidc_tce_jax.model.words import Query, read_column, read_query
+from hidc_tce_jax.model.searching import Query, ranking_for
+from hidc_tce_jax.model.words import read_column
 from hidc_tce_jax.scoring.predictor import Predictor
 
 _LOG = logging.getLogger(__name__)
-_LOADING = threading.Lock()  # So that threads do not each load the backbone.
 
 
 class Model:
-    """Recognises attribute-object pairs, also those that no training image had.
+    """Recognises attribute-object pairs, also those that no training image had; or the values of
+    any label columns.
 
     Several threads may call `predict` and `search` at once.
 
@@ -48,8 +49,10 @@ class Model:
     def fit(
         self,
         data: Any,
-        labels: Iterable[Sequence[Any]] | None = None,
+        labels: Iterable[Any] | None = None,
         *,
+        columns: str | Sequence[str] = (),
+        separator: str = "",
         workdir: PathLike | None = None,
         refit: bool | None = None,
     ) -> Self:
@@ -57,16 +60,22 @@ class Model:
 
         Args:
             data: A table's path, a folder, a pandas or Polars DataFrame, or a list of images.
-            labels: With a list of images, each one's (attribute, object).
+            labels: With a list of images, each one's (attribute, object), or cells of `columns`.
+            columns: The label columns, one or many. Their cells may be blank, or lists.
+            separator: What parts several values in a cell's text, such as ";".
             workdir: Keeps the run in this folder, to resume, evaluate or report on.
             refit: After measuring on the split, trains again on every row; `validation` is still
                 the first model's. By default, if the data has no split of its own.
         """
         from hidc_tce_jax.training.fitting import fit_run  # A saved model does without it.
 
+        # Titles are matched without their punctuation, so a comma in one may go.
+        names = [columns] if isinstance(columns, str) else [c.replace(",", " ") for c in columns]
+        given = {"data.columns": ",".join(names), "data.separator": separator}
+        overrides = self.overrides | {key: value for key, value in given.items() if value}
         with tempfile.TemporaryDirectory(prefix="hidc_tce_jax-") as scratch:
             folder = as_path(workdir or scratch)
-            validation = fit_run(self.config, self.overrides, data, labels, folder, refit)
+            validation = fit_run(self.config, overrides, data, labels, folder, refit)
             learnt = open_model(folder, refit=refit is not False)
             learnt.calibration.work_out()
         self._state, self.validation = learnt, validation
@@ -110,6 +119,11 @@ class Model:
         return self._learnt.fitted.spec.vocabulary.objects
 
     @property
+    def columns(self) -> dict[str, tuple[str, ...]]:
+        """Each label column's values, under the table's title."""
+        return {one.name: one.values for one in self._learnt.fitted.spec.vocabulary.as_columns}
+
+    @property
     def seed(self) -> int:
         return self._learnt.fitted.best.seed
 
@@ -122,9 +136,8 @@ class Model:
         self, *, column: str | None = None, candidates: CandidatesLike = "listed"
     ) -> list[Any]:
         """The columns of `predict_proba`: (attribute, object) pairs, or one column's values."""
-        if column is not None:
-            side = read_column(self._learnt.fitted.spec.settings.data, column)
-            return list((self.attributes, self.objects)[side])
+        if (place := self._place(column)) is not None:
+            return list(list(self.columns.values())[place])
         pairs = self._learnt.candidates(candidates).tolist()
         return [(self.attributes[a], self.objects[o]) for a, o in pairs]
 
@@ -140,29 +153,40 @@ class Model:
         precision: float | None = None,
         adapt: bool = False,
     ) -> list[dict[str, Any]]:
-        """For each image, `image` and `predictions`: its best pairs, each with `attribute`,
-        `object`, `score`, `seen` and `probability`.
+        """For each image, `image` and `columns`: by title, the likeliest values, each with `value`
+        and `probability`. A model of pairs adds `predictions`: the best pairs, each with
+        `attribute`, `object`, `score`, `seen` and `probability`. One that was given its columns by
+        name adds the best `combination`, with `values`, `probability` and `seen`.
 
         Args:
             images: A path, a folder, bytes, an open file, a PIL image or an array; or a list.
-            top_k: The most pairs for each image.
+            top_k: The most pairs for each image, and values for each column.
             candidates: "listed", "all", a file of pairs, or (attribute, object) pairs.
             bias: Added to the unseen pairs' scores. By default it follows from `unseen_share`.
             skip_bad_images: Leaves out the files that cannot be decoded, with a warning.
             unseen_share: How many of the images show a pair that training did not have. By
                 default it is estimated from the training table, and a half for a benchmark.
-            precision: Adds `accepted`, `familiar` and `columns` to each image. Of the accepted
-                answers, at least this share is expected to be right.
+            precision: Adds `accepted` and `familiar` to each image, and `accepted` to each column.
+                Of the accepted answers, at least this share is expected to be right.
             adapt: Estimates the pairs' frequencies from these images, so that each answer depends
                 on the others.
         """
         _check_top_k(top_k)
+        if self._learnt.fitted.spec.vocabulary.columns:
+            many = self._learnt.column_predictor(candidates, bias, unseen_share, adapt)
+            thresholds = None if precision is None else many.thresholds(precision)
+            found = self._features(images, skip_bad_images)
+            if not many.calibration.columns():
+                _LOG.warning(answering.UNCALIBRATED)
+            if thresholds and precision:
+                answering.explain_thresholds(["combination", *self.columns], thresholds, precision)
+            return describe_columns(many, found, top_k, thresholds)
         predictor = self._learnt.predictor(candidates, bias, unseen_share, adapt)
         thresholds = None if precision is None else predictor.thresholds(precision)
         found = self._features(images, skip_bad_images, predictor)
         answering.explain(predictor)
         if thresholds and precision:
-            answering.explain_thresholds(thresholds, precision)
+            answering.explain_thresholds(["pair", *self.columns], thresholds, precision)
         return answering.describe(predictor, found, top_k, thresholds)
 
     def predict_proba(
@@ -177,11 +201,13 @@ class Model:
     ) -> answering.Probabilities:
         """A row for each image, in the order of `predict`, and a column for each of `classes`.
 
-        With a `column`, "attribute" or "object", each of its values has the sum over its pairs.
+        With a `column`, each of its values has the probability that the image's cell has it.
         The other arguments are those of `predict`.
         """
-        spec = self._learnt.fitted.spec
-        side = None if column is None else read_column(spec.settings.data, column)
+        side = self._place(column)
+        if self._learnt.fitted.spec.vocabulary.columns and side is not None:
+            many = self._learnt.column_predictor(candidates, bias, unseen_share, adapt)
+            return value_probabilities(many, self._features(images, False).features, side)
         predictor = self._learnt.predictor(candidates, bias, unseen_share, adapt)
         features = self._features(images, False, predictor).features
         answering.explain(predictor)
@@ -196,13 +222,14 @@ class Model:
         features: PathLike | None = None,
         skip_bad_images: bool = False,
     ) -> list[dict[str, Any]]:
-        """The images that show a pair best, each with `image` and `score`; the best first.
+        """The images that fit a query best, each with `image` and `score`; the best first.
 
         Args:
             images: A folder, whose features are kept in a cache for the next search; or anything
                 else that `predict` takes.
-            query: "red hat", ("red", "hat") or {"attribute": "red", "object": "hat"}, in any
-                case or spacing. The pair need not be seen or listed.
+            query: Any columns' values, as {"colour": "red", "type": ["hat", "cap"]} or
+                "colour=red,type!=boot"; or a pair, as "red hat" or ("red", "hat"). Case and spacing
+                do not matter, and the combination need not be seen or listed.
             top_k: The most images; None for all.
             features: A feature store or file that has rows for some or all of the images.
                 For a run on joined stores, one for each, with commas between.
@@ -211,7 +238,7 @@ class Model:
         if top_k is not None:
             _check_top_k(top_k)
         fitted, backbones, _ = self._learnt
-        pair = read_query(fitted.spec.vocabulary, query)
+        rank = ranking_for(self._learnt, query)
         if isinstance(images, str | os.PathLike) and not local_path(images).is_file():
             found = folder_features(images, fitted.spec, backbones, features, skip_bad_images)
             names = [os.path.join(images, name) for name in found.files]
@@ -220,7 +247,7 @@ class Model:
         else:
             found = self._features(images, skip_bad_images)
             names = found.files
-        scores = fitted.retrieval_scores(found.features, pair)[:, 0]
+        scores = rank(found.features)
         if ruled_out := int((scores == -np.inf).sum()):
             _LOG.warning("The model rules this pair out for %d of the images.", ruled_out)
         best = np.argsort(-scores, kind="stable")[: len(scores) - ruled_out][:top_k]
@@ -251,6 +278,12 @@ class Model:
             raise InputError("This model is not fitted. Call fit, or open one with Model.load.")
         return self._state
 
+    def _place(self, column: str | None) -> int | None:
+        """A model of one column needs no name for it."""
+        if column is None:
+            return 0 if len(self.columns) == 1 else None
+        return read_column(self._learnt.fitted.spec, column)
+
     def _features(
         self,
         images: ImageLike | Iterable[ImageLike],
@@ -260,14 +293,7 @@ class Model:
         named = gather(images)
         if predictor:
             predictor.check_count(len(named))
-        with _LOADING:
-            encoders = [(backbone.encoder, backbone.arrays) for backbone in self._learnt.backbones]
-        named = [named[position] for position in screen(named, skip_bad)]
-        if not named:
-            raise InputError("None of the images can be used.")
-        sources = [source for _, source in named]
-        parts = [compute_features(encoder, sources, arrays) for encoder, arrays in encoders]
-        return Features(np.hstack(parts), [name for name, _ in named])
+        return listed_features(named, self._learnt.backbones, skip_bad)
 
 
 def load_model(

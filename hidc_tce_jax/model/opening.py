@@ -16,6 +16,7 @@ from hidc_tce_jax.model.saving import MODEL_FORMAT, read_model
 from hidc_tce_jax.model.words import read_candidates
 from hidc_tce_jax.runs.folder import REFIT
 from hidc_tce_jax.scoring.calibration import WORLDS, Calibration
+from hidc_tce_jax.scoring.column_predictor import ColumnPredictor
 from hidc_tce_jax.scoring.fitted import Fitted
 from hidc_tce_jax.scoring.predictor import Predictor
 
@@ -30,6 +31,8 @@ class Learnt(NamedTuple):
     calibration: Calibration
 
     def candidates(self, candidates: CandidatesLike) -> PairIds:
+        if self.fitted.spec.vocabulary.columns:
+            raise InputError("This model has no pairs. Name one of its columns.")
         if isinstance(candidates, str) and candidates in WORLDS:
             return self.fitted.spec.candidates(candidates)
         return read_candidates(self.fitted.spec.vocabulary, candidates)
@@ -43,6 +46,20 @@ class Learnt(NamedTuple):
     ) -> Predictor:
         pairs = self.candidates(candidates)
         return Predictor(self.fitted, self.calibration, pairs, bias, unseen_share, adapt)
+
+    def column_predictor(
+        self,
+        candidates: CandidatesLike,
+        bias: float | None,
+        unseen_share: float | None,
+        adapt: bool = False,
+    ) -> ColumnPredictor:
+        if not (isinstance(candidates, str) and candidates in WORLDS) or bias is not None or adapt:
+            raise InputError(
+                "candidates, bias and adapt are for models of pairs. This one may answer any "
+                "combination of its columns; unseen_share says how often a new one is expected."
+            )
+        return ColumnPredictor(self.fitted, self.calibration, unseen_share)
 
 
 def open_model(

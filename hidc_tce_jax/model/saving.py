@@ -17,6 +17,7 @@ from hidc_tce_jax.data.image_features import FeatureSource
 from hidc_tce_jax.data.word_vectors import GLOVE_NAMES
 from hidc_tce_jax.model.backbone import Backbone
 from hidc_tce_jax.scoring.calibration import WORLDS, Calibration, World
+from hidc_tce_jax.scoring.column_calibration import ColumnCalibration
 from hidc_tce_jax.scoring.familiarity import Familiarity
 from hidc_tce_jax.scoring.fitted import BestEpoch, Fitted
 from hidc_tce_jax.scoring.scorer import Scorer, by_name, from_names
@@ -42,7 +43,7 @@ def write_model(
     arrays |= by_name({_CALIBRATION: _calibration_arrays(calibration)})
     content = safetensors.numpy.save({k: np.array(v, order="C") for k, v in arrays.items()})
     parts, copies = _portable_parts(spec, backbones, copies_hub_weights)
-    data: Any = {"root": "", "images": "", "features": ""}
+    data: Any = {"root": "", "images": "", "features": "", "keep_split": ""}
     for key in ("weights", "word_vectors"):
         name = getattr(spec.settings.data, key)
         data[key] = name if is_hub_name(name) or name in GLOVE_NAMES else ""
@@ -108,7 +109,8 @@ def read_model(folder: epath.Path) -> tuple[Fitted, Calibration]:
 
 
 def _calibration_arrays(calibration: Calibration) -> dict[str, Any]:
-    parts = {"prior": calibration.prior(), "familiarity": calibration.familiarity()}
+    parts: dict[str, Any] = {"prior": calibration.prior(), "familiarity": calibration.familiarity()}
+    parts |= {"columns": calibration.columns()}
     return parts | {name: calibration.world(name) for name in WORLDS}
 
 
@@ -118,6 +120,10 @@ def _read_calibration(manifest: Mapping[str, Any], arrays: Mapping[str, np.ndarr
     def part(name: str, fields: Sequence[str]) -> list[Any]:
         return [arrays[f"{_CALIBRATION}.{name}.{field}"] for field in fields]
 
+    if f"{_CALIBRATION}.columns.labels" in arrays:
+        columns = ColumnCalibration(*part("columns", ColumnCalibration._fields))
+        familiar = Familiarity(*part("familiarity", Familiarity._fields))
+        return Calibration(familiarity=lambda: familiar, columns=lambda: columns)
     worlds, familiarity = {}, None
     if f"{_CALIBRATION}.listed.even_bias" in arrays:
         for name in WORLDS:

@@ -3,19 +3,18 @@
 import difflib
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from jaxtyping import Int
 
 from feature_extraction.common.errors import InputError, name_some, shown, suggest
 from feature_extraction.common.folders import PathLike, as_path
-from hidc_tce_jax.data.labels import NamedPair, Vocabulary
+from hidc_tce_jax.data.labels import PAIR_COLUMNS, NamedPair, Vocabulary
 from hidc_tce_jax.data.names import fold
+from hidc_tce_jax.data.readers.header import title_key
 from hidc_tce_jax.data.readers.pair_lists import read_pairs
-from hidc_tce_jax.settings import DataSettings
-
-Query = str | Mapping[str, str] | Sequence[str]
+from hidc_tce_jax.scoring.spec import ModelSpec
 
 _MOST_SUGGESTED, _MOST_LISTED, _MOST_EXPLAINED = 5, 20, 10
 _LEAST_LIKENESS = 0.7
@@ -42,22 +41,35 @@ def read_candidates(
     return find_pairs(vocabulary, pairs)
 
 
-def read_column(settings: DataSettings, column: str) -> int:
-    """0 for the attributes and 1 for the objects, also by the names that the config gave them."""
-    names = {"attribute": 0, "object": 1, settings.attribute_column: 0, settings.object_column: 1}
-    names.pop("", None)
-    if (side := {fold(name): n for name, n in names.items()}.get(fold(column))) is None:
-        raise InputError(f"There is no column '{shown(column)}'. {suggest(column, names)}")
-    return side
+def read_column(spec: ModelSpec, column: str) -> int:
+    """Its place. The columns of pairs go by "attribute" and "object" too."""
+    data, vocabulary = spec.settings.data, spec.vocabulary
+    names = {one.name: place for place, one in enumerate(vocabulary.as_columns)}
+    if not vocabulary.columns:
+        names = {
+            "attribute": 0,
+            "object": 1,
+            data.attribute_column: 0,
+            data.object_column: 1,
+        } | names
+        names.pop("", None)
+    for key in (fold, title_key):
+        if (place := {key(name): n for name, n in names.items()}.get(key(column))) is not None:
+            return place
+    raise InputError(f"There is no column '{shown(column)}'. {suggest(column, names)}")
 
 
-def read_query(vocabulary: Vocabulary, query: Query) -> Int[np.ndarray, "1 2"]:
-    if isinstance(query, Mapping):
-        if query.keys() != {"attribute", "object"}:
-            raise InputError(
-                f"A query needs the keys attribute and object, not {name_some(query)}."
-            )
-        query = query["attribute"], query["object"]
+def find_value(vocabulary: Vocabulary, place: int, word: str) -> int:
+    """In the column at this place, whatever its case or spacing."""
+    column = vocabulary.as_columns[place]
+    for spell in (str, fold):
+        if spell(word) in (values := list(map(spell, column.values))):
+            return values.index(spell(word))
+    known = {one.name: one.values for one in vocabulary.as_columns}
+    raise InputError(_explain(column.name, word, known))
+
+
+def read_pair(vocabulary: Vocabulary, query: str | Sequence[str]) -> Int[np.ndarray, "1 2"]:
     if not isinstance(query, str):
         return read_candidates(vocabulary, [query])
     words = query.split()
@@ -66,7 +78,8 @@ def read_query(vocabulary: Vocabulary, query: Query) -> Int[np.ndarray, "1 2"]:
     known = [(fold(a) in attributes) + (fold(o) in objects) for a, o in cuts]
     if not cuts or known.count(2) > 1:
         raise InputError(
-            f"The query '{shown(query)}' is not one attribute and then one object. Give them apart."
+            f"The query '{shown(query)}' is not one attribute and then one object. Give them "
+            f"apart, or name a column, as in {vocabulary.titles[1]}={shown(vocabulary.objects[0])}."
         )
     return find_pairs(vocabulary, [cuts[known.index(max(known))]])
 
@@ -94,9 +107,10 @@ def find_pairs(
 
 def _explain(kind: str, word: str, known: dict[str, tuple[str, ...]]) -> str:
     start = f"The model knows no {kind} '{shown(word)}'."
-    (other,) = known.keys() - {kind}
-    if fold(word) in map(fold, known[other]):
-        start += f" That is one of its {other}s."
+    for other in known:
+        if other != kind and fold(word) in map(fold, known[other]):
+            plural = f"{other}s" if other in PAIR_COLUMNS else f"values of {other}"
+            start += f" That is one of its {plural}."
     if near := nearest(word, known[kind]):
         return f"{start} Nearest: {', '.join(map(shown, near))}."
     return f"{start} It knows {name_some(map(shown, known[kind]), _MOST_LISTED)}."

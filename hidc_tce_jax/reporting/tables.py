@@ -30,10 +30,10 @@ _LATEX = {
 }
 
 
-def as_csv(rows: Rows) -> str:
+def as_csv(rows: Rows, delimiter: str = ",") -> str:
     """Text that a spreadsheet would run as a formula gets an apostrophe before it."""
     buffer = io.StringIO()
-    csv.writer(buffer).writerows(
+    csv.writer(buffer, delimiter=delimiter).writerows(
         [re.sub(r"^(?='*\s*[=+@\t\r-])", "'", c) if isinstance(c, str) else c for c in row]
         for row in rows
     )
@@ -102,10 +102,19 @@ def check_table_name(path: epath.Path) -> None:
         raise InputError(f"{path} must end in one of {', '.join(_WRITERS)}.")
 
 
+def check_new_table(path: epath.Path, also: str = ".csv") -> None:
+    """For a table of labels, which replaces nothing. It may have the ending `also` too."""
+    if path.suffix.lower() not in (endings := dict.fromkeys([also, ".csv", ".xlsx"])):
+        raise InputError(f"{path} must end in {' or '.join(endings)}.")
+    if path.exists():
+        raise InputError(f"{path} exists, and may be your labels. Remove it, or name a new file.")
+
+
 def check_replaceable(path: epath.Path, columns: Sequence[str]) -> None:
     """Also refuses a file that is not an earlier table whose header begins with these columns."""
     check_table_name(path)
-    if path.exists() and not (path.is_file() and _header_words(path)[: len(columns)] == [*columns]):
+    words = re.findall(r"\w+", " ".join(columns))
+    if path.exists() and not (path.is_file() and _header_words(path)[: len(words)] == words):
         raise InputError(
             f"{path} exists and holds something else. Name another file, or remove it."
         )
@@ -120,7 +129,7 @@ def _header_words(path: epath.Path) -> list[str]:
 
         try:
             with contextlib.closing(openpyxl.load_workbook(file, read_only=True)) as book:
-                return list(map(str, next(book.worksheets[0].iter_rows(values_only=True))))
+                return re.findall(r"\w+", str(next(book.worksheets[0].iter_rows(values_only=True))))
         except Exception:  # openpyxl raises many kinds for a file that it cannot read.
             return []
 

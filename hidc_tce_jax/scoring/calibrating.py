@@ -99,7 +99,7 @@ def _calibrate_columns(
         np.array(temperatures),
         labels,
         is_unseen,
-        np.float32([best.value_probabilities, best.cell_probabilities]),
+        np.array([best.value_probabilities, best.cell_probabilities], np.float32),
         np.array([best.has_value(columns, labels), best.cells == labels]),
         beams.log_probabilities,
         beams.is_unseen,

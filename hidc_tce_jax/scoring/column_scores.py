@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from hidc_tce_jax.data.labels import BLANK, rows_of
+from hidc_tce_jax.data.labels import rows_of
 from hidc_tce_jax.evaluation.columns import Best
 from hidc_tce_jax.evaluation.summary import NonFiniteScoresError
 from hidc_tce_jax.methods.contract import Method
@@ -32,8 +32,7 @@ def cell_probabilities(
 ) -> Iterator[list[Float[np.ndarray, "_ _"]]]:
     """For some images at a time, a table for each column. The other columns may be `given`."""
     width, start = len(fitted.spec.vocabulary.columns), 0
-    given = np.full((len(features), width), BLANK, np.int32) if given is None else given
-    rows = fitted.spec.scaled(features), given
+    rows = [fitted.spec.scaled(features), *[given] * (given is not None)]
     for tables in fitted.scorer.in_blocks(marginals, fitted.weights, rows):
         if not (is_sound := np.isfinite(np.hstack(tables)).all(axis=1)).all():
             raise NonFiniteScoresError(start + int(is_sound.argmin()))
@@ -69,7 +68,7 @@ def log_probability_among(
     return np.concatenate(list(fitted.scorer.in_blocks(_among, fitted.weights, rows, allowed)))
 
 
-def marginals(method: Method, features: Float[Array, "n size"], given: Any) -> list[Array]:
+def marginals(method: Method, features: Float[Array, "n size"], given: Any = None) -> list[Array]:
     return method.embed_images(features).marginals(given)
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from etils import epath
@@ -20,7 +20,7 @@ def fit_run(
     config: Any,
     overrides: Mapping[str, Any],
     data: Any,
-    labels: Iterable[Sequence[Any]] | None,
+    labels: Iterable[Any] | None,
     workdir: epath.Path,
     refit: bool | None,
 ) -> dict[str, Any] | None:

@@ -60,8 +60,7 @@ class CellReader:
 
 def respelt(rows: Iterable[Row], spellings: Sequence[Mapping[str, str]]) -> list[Row]:
     return [
-        Row(image, tuple(map(operator.getitem, spellings, labels)), *rest)
-        for image, labels, *rest in rows
+        row._replace(labels=tuple(map(operator.getitem, spellings, row.labels))) for row in rows
     ]
 
 

@@ -29,7 +29,6 @@ TITLES = {
     "rows_without_group": "Rows without a group, each split by itself",
     "groups_in_two_splits": "Groups in more than one split",
     "copies_in_two_splits": "Identical files in more than one split",
-    "near_copies_in_two_splits": "Images that look nearly the same in more than one split",
 }
 
 

@@ -1,14 +1,16 @@
 """The report's plots, as SVG. They hold no user's text: the page has the legends."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from hidc_tce_jax.arrays import evenly
 from hidc_tce_jax.evaluation.deployed import precision_curve, reliability
-from hidc_tce_jax.reporting.page.run_report import RunReport
+from hidc_tce_jax.reporting.page.run_report import RunBasics, RunReport
 from hidc_tce_jax.reporting.plots import line_style, new_plot, render
+
+Judged = tuple[np.ndarray, np.ndarray]  # Answers' probabilities, and which are right.
 
 _MOST_POINTS = 400
 _MOST_FAINT_LINES = 12
@@ -40,26 +42,22 @@ def seen_unseen(runs: Sequence[RunReport], world: str) -> list[Series]:
     return series
 
 
-def reliabilities(runs: Sequence[RunReport]) -> list[Series]:
-    series = []
-    for number, run in enumerate(runs):
-        bins = reliability(run.outcomes.answers.probabilities[:, 0], run.outcomes.is_right)
-        series.append(Series(number, [Line(100 * bins.probability, 100 * bins.accuracy)], 0))
-    return series
+def reliabilities(judged: Iterable[Judged]) -> list[Series]:
+    bins = (reliability(*one) for one in judged)
+    return [Series(n, [Line(100 * b.probability, 100 * b.accuracy)], 0) for n, b in enumerate(bins)]
 
 
-def precisions(runs: Sequence[RunReport]) -> list[Series]:
-    series = []
-    for number, run in enumerate(runs):
-        right = run.outcomes.is_right
-        curve = precision_curve(
-            run.outcomes.answers.probabilities[:, 0], right, np.ones(len(right))
-        )
-        series.append(Series(number, [Line(100 * curve.coverage, 100 * curve.precision)], 0))
-    return series
+def precisions(judged: Iterable[Judged]) -> list[Series]:
+    # Without answers there is no curve, and the others must keep their colours.
+    curves = {
+        n: precision_curve(*one, np.ones(len(one[1])))
+        for n, one in enumerate(judged)
+        if len(one[1])
+    }
+    return [Series(n, [Line(100 * c.coverage, 100 * c.precision)], 0) for n, c in curves.items()]
 
 
-def by_epoch(runs: Sequence[RunReport], section: str, key: str) -> list[Series]:
+def by_epoch(runs: Sequence[RunBasics], section: str, key: str) -> list[Series]:
     """A logged value, with a dot at the epoch whose weights were kept."""
     series = []
     for number, run in enumerate(runs):

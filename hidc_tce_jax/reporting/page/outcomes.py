@@ -47,6 +47,19 @@ class Confusion(NamedTuple):
     left_out: int
 
 
+def confusion(names: Sequence[str], both: Int[np.ndarray, "images 2"], most: int) -> Confusion:
+    """`both` is true and predicted. Of too many names, those in the commonest mistakes."""
+    cells, times = np.unique(both, axis=0, return_counts=True)
+    worst_first = cells[np.lexsort((-times, cells[:, 0] == cells[:, 1]))]
+    ranked = dict.fromkeys([*worst_first.ravel().tolist(), *range(len(names))])
+    shown = sorted(list(ranked)[:most])
+    places = np.full(len(names), len(shown))
+    places[shown] = np.arange(len(shown))
+    counts = np.zeros((len(shown) + 1, len(shown) + 1), int)
+    np.add.at(counts, tuple(places[cells].T), times)
+    return Confusion([names[index] for index in shown], counts[:-1], len(names) - len(shown))
+
+
 @dataclasses.dataclass(frozen=True)
 class Outcomes:
     vocabulary: Vocabulary
@@ -105,18 +118,10 @@ class Outcomes:
         ]
 
     def confusion(self, part: int, most: int) -> Confusion:
-        """Of attributes (part 0) or objects (1). Of too many, those in the commonest mistakes."""
+        """Of attributes (part 0) or objects (1)."""
         names = (self.vocabulary.attributes, self.vocabulary.objects)[part]
         both = np.stack([self.labels[:, part], self.predicted[:, part]], axis=1)
-        cells, times = np.unique(both, axis=0, return_counts=True)
-        worst_first = cells[np.lexsort((-times, cells[:, 0] == cells[:, 1]))]
-        ranked = dict.fromkeys([*worst_first.ravel().tolist(), *range(len(names))])
-        shown = sorted(list(ranked)[:most])
-        places = np.full(len(names), len(shown))
-        places[shown] = np.arange(len(shown))
-        counts = np.zeros((len(shown) + 1, len(shown) + 1), int)
-        np.add.at(counts, tuple(places[cells].T), times)
-        return Confusion([names[index] for index in shown], counts[:-1], len(names) - len(shown))
+        return confusion(names, both, most)
 
     def examples(self, most: int) -> list[tuple[str, int, list[int]]]:
         """For each of the four kinds: its name, its size, and rows drawn without favour."""

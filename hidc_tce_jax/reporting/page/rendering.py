@@ -8,9 +8,19 @@ import logging
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from feature_extraction.common.errors import name_some
+from etils import epath
+
+from feature_extraction.common.errors import InputError, name_some
+from hidc_tce_jax.data.labels import BLANK
 from hidc_tce_jax.reporting.page import charts
-from hidc_tce_jax.reporting.page.run_report import HEADLINES, Comparison, RunReport, compare
+from hidc_tce_jax.reporting.page.column_report import FIGURES, ColumnReport
+from hidc_tce_jax.reporting.page.run_report import (
+    HEADLINES,
+    Comparison,
+    RunBasics,
+    RunReport,
+    compare,
+)
 from hidc_tce_jax.reporting.page.thumbnails import Thumbnails
 from hidc_tce_jax.reporting.plots import COLOURS, DASHES
 from hidc_tce_jax.settings import flatten
@@ -29,6 +39,10 @@ LIMITS = {
     "queries": 8,
     "retrieved": 6,
     "examples": 6,
+    "lines": 9,  # Columns in a plot.
+    "doubts": 24,
+    "suspects": 200,
+    "copies": 40,
 }
 
 
@@ -38,38 +52,79 @@ class Chart(NamedTuple):
     svg: bytes
 
 
+def check_page(path: epath.Path) -> None:
+    """An earlier report is replaced, and any other file is refused."""
+    if path.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"{path} must end in .html or .htm.")
+    if path.exists():
+        with path.open("rb") as file:
+            if PAGE_MARK.encode() not in file.read(1024):
+                raise InputError(
+                    f"{path} exists and is not a report. Name another file, or remove it."
+                )
+
+
 def render_page(runs: Sequence[RunReport]) -> bytes:
-    style = _read("page.css")
-    groups = compare(runs)
-    detailed = runs[: LIMITS["runs"]]
-    thumbnails = Thumbnails()
-    for run in detailed:  # Before the page is drawn, because its top says what is missing.
+    detailed, images = runs[: LIMITS["runs"]], []
+    for run in detailed:
         examples = [rows for *_, rows in run.outcomes.examples(LIMITS["examples"])]
         for rows in [*examples, *(query.rows for query in run.queries)]:
-            for row in rows:
-                thumbnails.get(run.image_folder, run.outcomes.files[row])
-    if thumbnails.unreadable:
-        _LOG.warning("Missing or damaged photos: %s.", name_some(thumbnails.unreadable, 3))
-
-    page = _template().render(
-        mark=PAGE_MARK,
-        style=style,
-        style_digest=hashlib.sha256(style.encode()).digest(),
+            images += [(run.image_folder, run.outcomes.files[row]) for row in rows]
+    return _render(
+        "page.html",
+        _title(runs),
+        images,
         runs=runs,
-        groups=groups,
+        groups=compare(runs),
         detailed={run.name for run in detailed},
         headlines=HEADLINES,
-        thumbnails=thumbnails,
-        probability_charts=_probability_charts,
+        probability_charts=lambda group: _probability_charts(
+            [
+                (run.outcomes.answers.probabilities[:, 0], run.outcomes.is_right)
+                for run in group.runs
+            ]
+        ),
         curve_charts=_curve_charts,
-        training_charts=_training_charts,
+        training_charts=lambda group: _training_charts(group.runs),
     )
+
+
+def render_columns(runs: Sequence[ColumnReport]) -> bytes:
+    detailed = list(runs[: LIMITS["runs"]])
+    images = [(r.image_folder, one.image) for r in detailed for one in r.doubts(LIMITS["doubts"])]
+    values = {"runs": runs, "detailed": detailed, "keys": FIGURES, "column_charts": _column_charts}
+    return _render("columns.html", _title(runs), images, **values)
+
+
+def render_suspects(
+    folder: epath.Path, count: int, suspects: list[dict[str, Any]], copies: list[dict[str, Any]]
+) -> bytes:
+    files = [one["image"] for one in suspects[: LIMITS["suspects"]]]
+    files += [file for one in copies[: LIMITS["copies"]] for file in one["images"]]
+    values = {"folder": folder, "images": count, "suspects": suspects, "copies": copies}
+    return _render("suspects.html", "Suspect labels", [(folder, f) for f in files], **values)
+
+
+def _title(runs: Sequence[RunBasics]) -> str:
+    return runs[0].name + f" and {len(runs) - 1} more" * (len(runs) > 1) + ": report"
+
+
+def _render(
+    template: str, title: str, shown: Sequence[tuple[epath.Path | None, str]], **values: Any
+) -> bytes:
+    style, thumbnails = _read("page.css"), Thumbnails()
+    for image in shown:  # Before the page is drawn, because its top says what is missing.
+        thumbnails.get(*image)
+    if thumbnails.unreadable:
+        _LOG.warning("Missing or damaged photos: %s.", name_some(thumbnails.unreadable, 3))
+    values |= {"style": style, "style_digest": hashlib.sha256(style.encode()).digest()}
+    values |= {"mark": PAGE_MARK, "title": title, "thumbnails": thumbnails}
     # A file name that is not valid UTF-8 reaches Python with surrogates.
-    return page.encode(errors="backslashreplace")
+    return _environment().get_template(template).render(values).encode(errors="backslashreplace")
 
 
 @functools.cache
-def _template() -> Any:
+def _environment() -> Any:
     import jinja2  # Only this command needs it.
 
     environment = jinja2.Environment(
@@ -81,7 +136,7 @@ def _template() -> Any:
     )
     environment.filters |= {"base64": _base64, "flatten": flatten}
     environment.globals |= {"limits": LIMITS, "colours": COLOURS, "dashes": DASHES}
-    return environment.get_template("page.html")
+    return environment
 
 
 def _read(name: str) -> str:
@@ -92,8 +147,20 @@ def _base64(content: bytes) -> str:
     return base64.b64encode(content).decode()
 
 
-def _probability_charts(group: Comparison) -> list[Chart]:
-    bins, curves = charts.reliabilities(group.runs), charts.precisions(group.runs)
+def _column_charts(run: ColumnReport) -> list[Chart]:
+    is_labelled, whole = run.labels != BLANK, run.combinations
+    targets = zip(
+        [whole.probabilities, *run.best.value_probabilities.T],
+        [whole.right(run.labels), *run.best.has_value(run.columns, run.labels).T],
+        [is_labelled.all(axis=1), *is_labelled.T],
+        strict=True,
+    )
+    judged = [(probabilities[rows], right[rows]) for probabilities, right, rows in targets]
+    return _probability_charts(judged[: 1 + LIMITS["lines"]]) + _training_charts([run])
+
+
+def _probability_charts(judged: Sequence[charts.Judged]) -> list[Chart]:
+    bins, curves = charts.reliabilities(judged), charts.precisions(judged)
     return [
         Chart(
             "Reliability",
@@ -121,8 +188,8 @@ def _curve_charts(group: Comparison) -> list[Chart]:
     ]
 
 
-def _training_charts(group: Comparison) -> list[Chart]:
-    chosen_by = dict.fromkeys(run.select_by for run in group.runs if run.select_by)
+def _training_charts(runs: Sequence[RunBasics]) -> list[Chart]:
+    chosen_by = dict.fromkeys(run.select_by for run in runs if run.select_by)
     wanted = [
         ("Training loss", "each method has its own", "train", "loss", "loss"),
         *(("Validation score", key, "val", key, "score (%)") for key in chosen_by),
@@ -130,5 +197,5 @@ def _training_charts(group: Comparison) -> list[Chart]:
     return [
         Chart(title, note, charts.draw(series, "epoch", label))
         for title, note, section, key, label in wanted
-        if (series := charts.by_epoch(group.runs, section, key))
+        if (series := charts.by_epoch(runs, section, key))
     ]

@@ -4,19 +4,22 @@ import contextlib
 import logging
 import os
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 from etils import epath
 
 from feature_extraction.common.errors import InputError
 from feature_extraction.common.folders import PathLike, as_path, cache_folder, write_whole
+from hidc_tce_jax.data.labels import kinds_of
 from hidc_tce_jax.evaluation.curves import exact_curve, find_flips
 from hidc_tce_jax.formats import RUN_FORMAT
 from hidc_tce_jax.reporting import tables
-from hidc_tce_jax.reporting.page import exports
+from hidc_tce_jax.reporting.page import column_report, exports
+from hidc_tce_jax.reporting.page.column_report import ColumnReport
 from hidc_tce_jax.reporting.page.outcomes import Outcomes
-from hidc_tce_jax.reporting.page.rendering import LIMITS, PAGE_MARK, render_page
-from hidc_tce_jax.reporting.page.run_report import Query, RunReport
+from hidc_tce_jax.reporting.page.rendering import LIMITS, check_page, render_columns, render_page
+from hidc_tce_jax.reporting.page.run_report import Query, RunBasics, RunReport
 from hidc_tce_jax.runs.logs import read_records
 from hidc_tce_jax.runs.trained import Trained
 from hidc_tce_jax.scoring.spec import ModelSpec
@@ -57,39 +60,36 @@ def write_report(
         raise InputError(f"{image_folder} is not a folder of images.")
     _check_outputs(page, by_image, by_run)
 
-    runs = [
-        examine(Trained.open(folder), name, split, image_folder)
-        for folder, name in zip(folders, _short_names(folders), strict=True)
-    ]
+    opened = dict(zip(_short_names(folders), map(Trained.open, folders), strict=True))
+    has_columns = {bool(trained.spec.vocabulary.columns) for trained in opened.values()}
+    if len(has_columns) > 1:
+        raise InputError(
+            "Some of these runs have pairs, and some other columns. Report them apart."
+        )
+    look, render, rows = _KINDS[has_columns.pop()]
+    runs = [look(trained, name, split, image_folder) for name, trained in opened.items()]
     page.parent.mkdir(parents=True, exist_ok=True)
-    write_whole(page, render_page(runs))
+    write_whole(page, render(runs))
     if by_image:
-        tables.write_table(by_image, exports.prediction_rows(runs))
+        tables.write_table(by_image, rows.prediction_rows(runs))
     if by_run:
         for_print = by_run.suffix.lower() in (".tex", ".md")
-        tables.write_table(by_run, exports.metric_rows(runs, for_print=for_print))
+        tables.write_table(by_run, rows.metric_rows(runs, for_print=for_print))
     return [str(path) for path in (page, by_image, by_run) if path]
 
 
 def _check_outputs(
     page: epath.Path, predictions: epath.Path | None, table: epath.Path | None
 ) -> None:
-    for path, endings in [(page, (".html", ".htm")), (predictions, (".csv", ".xlsx"))]:
-        if path and path.suffix.lower() not in endings:
-            raise InputError(f"{path} must end in {' or '.join(endings)}.")
-    if page.exists() and not _is_report(page):
-        raise InputError(f"{page} exists and is not a report. Name another file, or remove it.")
+    check_page(page)
+    if predictions and predictions.suffix.lower() not in (".csv", ".xlsx"):
+        raise InputError(f"{predictions} must end in .csv or .xlsx.")
     if table and table == predictions:
         raise InputError(f"{table} cannot hold both the predictions and the table.")
     if predictions:
         tables.check_replaceable(predictions, exports.PREDICTIONS_MARK)
     if table:
         tables.check_replaceable(table, exports.METRICS_MARK)
-
-
-def _is_report(path: epath.Path) -> bool:
-    with path.open("rb") as file:
-        return PAGE_MARK.encode() in file.read(1024)
 
 
 def _short_names(folders: Sequence[epath.Path]) -> list[str]:
@@ -101,7 +101,7 @@ def _short_names(folders: Sequence[epath.Path]) -> list[str]:
 
 
 def examine(trained: Trained, name: str, split: str, image_folder: epath.Path | None) -> RunReport:
-    _LOG.info("Scoring %s on the %s split", name, split)
+    basics = _basics(trained, name, split, image_folder)
     run, seed_index, held = trained.spec, trained.best_seed_index, trained.held_out(split)
     summaries = trained.summaries(split)
     predictor = trained.predictor(seed_index)
@@ -120,23 +120,42 @@ def examine(trained: Trained, name: str, split: str, image_folder: epath.Path | 
         world: [exact_curve(find_flips(summary, world)) for summary in summaries]
         for world in ("closed_world", "open_world")
     }
-    found = find_image_folder(run, held.files, image_folder)
+    return RunReport(**vars(basics), curves=curves, outcomes=outcomes, queries=queries)
+
+
+def examine_columns(
+    trained: Trained, name: str, split: str, image_folder: epath.Path | None
+) -> ColumnReport:
+    basics, held = _basics(trained, name, split, image_folder), trained.held_out(split)
+    predictor = trained.column_predictor(basics.seed_index)
+    return ColumnReport(
+        **vars(basics),
+        columns=predictor.columns,
+        files=held.files,
+        labels=held.labels,
+        best=predictor.best(held.features),
+        combinations=predictor.combinations(held.features),
+        is_unseen=kinds_of(held.labels, trained.spec.pairs["train"])["unseen"],
+    )
+
+
+# By whether the runs have columns in place of pairs.
+_KINDS: dict[bool, tuple[Any, Any, Any]] = {
+    False: (examine, render_page, exports),
+    True: (examine_columns, render_columns, column_report),
+}
+
+
+def _basics(trained: Trained, name: str, split: str, image_folder: epath.Path | None) -> RunBasics:
+    _LOG.info("Scoring %s on the %s split", name, split)
+    run = trained.spec
+    found = find_image_folder(run, trained.held_out(split).files, image_folder)
     if found is None:
         where = f" in {image_folder}." if image_folder else ". Name their folder with --images."
         _LOG.warning("The photos of %s were not found%s", name, where)
-    return RunReport(
-        name,
-        run.settings,
-        trained.select_by,
-        run.fingerprints,
-        trained.evaluate(split),
-        read_records(trained.folder, trained.epochs),
-        curves,
-        seed_index,
-        outcomes,
-        queries,
-        found,
-    )
+    results, log = trained.evaluate(split), read_records(trained.folder, trained.epochs)
+    about = run.settings, trained.select_by, run.fingerprints
+    return RunBasics(name, *about, results, log, trained.best_seed_index, found)
 
 
 def find_image_folder(

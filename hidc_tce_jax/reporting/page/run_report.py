@@ -41,17 +41,14 @@ class Score(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class RunReport:
+class RunBasics:
     name: str
     settings: RunSettings
     select_by: str | None  # The validation figure that chose the epochs, if any did.
     fingerprints: Mapping[str, str]
     results: Mapping[str, Any]  # As `evaluate` gives them.
     log: Sequence[Mapping[str, Any]]
-    curves: Mapping[str, Sequence[Curve]]  # By candidate set, one for each seed.
-    seed_index: int  # Of the seed that `outcomes` and `queries` come from.
-    outcomes: Outcomes
-    queries: Sequence[Query]
+    seed_index: int  # Of the seed that the details come from.
     image_folder: epath.Path | None
 
     @property
@@ -62,6 +59,13 @@ class RunReport:
     @property
     def is_finished(self) -> bool:
         return self.results["epochs"] >= self.settings.train.epochs
+
+
+@dataclasses.dataclass(frozen=True)
+class RunReport(RunBasics):
+    curves: Mapping[str, Sequence[Curve]]  # By candidate set, one for each seed.
+    outcomes: Outcomes
+    queries: Sequence[Query]
 
     def scores(self) -> dict[str, Score]:
         """The figures that the split can give, by dotted key."""

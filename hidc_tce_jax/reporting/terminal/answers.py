@@ -4,27 +4,53 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from feature_extraction.common.errors import shown
+from hidc_tce_jax.data.labels import PAIR_COLUMNS
+from hidc_tce_jax.data.names import fold
 from hidc_tce_jax.reporting.tables import Rows
+from hidc_tce_jax.scoring.spec import ModelSpec
 
 Answers = Sequence[Mapping[str, Any]]
 
-# An earlier table is known by these. More follow them.
-PREDICTION_COLUMNS = ("image", "rank", "attribute", "object", "score", "seen")
 MATCH_COLUMNS = ("image", "rank", "score")
-_COLUMNS = ("attribute", "object")
 _LONGEST_PATH = 4096
+
+
+def prediction_mark(spec: ModelSpec) -> list[str]:
+    """The columns by which an earlier table is known. More follow them."""
+    if columns := spec.vocabulary.columns:
+        return ["image", columns[0].name, f"{columns[0].name}_probability"]
+    titles = spec.vocabulary.titles if spec.settings.data.columns else PAIR_COLUMNS
+    return ["image", "rank", *titles, "score", "seen"]
 
 
 def format_predictions(answers: Answers) -> str:
     lines = []
     for answer in answers:
         lines.append(shown(answer["image"], _LONGEST_PATH) + _verdict(answer))
-        for prediction in answer["predictions"]:
+        for prediction in answer.get("predictions", ()):
             kind = "seen" if prediction["seen"] else "unseen"
             pair = f"{shown(prediction['attribute'])} + {shown(prediction['object'])}"
             numbers = f"{prediction['score']:10.3f}  {prediction['probability']:6.1%}"
             lines.append(f"{numbers}  {kind:<6}  {pair}")
+        if "predictions" not in answer:
+            width, whole = max(map(len, map(shown, answer["columns"]))), answer["combination"]
+            for name, ranked in answer["columns"].items():
+                likely = ranked[:1] + [one for one in ranked[1:] if one["probability"] >= 0.01]
+                values = (f"{shown(one['value'])} {one['probability']:.0%}" for one in likely)
+                lines.append(f"  {shown(name):<{width}}  {', '.join(values)}")
+            about = f"{whole['probability']:.0%}, {'seen' if whole['seen'] else 'unseen'}"
+            lines.append(f"  Together ({about}): {shown(_combination(answer), _LONGEST_PATH)}")
     return "\n".join(lines)
+
+
+def _combination(answer: Mapping[str, Any]) -> str:
+    values = answer["combination"]["values"].values()
+    return " + ".join(value if isinstance(value, str) else ";".join(value) for value in values)
+
+
+def _judged(ranked: Answers) -> Mapping[str, Any]:
+    """The value of a column that its verdict is about."""
+    return next((one for one in ranked if "accepted" in one), {})
 
 
 def _verdict(answer: Mapping[str, Any]) -> str:
@@ -34,7 +60,7 @@ def _verdict(answer: Mapping[str, Any]) -> str:
         return "  [accepted]"
     if not answer["familiar"]:
         return "  [review: unlike the training images]"
-    sure = [name for name, best in answer["columns"].items() if best and best[0]["accepted"]]
+    sure = [shown(name) for name, own in answer["columns"].items() if _judged(own).get("accepted")]
     return f"  [review; {' and '.join(sure)} accepted]" if sure else "  [review]"
 
 
@@ -44,22 +70,49 @@ def format_matches(answers: Answers) -> str:
     )
 
 
-def prediction_rows(answers: Answers) -> Rows:
+def prediction_rows(spec: ModelSpec, answers: Answers) -> Rows:
+    for row in _column_rows(answers) if spec.vocabulary.columns else _pair_rows(spec, answers):
+        yield [("no", "yes")[cell] if isinstance(cell, bool) else cell for cell in row]
+
+
+def _pair_rows(spec: ModelSpec, answers: Answers) -> Rows:
     """A verdict is about the best pair, so it stands in that row alone."""
-    header = [*PREDICTION_COLUMNS, "probability"]
-    if "accepted" in answers[0]:
-        header += ["accepted", "familiar"]
-        header += [f"{name}_{key}" for name in _COLUMNS for key in ("probability", "accepted")]
-    yield header
+    header, titles = [*prediction_mark(spec), "probability"], spec.vocabulary.titles
+    verdicts = ["accepted", "familiar"] * ("accepted" in answers[0])
+    keys = ["probability", "accepted"] * bool(verdicts)
+    # Programs read "attribute" and "object", so the user's own titles come after them.
+    own = [n for n, title in enumerate(titles) if fold(title) not in map(fold, header)]
+    judged = [f"{name}_{key}" for name in header[2:4] for key in keys]
+    yield header + verdicts + judged + [titles[n] for n in own]
     for answer in answers:
-        for rank, prediction in enumerate(answer["predictions"], start=1):
-            cells = {"image": answer["image"], "rank": rank, **prediction}
-            if rank == 1 and "accepted" in answer:
-                cells |= answer
-                for name, (best,) in answer["columns"].items():
-                    cells |= {f"{name}_{key}": value for key, value in best.items()}
-            row = map(cells.get, header)
-            yield [("no", "yes")[cell] if isinstance(cell, bool) else cell for cell in row]
+        verdict = [answer[key] for key in verdicts]
+        verdict += [
+            _judged(ranked).get(key) for ranked in answer["columns"].values() for key in keys
+        ]
+        for rank, best in enumerate(answer["predictions"], start=1):
+            pair = best["attribute"], best["object"]
+            first = answer["image"], rank, *pair, best["score"], best["seen"], best["probability"]
+            yield [
+                *first,
+                *(cell if rank == 1 else None for cell in verdict),
+                *(pair[n] for n in own),
+            ]
+
+
+def _column_rows(answers: Answers) -> Rows:
+    """One for each image."""
+    verdicts = ["accepted", "familiar"] * ("accepted" in answers[0])
+    keys = ["value", "probability", *verdicts[:1]]
+    titles = [
+        f"{name}_{key}" if n else name
+        for name in answers[0]["columns"]
+        for n, key in enumerate(keys)
+    ]
+    yield ["image", *titles, "combination", "probability", "seen", *verdicts]
+    for answer in answers:
+        each = [ranked[0][key] for ranked in answer["columns"].values() for key in keys]
+        whole = _combination(answer), *map(answer["combination"].get, ("probability", "seen"))
+        yield [answer["image"], *each, *whole, *map(answer.get, verdicts)]
 
 
 def match_rows(answers: Answers) -> Rows:

@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from feature_extraction.common.errors import shown
+from hidc_tce_jax.data.audit.overview import describe_not_measurable
 from hidc_tce_jax.settings import flatten
 
 _TITLES = {
@@ -35,9 +37,42 @@ _BY_SEED = ("deployed.accuracy", "deployed.hm", "standard.auc", "standard.best_h
 
 def format_results(results: Mapping[str, Any], only: Sequence[str] | None = None) -> str:
     """A row for each figure that the split can give, or for those named in `only`."""
+    body = _column_tables(results) if "columns" in results else _protocol_tables(results, only)
+    lines = [_heading(results), *_seed_table(results["seeds"]), *body]
+    if absent := results.get("not_measurable"):
+        lines += ["", *describe_not_measurable(absent, results["split"])]
+    if share := results.get("unseen_share"):
+        lines += ["", f"The deployed bias expects {100 * share:.3g}% of the images to be unseen."]
+    if results.get("has_refit"):
+        lines += [
+            "All figures are those of the model that was trained on the split. predict, search and",
+            "export use its refit on every row, which has no held-out image to be measured on.",
+        ]
+    return "\n".join(lines)
+
+
+def _column_tables(results: Mapping[str, Any]) -> list[str]:
+    def row(name: str, means: Mapping[str, Any], spreads: Mapping[str, Any]) -> list[str]:
+        means, spreads = ({**own, **own.get("accepted", {})} for own in (means, spreads))
+        cells = [
+            ("" if means.get(key) is None else f"{means[key]:.2f}")
+            + ("" if spreads.get(key) is None else f" +- {spreads[key]:.2f}")
+            for key in keys
+        ]
+        return [name, *cells]
+
+    keys = ["accuracy", "seen", "unseen", "partial", "exact", "ece"]
+    keys += list(results.get("accepted", ()))
+    std, accepted = results["std"], {"accepted": results.get("accepted", {})}
+    rows = [row(shown(name), own, std["columns"][name]) for name, own in results["columns"].items()]
+    spreads = std["deployed"] | {"accepted": std.get("accepted", {})}
+    rows.append(row("all together", results["deployed"] | accepted, spreads))
+    return ["", *_align([["%", *keys], *rows])]
+
+
+def _protocol_tables(results: Mapping[str, Any], only: Sequence[str] | None) -> list[str]:
     values, spreads, chances = flatten(results), flatten(results["std"]), flatten(results["chance"])
-    lines = [_heading(results), *_seed_table(results["seeds"])]
-    protocol = None
+    lines, protocol = [], None
     for key, candidates in flatten(results["candidates"]).items():
         if values[key] is None or (only is not None and key not in only):
             continue
@@ -54,19 +89,13 @@ def format_results(results: Mapping[str, Any], only: Sequence[str] | None = None
             for part in candidates.split("+")
         )
         lines.append(f"  {name:<44}{values[key]:6.2f}{spread:<9}{chance:>8}  {sets}")
-    if share := results.get("unseen_share"):
-        lines += ["", f"The deployed bias expects {100 * share:.3g}% of the images to be unseen."]
-    if results.get("has_refit"):
-        lines += [
-            "All figures are those of the model that was trained on the split. predict, search and",
-            "export use its refit on every row, which has no held-out image to be measured on.",
-        ]
-    return "\n".join(lines)
+    return lines
 
 
 def _heading(results: Mapping[str, Any]) -> str:
     images = results["images"]
-    counts = f"{images['seen']} seen and {images['unseen']} unseen images, k = {results['k']}"
+    counts = f"{images['seen']} seen and {images['unseen']} unseen images, "
+    counts += f"k = {results['k']}" if "k" in results else f"{images['partial']} with a blank cell"
     if "method" not in results:
         return counts
     weights = results["weights"] or "unrecorded weights"

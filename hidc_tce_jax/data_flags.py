@@ -1,0 +1,65 @@
+"""The flags that `dataset` and `train` share. Each is a key of `config.data`."""
+
+import contextlib
+import re
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from absl import flags
+
+from feature_extraction.common.errors import InputError
+from hidc_tce_jax.settings import DataSettings
+
+_KEYS = {
+    "columns": "The label columns, one or many, with commas between.",
+    "separator": "What parts several values in a cell, such as ';' or ';|'.",
+    "image_column": "The column with the images' paths or ids.",
+    "attribute_column": "The column with the attributes.",
+    "object_column": "The column with the objects.",
+    "split_column": "The column with train, val or test. none makes a new split.",
+    "group_column": "Rows with the same value here stay in one split. none ignores a column group.",
+    "sheet": "The workbook's sheet, or the key that holds a JSON file's table.",
+    "encoding": "The text's encoding, such as cp1250 or shift_jis. Default: guessed.",
+    "blank_values": "What stands for an empty cell, with commas between, such as NA,#N/A.",
+    "images": "The folder that the table's paths start from. Default: the table's.",
+    "features": "Stored features, in place of the images.",
+    "skip_bad_rows": "Leaves out the rows that have faults, instead of stopping.",
+    "where": "Keeps the rows that meet conditions, such as gender=Men,season!=2019.",
+    "sample": "Keeps this many rows, drawn at random.",
+    "min_count": "Drops the labels that have fewer rows.",
+    "merge_rare": "Gives those labels this name instead, such as other.",
+    "split_seed": "The seed of a new split.",
+    "unseen_share": "A new split leaves up to this share of the pairs out of training.",
+    "keep_split": "A run folder, whose images stay in the splits that they had there.",
+    "split": "A benchmark's split: natural or old.",
+    "holdout": "Makes the validation set from this share of the training pairs.",
+    "holdout_seed": "The seed of that.",
+}
+_DEFINE: dict[type, Any] = {
+    str: flags.DEFINE_string,
+    bool: flags.DEFINE_bool,
+    int: flags.DEFINE_integer,
+    float: flags.DEFINE_float,
+}
+
+
+def define_data_flags() -> None:
+    for key, text in _KEYS.items():
+        default = getattr(DataSettings(), key)
+        _DEFINE[type(default)](key, default, text, module_name=sys.argv[0])  # For --help.
+
+
+def given_data_flags() -> dict[str, Any]:
+    """By dotted key. Those that were not given leave a preset's values alone."""
+    return {f"data.{key}": flags.FLAGS[key].value for key in _KEYS if flags.FLAGS[key].present}
+
+
+@contextlib.contextmanager
+def naming_flags() -> Iterator[None]:
+    """Makes errors name the flags, in place of the keys."""
+    try:
+        yield
+    except InputError as error:
+        text = re.sub(rf"(?<!\S)data\.({'|'.join(_KEYS)})\b(?!\.\w)", r"--\1", str(error))
+        raise InputError(text.replace("--skip_bad_rows=True", "--skip_bad_rows")) from error

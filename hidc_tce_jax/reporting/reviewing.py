@@ -1,0 +1,69 @@
+"""The audit of labels against images: rows that are likely mislabelled, and near copies."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from feature_extraction.common.folders import as_path, write_whole
+from hidc_tce_jax.data.audit.near_copies import find_near_copies
+from hidc_tce_jax.data.dataset import with_features
+from hidc_tce_jax.data.image_features import open_features
+from hidc_tce_jax.data.sources import Audited, read_labels
+from hidc_tce_jax.methods import check_settings
+from hidc_tce_jax.reporting.inspection import other_columns, summarise
+from hidc_tce_jax.reporting.page.rendering import check_page, render_suspects
+from hidc_tce_jax.reporting.tables import Cell, check_new_table, write_table
+from hidc_tce_jax.training.config_files import load_config
+from hidc_tce_jax.training.suspects import find_suspects
+
+_TITLES = ("row", "image", "column", "label", "suggested", "label_probability", "probability")
+
+
+def review_labels(overrides: Mapping[str, Any], output: str, report: str) -> dict[str, Any]:
+    """With the recommended config's features, so that training finds them in the cache."""
+    table, page = (as_path(name) if name else None for name in (output, report))
+    if table:
+        check_new_table(table)
+    if page:
+        check_page(page)
+    settings = check_settings(load_config("recommended", overrides))
+    stores = open_features(settings.data)
+    audited = read_labels(settings.data, stores, will_extract=not stores, most=None)
+    dataset = with_features(audited, stores, settings.data)
+    files, splits = dataset.labels.files(), dataset.labels.splits
+    numbers, between = (
+        {row.image: row.number for row in audited.rows},
+        (settings.data.separator or ";")[0],
+    )
+    suspects = [
+        {
+            "row": numbers.get(files[one.row]) or None,
+            "image": files[one.row],
+            "column": one.column.name,
+            "label": between.join(one.column.words(one.given)),
+            "suggested": between.join(one.column.words(one.suggested)),
+            "label_probability": one.given_probability,
+            "probability": one.probability,
+        }
+        for one in find_suspects(settings, dataset)
+    ]
+    copies = [
+        {
+            "images": [splits[name].files[row] for name, row in two],
+            "splits": [name for name, _ in two],
+            "similarity": cosine,
+        }
+        for cosine, *two in find_near_copies(dataset.features)
+    ]
+    if table:
+        write_table(table, _rows(audited, suspects))
+    if page:
+        page.parent.mkdir(parents=True, exist_ok=True)
+        write_whole(page, render_suspects(audited.images, len(files), suspects, copies))
+    return summarise(audited) | {"suspects": suspects, "near_copies": copies}
+
+
+def _rows(audited: Audited, suspects: list[dict[str, Any]]) -> Iterator[list[Cell]]:
+    titles, cells = other_columns(audited, _TITLES)
+    yield [*_TITLES, *titles]
+    for suspect in suspects:
+        yield [*map(suspect.get, _TITLES), *cells.get(suspect["image"], ())]
