@@ -76,14 +76,15 @@ def decode(
     return np.asarray(image.crop((left, top, left + preprocessing.crop, top + preprocessing.crop)))
 
 
-def shrink(path: epath.Path, side: int) -> Image.Image:
-    """The whole picture, upright and on white, in a square."""
+def shrink(path: epath.Path, side: int, squeezes: bool = False) -> Image.Image:
+    """The whole picture, upright, in a square: on white, unless it `squeezes` it to fit."""
     try:
         with path.open("rb") as file, _opened(file) as image:
             image.draft(None, (2 * side, 2 * side))
             upright = Upright(image)
             width, height = (
-                max(1, round(side * length / max(upright.size))) for length in upright.size
+                side if squeezes else max(1, round(side * length / max(upright.size)))
+                for length in upright.size
             )
             small = upright.resize((width, height), Image.Resampling.LANCZOS)
     except BadImageError as error:

@@ -61,5 +61,5 @@ def test_a_thinned_benchmark_keeps_every_pair_and_all_it_is_scored_on(toy, tmp_p
     rows = [line.split(",") for line in (tmp_path / "thin.csv").read_text().splitlines()[1:]]
     whole = read_benchmark(as_path(toy), "natural").rows
     kept = collections.Counter(tuple(row[1:]) for row in rows)
-    counts = collections.Counter((row.attribute, row.object, row.split) for row in whole)
+    counts = collections.Counter((*row.labels, row.split) for row in whole)
     assert kept == {key: 3 if key[2] == "train" else n for key, n in counts.items()}  # Of 24.

@@ -68,6 +68,7 @@ class _Split:
             if all(row.labels):
                 self.groups_of[row.labels].add(_group(row))
         self.totals = collections.Counter(row.labels for row in rows)
+        self._cells = collections.Counter(cell for row in rows for cell in enumerate(row.labels))
         self._values = functools.cache(_values)
         self._spare = {value: count // 2 for value, count in self._count(rows).items()}
         self.sides: dict[Group, str] = {}
@@ -93,7 +94,9 @@ class _Split:
 
     def hold_out(self, combination: Combination, side: str, room: float) -> bool:
         """Moves every group that has it, if the side has room for all their rows."""
-        if self.totals[combination] > room:
+        size = self.totals[combination]
+        # A set of values is learnt as a whole, so it must stay in training too.
+        if size > room or any(2 * size > self._cells[cell] for cell in enumerate(combination)):
             return False
         groups = self.groups_of[combination]
         if any(self.sides.get(group, side) != side for group in groups):

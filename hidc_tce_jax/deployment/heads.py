@@ -49,14 +49,12 @@ def pair_head(predictor: Predictor) -> Head:
 
 
 def column_head(predictor: ColumnPredictor) -> Head:
-    columns, fitted = predictor.columns, predictor.fitted
+    columns, fitted, temperatures = predictor.columns, predictor.fitted, predictor.temperatures
     score = fitted.scorer.traced(marginals, fitted.weights)
 
     def function(features: Float[Array, " size"]) -> tuple[Array, ...]:
         outputs = []
-        for column, scores, scale in zip(
-            columns, score(features[None]), predictor.temperatures, strict=True
-        ):
+        for column, scores, scale in zip(columns, score(features[None]), temperatures, strict=True):
             single, sets = jnp.split(jax.nn.softmax(scores[0] / scale), [len(column.values)])
             has_value = np.zeros((len(sets), len(single)), np.float32)
             for row, values in enumerate(column.sets):

@@ -73,7 +73,7 @@ def fill_table(
             for n in filled:
                 changes.setdefault(rows[n].number, {}).update(
                     {
-                        table.labels[place]: column.words(answers[n, place]),
+                        table.labels[place]: column.words(int(answers[n, place])),
                         beside[place]: round(float(probabilities[n, place]), 4),
                     }
                 )

@@ -29,7 +29,7 @@ def review_labels(overrides: Mapping[str, Any], output: str, report: str) -> dic
     stores = open_features(settings.data)
     audited = read_labels(settings.data, stores, will_extract=not stores, most=None)
     dataset = with_features(audited, stores, settings.data)
-    files, splits = dataset.labels.files(), dataset.labels.splits
+    files = dataset.labels.files()
     numbers, between = (
         {row.image: row.number for row in audited.rows},
         (settings.data.separator or ";")[0],
@@ -46,14 +46,7 @@ def review_labels(overrides: Mapping[str, Any], output: str, report: str) -> dic
         }
         for one in find_suspects(settings, dataset)
     ]
-    copies = [
-        {
-            "images": [splits[name].files[row] for name, row in two],
-            "splits": [name for name, _ in two],
-            "similarity": cosine,
-        }
-        for cosine, *two in find_near_copies(dataset.features)
-    ]
+    copies = [copy._asdict() for copy in find_near_copies(dataset)]
     if table:
         write_table(table, _rows(audited, suspects))
     if page:

@@ -102,7 +102,7 @@ def test_accepted_answers_in_json_and_in_a_table(made, tmp_path):
     assert 0 < measured["coverage"] == pytest.approx(100 * np.mean(marks))
     objects = made.measured.predict_proba(made.images, column="object")
     for answer, row in zip(answers, objects, strict=True):
-        (best,) = answer["columns"]["object"]
+        (best,) = (one for one in answer["columns"]["object"] if "accepted" in one)
         assert best["value"] == answer["predictions"][0]["object"]
         expected = row[made.measured.objects.index(best["value"])]
         assert best["probability"] == pytest.approx(expected, abs=1e-6)

@@ -110,7 +110,8 @@ def _cells(path: epath.Path, records: Records) -> Cells:
         if len(keys) > limits.JSON_KEYS:
             raise InputError(f"{path}, row {number}: more than {limits.JSON_KEYS} different keys.")
     header = list(dict.fromkeys(keys.values()))
-    yield 0, header
+    first_spellings = {folded: key for key, folded in reversed(keys.items())}
+    yield 0, [first_spellings[folded] for folded in header]
     for number, record in records():
         values = _record((keys[key], value) for key, value in record.items() if value is not None)
         yield number, [_text(values.get(key)) for key in header]

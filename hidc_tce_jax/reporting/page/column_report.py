@@ -69,7 +69,7 @@ class ColumnReport(RunBasics):
             Doubt(
                 self.files[row],
                 (column := self.columns[place]).name,
-                ";".join(column.words(self.labels[row, place])),
+                ";".join(column.words(int(self.labels[row, place]))),
                 column.values[self.best.values[row, place]],
                 float(self.best.value_probabilities[row, place]),
             )

@@ -35,7 +35,7 @@ def read(path, content=None, **keys):
 
 
 def cells(rows):
-    return [list(row[:3]) for row in rows]
+    return [[row.image, *row.labels] for row in rows]
 
 
 def write_book(path, **sheets):
@@ -92,19 +92,21 @@ def test_json_values_stay_as_they_were_written(tmp_path):
     ]
     expected = [("1.jpg", "1.50", "dog", ""), ("2.jpg", "", "NA", "test")]
     for name, text in {"l.jsonl": "\r\n\n".join(lines), "l.json": f"[{','.join(lines)}]"}.items():
-        assert [row[:4] for row in read(tmp_path / name, text)] == expected
+        assert [
+            (row.image, *row.labels, row.split) for row in read(tmp_path / name, text)
+        ] == expected
 
 
 def test_columns_are_mapped_by_name(tmp_path):
     text = "Bild;Material;Art;Object;Set;SKU-Nr.\n1.jpg;Wolle;Schal;x;Herbst;77\n"
     keys = {"image_column": "bild", "attribute_column": "Material", "object_column": "Art"}
     (row,) = read(tmp_path / "l.csv", text, **keys, split_column="none", group_column="sku nr")
-    assert row[:5] == ("1.jpg", "Wolle", "Schal", "", "77")
+    assert row[:4] == ("1.jpg", ("Wolle", "Schal"), "", "77")
 
 
 def test_a_cell_may_span_lines_and_a_shifted_row_is_marked(tmp_path):
     text = 'image,text,attr,obj\n1.jpg,"two\nlines",a,b\n2.jpg,"5" heel,a,b\n3.jpg,x, y,a,b\n'
-    found = [(row.number, row.attribute, bool(row.fault)) for row in read(tmp_path / "l.csv", text)]
+    found = [(row.number, row.labels[0], bool(row.fault)) for row in read(tmp_path / "l.csv", text)]
     assert found == [(2, "a", False), (4, "a", False), (5, "y", True)]
 
 
@@ -280,7 +282,7 @@ def test_a_second_header_with_other_columns_cannot_be_skipped(tmp_path, second):
 def test_a_second_header_with_the_same_columns_and_labels_like_titles(tmp_path):
     text = "image,attribute,object\n1,old,picture\n\ufeffImage,Attr,Obj,Note\n2,state,file,x\n"
     rows = read(tmp_path / "l.csv", text)
-    assert [(*row[:3], row.fault) for row in rows] == [
+    assert [(row.image, *row.labels, row.fault) for row in rows] == [
         ("1", "old", "picture", ""),
         ("2", "state", "file", ""),
     ]
@@ -309,7 +311,9 @@ def test_a_merged_cell_holds_for_all_its_rows(tmp_path):
     for cells_ in ("A1:D1", "B3:B4", "C3:C5", "D3:D6"):
         book["Labels"].merge_cells(cells_)
     book.save(tmp_path / "l.xlsx")
-    assert [(*row[:3], row.group) for row in read(tmp_path / "l.xlsx", group_column="sku")] == [
+    assert [
+        (row.image, *row.labels, row.group) for row in read(tmp_path / "l.xlsx", group_column="sku")
+    ] == [
         ("1.jpg", "red", "hat", "1234567890123456"),
         ("2.jpg", "red", "hat", "1234567890123456"),
         ("3.jpg", "blue", "hat", "1234567890123456"),

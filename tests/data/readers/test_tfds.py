@@ -60,7 +60,9 @@ def write_folder(root, name_of, per_pair=(2, 1, 1)):
     train = [("dry", "dog"), ("wet", "old_cat"), ("red", "dog")]
     write_benchmark(root, train, [("wet", "dog")], [("dry", "old_cat")], per_pair=per_pair)
     rows = read_benchmark(as_path(root), "natural").rows
-    records = [{"attr": r.attribute, "obj": r.object, **name_of(r), "set": r.split} for r in rows]
+    records = [
+        {"attr": r.labels[0], "obj": r.labels[1], **name_of(r), "set": r.split} for r in rows
+    ]
     records = [records[at] for at in np.random.RandomState(0).permutation(len(records))]
     records.insert(3, {**records[0], "attr": "NA"})
     write_t7(root / NATURAL_METADATA, records)
@@ -208,7 +210,7 @@ def test_the_command_prints_the_root_and_a_second_run_changes_nothing(published,
     row = next(
         r for r in read_benchmark(as_path(published / "cgqa"), "auto").rows if r.split == "val"
     )
-    assert builder.info.features["attribute"].int2str(example["attribute"]) == row.attribute
+    assert builder.info.features["attribute"].int2str(example["attribute"]) == row.labels[0]
     with Image.open(published / "cgqa/images" / row.image) as image:
         np.testing.assert_array_equal(example["image"], image)
 
@@ -372,7 +374,7 @@ def test_any_data_set_with_an_image_and_two_labels(file_format, tmp_path, monkey
     columns = {"attribute_column": "look/material", "group_column": "product"}
     listing = read("tfds:shoes", **columns)
     assert str(listing.source) == str(folder)
-    assert sorted(row[:5] for row in listing.rows) == [
+    assert sorted((row.image, *row.labels, row.split, row.group) for row in listing.rows) == [
         ("test/000000.png", "007", "", "test", "10"),
         ("train/000000.png", "suede", "boot", "train", "7"),
         ("train/000001.png", "007", "clog", "train", "7"),
@@ -422,7 +424,7 @@ def test_copying_the_images_resumes(tmp_path, monkeypatch):
         read(folder, attribute_column="product")
     listing = read(folder, attribute_column="product")
     assert [row.split for row in listing.rows] == [""] * 3
-    assert read(folder, attribute_column="look/material").rows[0].attribute == "suede"
+    assert read(folder, attribute_column="look/material").rows[0].labels[0] == "suede"
     (listing.images / "train/000000.png").unlink()
     assert read(folder, attribute_column="product") == listing
     images = [int(name[:6]) for name in written if name.endswith(".png")]

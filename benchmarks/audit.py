@@ -1,0 +1,64 @@
+"""The time and memory of `hidc-tce dataset` on made-up tables of ten label columns.
+
+python -m benchmarks.audit
+"""
+
+import argparse
+import csv
+import os
+import pathlib
+import subprocess
+import sys
+import tempfile
+import time
+
+import numpy as np
+
+from benchmarks.timing import print_table
+
+_VALUES = (4, 8, 12, 16, 20, 30, 50, 100, 200, 500)
+
+
+def write_table(folder: pathlib.Path, rows: int) -> None:
+    """Nearly every combination is new. A tenth of the cells are blank, and some have two values."""
+    random, files, columns = np.random.default_rng(0), [f"{n}.jpg" for n in range(rows)], []
+    for size in _VALUES:
+        first, second = random.integers(size, size=(2, rows)).astype(str)
+        kind = random.random(rows)
+        cells = np.where(
+            (kind > 0.8) & (size <= 20), np.char.add(np.char.add(first, ";"), second), first
+        )
+        columns.append(np.where(kind < 0.1, "", cells).tolist())
+    with open(folder / "table.csv", "w", newline="") as file:
+        header = "image", "group", *(f"c{size}" for size in _VALUES)
+        csv.writer(file).writerows(
+            [header, *zip(files, np.arange(rows) // 2, *columns, strict=True)]
+        )
+    np.savez(folder / "features.npz", features=np.ones((rows, 1), np.float32), files=files)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", type=int, nargs="+", default=[50_000, 125_000, 250_000, 500_000])
+    found = []
+    for rows in parser.parse_args().rows:
+        with tempfile.TemporaryDirectory() as folder:
+            write_table(pathlib.Path(folder), rows)
+            command = [sys.executable, "-m", "hidc_tce_jax.dataset", f"{folder}/table.csv"]
+            command += ["--separator=;", "--columns=" + ",".join(f"c{size}" for size in _VALUES)]
+            start = time.perf_counter()
+            with subprocess.Popen(
+                [*command, f"--features={folder}/features.npz"], stdout=subprocess.DEVNULL
+            ) as process:
+                _, status, usage = os.wait4(process.pid, 0)
+            if status:
+                raise SystemExit("The audit failed.")
+            seconds = time.perf_counter() - start
+        found.append(
+            {"Rows": rows, "Seconds": f"{seconds:.1f}", "Peak, MB": usage.ru_maxrss // 1024}
+        )
+    print_table("The audit and the split, with features in place of images", found)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,51 @@
+"""Changes some labels at random, and counts them among as many of the first suspects.
+
+python -m benchmarks.suspects DATA --features=STORE
+"""
+
+import argparse
+import csv
+import random
+import tempfile
+
+from benchmarks.timing import print_table
+from feature_extraction.common.progress import hide_progress
+from hidc_tce_jax.data.sources import read_labels
+from hidc_tce_jax.reporting.reviewing import review_labels
+from hidc_tce_jax.settings import DataSettings
+
+
+def measure(data: str, features: str, share: float, seed: int) -> float:
+    """A changed row has another value, drawn evenly, in one of its two columns."""
+    audited, draw = read_labels(DataSettings(root=data), []), random.Random(seed)
+    columns = audited.labels.vocabulary.as_columns
+    rows = {row.image: list(row.labels) for row in audited.rows}
+    changed = draw.sample(sorted(rows), round(share * len(rows)))
+    for image in changed:
+        side = draw.randrange(2)
+        rows[image][side] = draw.choice([v for v in columns[side].values if v != rows[image][side]])
+    with tempfile.NamedTemporaryFile("w", suffix=".csv", newline="", encoding="utf-8") as file:
+        table = ((image, *labels) for image, labels in rows.items())
+        csv.writer(file).writerows([("image", "attribute", "object"), *table])
+        file.flush()
+        given = {"data.root": file.name, "data.images": audited.images, "data.features": features}
+        suspects = review_labels(given, "", "")["suspects"]
+    first = list(dict.fromkeys(suspect["image"] for suspect in suspects))[: len(changed)]
+    return len(set(first) & set(changed)) / len(changed)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data")
+    parser.add_argument("--features", required=True)
+    parser.add_argument("--share", type=float, default=0.05)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    options = parser.parse_args()
+    hide_progress()
+    found = {s: measure(options.data, options.features, options.share, s) for s in options.seeds}
+    rows = [{"Seed": seed, "Changed": f"{100 * share:.1f}"} for seed, share in found.items()]
+    print_table("Changed rows among the first suspects, in percent", rows)
+
+
+if __name__ == "__main__":
+    main()
