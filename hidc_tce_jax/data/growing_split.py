@@ -6,13 +6,16 @@ It serves any number of columns, and rows that join an earlier split. See docs/d
 import collections
 import functools
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
 from hidc_tce_jax.data.labels import SEVERAL
 from hidc_tce_jax.data.listing import Row
 from hidc_tce_jax.data.names import draw
 
 Combination = tuple[str, ...]
+Group = tuple[str, str]
+
+_LARGE = 100
 
 
 def grow_split(
@@ -48,9 +51,6 @@ def grow_split(
     return [row.split or split.sides.get(_group(row), "train") for row in rows]
 
 
-Group = tuple[str, str]
-
-
 def _group(row: Row) -> Group:
     return row.group, "" if row.group else row.image
 
@@ -71,6 +71,8 @@ class _Split:
         self._cells = collections.Counter(cell for row in rows for cell in enumerate(row.labels))
         self._values = functools.cache(_values)
         self._spare = {value: count // 2 for value, count in self._count(rows).items()}
+        # Counted once, since each of their combinations may ask.
+        self._large = {g: self._count(own) for g, own in self._members.items() if len(own) > _LARGE}
         self.sides: dict[Group, str] = {}
         self.unseen: collections.Counter[str] = collections.Counter()  # Rows held out for that.
 
@@ -109,7 +111,9 @@ class _Split:
         return True
 
     def move(self, groups: Sequence[Group], side: str) -> bool:
-        taken = self._count(row for group in groups for row in self._members[group])
+        taken = self._count(row for g in groups if g not in self._large for row in self._members[g])
+        for group in self._large.keys() & groups:
+            taken.update(self._large[group])
         if not taken or any(count > self._spare[value] for value, count in taken.items()):
             return False
         for value, count in taken.items():
@@ -117,7 +121,7 @@ class _Split:
         self.sides |= dict.fromkeys(groups, side)
         return True
 
-    def _count(self, rows: Iterable[Row]) -> Mapping[tuple[int, str], int]:
+    def _count(self, rows: Iterable[Row]) -> collections.Counter[tuple[int, str]]:
         cells = (cell for row in rows for cell in map(self._values, itertools.count(), row.labels))
         return collections.Counter(itertools.chain.from_iterable(cells))
 

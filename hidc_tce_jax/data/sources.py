@@ -174,7 +174,7 @@ def _bad_images(
     if is_remote(folder):
         _LOG.info("The images are in a bucket, so they are not checked.")
         return {}
-    missing = image_files.explain_missing(folder, files)
+    missing = image_files.explain_missing(folder, files, is_folder_named)
     if len(missing) == len(files) > 0 and not any(missing.values()):
         held = sorted(shown(entry.name) for entry in folder.iterdir()) if folder.is_dir() else []
         state = f"holds {name_some(held, 3) or 'nothing'}" if folder.is_dir() else "does not exist"

@@ -228,7 +228,10 @@ def test_labels_that_are_lists_or_garbled_are_noticed(tmp_path):
     keys = plain_shop(tmp_path, [*lists, "[]", "black/ivory", "crÃ¨me", "crème"])
     notices = inspect_dataset(DataSettings(**keys))["notices"]
     expected = sorted(label.strip('"') for label in lists)
-    assert notices["several_values"] == [f"attribute {label!r} (1 row)" for label in expected]
+    advice = "; to part them, set data.separator"
+    assert notices["several_values"] == [
+        f"attribute {label!r} (1 row){advice}" for label in expected
+    ]
     assert notices["garbled_labels"] == ["attribute 'crÃ¨me' (1 row)"]
     assert "'[]'" in notices["blank_like_labels"][0]
     with pytest.raises(InputError, match="has an attribute with bytes of another encoding"):
@@ -250,8 +253,10 @@ def test_ids_stand_for_the_one_image_of_that_name(tmp_path):
     write_images(tmp_path / "images", ["1003.png"])
     with pytest.raises(InputError, match=r"row 5: 1003 could be any of 1003\.jpg, 1003\.png"):
         labels_of(**keys)
-    with pytest.raises(InputError, match=r"That folder holds f\.npz, images") as caught:
+    with pytest.raises(InputError, match=r"1003 could be any of images/1003\.jpg, images/1003"):
         labels_of(keys["root"], images=str(tmp_path))
+    with pytest.raises(InputError, match=r"That folder holds other\.png") as caught:
+        labels_of(keys["root"], images=str(write_images(tmp_path / "wrong", ["other.png"])))
     assert "data.images" not in str(caught.value)
 
 

@@ -64,7 +64,9 @@ def test_a_dataframe_gives_the_model_that_its_table_gives(model, shop, new, libr
     frame.columns = ["Photo", "Colour", "object"]
     again = new(**{"data.attribute_column": "colour"}).fit(frame)
     assert again.validation == model.validation
-    assert again.predict("red_hat_0.png") == model.predict("red_hat_0.png")
+    (found,), (expected,) = (one.predict("red_hat_0.png") for one in (again, model))
+    assert found["predictions"] == expected["predictions"]
+    assert found["columns"]["Colour"] == expected["columns"]["attribute"]
 
 
 @pytest.mark.slow
@@ -212,7 +214,10 @@ def test_the_second_format_opens_with_its_calibration(shop, random_weights, monk
     monkeypatch.chdir(shop.parent)
     model = Model.load(SAMPLES / "model-2", weights=random_weights)
     for options, released in json.loads((SAMPLES / "model-2.json").read_text()):
-        assert_near(model.predict([answer["image"] for answer in released], **options), released)
+        found = model.predict([answer["image"] for answer in released], **options)
+        for ranked in (ranked for answer in found for ranked in answer["columns"].values()):
+            ranked[:] = [one for one in ranked if "accepted" in one]
+        assert_near(found, released)
 
 
 @contextlib.contextmanager

@@ -48,15 +48,7 @@ def path_finder(folder: epath.Path, looks_below: bool) -> Callable[[str], str]:
     def by_id(parent: str) -> dict[str, list[str]]:
         return _images_by_id(entries(parent)[0])
 
-    @functools.cache
-    def below() -> dict[str, list[str]]:
-        images = collections.defaultdict(list)
-        with contextlib.suppress(InputError, OSError):
-            for path in () if is_remote(root) else walk_images(folder).images:
-                name = _plain(posixpath.basename(path))
-                for key in (name, name.rpartition(".")[0]):
-                    images[key].append(path)
-        return images
+    below = functools.cache(lambda: _images_below(folder))
 
     def on_disk(path: str) -> str:
         # Windows and macOS ignore case, and macOS spells accents its own way. Linux does neither.
@@ -95,7 +87,18 @@ def _images_by_id(names: Iterable[str]) -> dict[str, list[str]]:
     return images
 
 
-def explain_missing(folder: epath.Path, files: Iterable[str]) -> dict[str, str]:
+def _images_below(folder: epath.Path) -> dict[str, list[str]]:
+    """By name, with and without the ending."""
+    images = collections.defaultdict(list)
+    with contextlib.suppress(InputError, OSError):
+        for path in () if is_remote(folder) else walk_images(folder).images:
+            name = _plain(posixpath.basename(path))
+            for key in (name, name.rpartition(".")[0]):
+                images[key].append(path)
+    return images
+
+
+def explain_missing(folder: epath.Path, files: Iterable[str], looks_below: bool) -> dict[str, str]:
     """The files that are not there, each with the images that its id could mean, if several."""
 
     @functools.cache
@@ -104,8 +107,12 @@ def explain_missing(folder: epath.Path, files: Iterable[str]) -> dict[str, str]:
             return _images_by_id(os.listdir(os.path.join(folder, parent)))
         return {}
 
+    below = functools.cache(lambda: _images_below(folder))
+
     def explain(parent: str, name: str) -> str:
         images = () if has_image_suffix(name) else by_id(parent).get(_plain(name), ())
+        if looks_below and not parent and not images:
+            images = below().get(_plain(name), ())
         return f"could be any of {name_some(images)}" if len(images) > 1 else ""
 
     return {name: explain(*posixpath.split(name)) for name in find_missing(folder, files)}

@@ -143,7 +143,9 @@ def test_the_totals_match_a_count_and_evaluate(report, counted, findings):
     assert shown == {k: f"{100 * np.mean(v):.1f}% {sum(v)} of {len(v)}" for k, v in hits.items()}
     point = pytest.approx([100 * np.mean(hits[f"{kind} pairs"]) for kind in ("unseen", "seen")])
     assert [findings.seed["deployed"][kind] for kind in ("unseen", "seen")] == point
-    (series,) = charts.precisions([findings])
+    (series,) = charts.precisions(
+        [(findings.outcomes.answers.probabilities[:, 0], findings.outcomes.is_right)]
+    )
     right = [x.true == x.predicted for x in counted]
     assert [axis[-1] for axis in series.lines[0]] == pytest.approx([100, 100 * np.mean(right)])
     point = pytest.approx([findings.seed["validation_bias"][kind] for kind in ("unseen", "seen")])
