@@ -34,6 +34,7 @@ ONLY_PARSED = re.compile(r"hidc-tce (prepare|check)|tfds:|--coordinator|reproduc
 WRITTEN = {
     "README.md": ["run/run.json", "report.html", "model/model.json", "runs/best/run.json"],
     "backbones.md": ["store/store.json", "dinov2-store/store.json", "runs/*/run.json"],
+    "columns.md": ["run/refit/run.json", "filled.csv", "suspects.html"],
     "data.md": ["split.csv"],
     "development.md": ["mine/nearest.py", "runs/*/run.json"],
     "evaluation.md": ["report.html", "predictions.csv", "metrics.tex"],
@@ -129,6 +130,9 @@ def workspace(tmp_path, monkeypatch, hub):
     write_images(folder, ["photo.jpg", *(row[0] for row in rows)])
     write(folder / "labels.csv", "\n".join(["image,attribute,object,sku", *map(",".join, rows)]))
     shutil.copy(folder / "labels.csv", folder / "long-tail.csv")
+    closures = ["Zipper", "Buckle;Zipper", "", "Buckle"]
+    cells = [f"{','.join(row)},{closures[n % 4]},{2019 + n % 5}" for n, row in enumerate(rows)]
+    write(folder / "catalogue.csv", "\n".join(["image,Material,Type,sku,Closure,season", *cells]))
     benchmark = write_toy_benchmark(folder / "ut-zap50k", per_pair=(4, 1, 2))
     with np.load(benchmark / "features.npz") as stored:
         write_images(benchmark / "images", stored["files"].tolist())
