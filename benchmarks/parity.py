@@ -10,35 +10,49 @@ import tempfile
 import numpy as np
 from absl import flags
 
-from benchmarks.pytorch.backbones import reference_features
+from benchmarks.pytorch.backbones import reference_features, reference_texts
 from feature_extraction import extract_features, load_features
 from feature_extraction.common.command import run_command
 from feature_extraction.common.folders import as_path
+from feature_extraction.texts import TextEncoder, has_text_tower
 from feature_extraction.walking import find_images
+from feature_extraction.weights import find_weights
 
 _USUAL = (
     "microsoft/resnet-18,microsoft/resnet-50,timm/resnet50.a1_in1k,"
-    "facebook/dinov2-small,google/vit-base-patch16-224"
+    "facebook/dinov2-small,google/vit-base-patch16-224,"
+    "google/siglip-base-patch16-224,google/siglip2-base-patch16-224"
 )
 _IMAGES = flags.DEFINE_string("images", None, "A folder of photos.", required=True)
 _WEIGHTS = flags.DEFINE_list("weights", _USUAL, "Hub names, or folders saved by Transformers.")
 _COUNT = flags.DEFINE_integer("count", 8, "How many photos, from all over the folder.", 1)
+_RESOLUTION = flags.DEFINE_integer("resolution", 0, "For ResNets and SigLIP.")
+_TEXTS = ["A photo of suede Boots.", "", "1 3/4in héels,  rouge-é 靴 🙂", "many words " * 60]
 
 
 def main() -> None:
     folder = as_path(_IMAGES.value)
     names = find_images(folder)
     names = names[:: max(len(names) // _COUNT.value, 1)][: _COUNT.value]
-    print("| Weights | Largest relative error of an image's array |\n|---|---|")
+    print("| Weights | Largest relative error of an image's array | Of a text | Equal ids |")
+    print("|---" * 4 + "|")
     for weights in _WEIGHTS.value:
-        expected = reference_features(weights, [pathlib.Path(folder, name) for name in names])
+        paths = [pathlib.Path(folder, name) for name in names]
+        expected = reference_features(weights, paths, _RESOLUTION.value)
         errors = []
         with tempfile.TemporaryDirectory() as store:
-            extract_features(folder, store, weights=weights, files=names)
+            extract_features(
+                folder, store, weights=weights, files=names, resolution=_RESOLUTION.value
+            )
             for array, wanted in expected.items():
                 gaps = load_features(store, array=array).features - wanted
                 errors.append(np.linalg.norm(gaps, axis=1) / np.linalg.norm(wanted, axis=1))
-        print(f"| {weights} | {np.max(errors):.1e} |", flush=True)
+        texts = " | "
+        if has_text_tower(found := find_weights(weights)):
+            encode, (ids, wanted) = TextEncoder(found), reference_texts(weights, _TEXTS)
+            error = np.linalg.norm(encode(_TEXTS) - wanted, axis=1).max()
+            texts = f"{error:.1e} | {np.array_equal(encode.tokenize(_TEXTS)[0], ids)}"
+        print(f"| {weights} | {np.max(errors):.1e} | {texts} |", flush=True)
 
 
 if __name__ == "__main__":

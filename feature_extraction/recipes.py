@@ -1,15 +1,17 @@
 """A recipe says how pixels become features. Stores and runs record it, and it is followed here."""
 
+import contextlib
 import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
 from feature_extraction.backbones.families import FAMILIES, family_of
 from feature_extraction.common.errors import InputError, suggest
+from feature_extraction.common.hub import repository_of
 from feature_extraction.encoder import Encoder
 from feature_extraction.images import Preprocessing
 from feature_extraction.pooling import POOLINGS
-from feature_extraction.weights import WeightsFile
+from feature_extraction.weights import WeightsFile, find_weights
 
 _VIEWS = ("crop", "whole")
 _RESOLUTIONS = range(32, 2049)
@@ -63,6 +65,22 @@ def make_recipe(weights: WeightsFile, options: Options | None = None) -> dict[st
         "poolings": [name for name in POOLINGS if name in options.poolings],
     }
     return {key: value for key, value in recipe.items() if value}
+
+
+def find_recorded(recipe: Mapping[str, Any]) -> WeightsFile:
+    """The weights that it names, at its revision if that can be had. They may have changed."""
+    if revision := recipe.get("weights_revision"):
+        with contextlib.suppress(InputError):  # Another revision may hold the same file.
+            return find_weights(f"{repository_of(recipe['weights'])}@{revision}")
+    return find_weights(recipe["weights"])
+
+
+def recorded_weights(recipe: Mapping[str, Any]) -> WeightsFile:
+    if (found := find_recorded(recipe)).sha256 != recipe["weights_sha256"]:
+        raise InputError(
+            f"{found.name} has changed since the features were made. Extract them again."
+        )
+    return found
 
 
 def follow_recipe(recipe: Mapping[str, Any], weights: WeightsFile) -> Encoder:

@@ -1,11 +1,12 @@
 """Backbone weights, from the hub or a local file."""
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import jax  # noqa: F401
@@ -14,15 +15,23 @@ import safetensors
 from etils import epath
 
 from feature_extraction.common.errors import InputError, first_line
-from feature_extraction.common.folders import as_path, is_remote, local_file
+from feature_extraction.common.folders import (
+    as_path,
+    cache_folder,
+    is_remote,
+    local_file,
+    write_whole,
+)
 from feature_extraction.common.hub import hub_file, is_hub_name, repository_of, revision_of
 from feature_extraction.common.torch_file import read_torch_file
 
 PAPERS_WEIGHTS = "timm/resnet18.tv_in1k"
+IMAGE_TEXT_WEIGHTS = "google/siglip2-base-patch16-224"
 # The second is all that some older models have, such as OpenAI's base CLIPs.
 _FILES = ("model.safetensors", "pytorch_model.bin")
 # Whole numbers are counters and indices.
 _TYPES = {"F64", "F32", "F16", "BF16", "I64", "I32"}
+_BYTES_WORTH_A_RECORD = 10**8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,14 +41,15 @@ class WeightsFile:
     sha256: str
     revision: str = ""  # The commit of weights from the hub.
 
-    def read_beside(self, name: str) -> Any:
-        """A JSON file that was saved with the weights. None if local weights have none."""
+    def beside(self, name: str) -> epath.Path | None:
+        """A file that was saved with the weights. None if local weights have none."""
         if self.revision:
             model = f"{repository_of(self.name)}@{self.revision}"
-            path = epath.Path(hub_file(model, name, "A transformer needs this file too."))
-        elif not (path := self.path.parent / name).exists():
-            return None
-        return json.loads(path.read_bytes())
+            return epath.Path(hub_file(model, name, "A transformer needs this file too."))
+        return path if (path := self.path.parent / name).exists() else None
+
+    def read_beside(self, name: str) -> Any:
+        return (path := self.beside(name)) and json.loads(path.read_bytes())
 
     def read(self) -> Mapping[str, np.ndarray]:
         """The state dict of a safetensors or `torch.save` file."""
@@ -77,6 +87,10 @@ class _SafeTensors(Mapping[str, np.ndarray]):
             raise KeyError(name)
         return self._file.get_tensor(name)
 
+    def rows(self, name: str, wanted: Iterable[int]) -> np.ndarray:
+        part = self._file.get_slice(name)
+        return np.concatenate([part[row : row + 1] for row in wanted])
+
     def __iter__(self) -> Iterator[str]:
         return iter(self._names)
 
@@ -84,11 +98,26 @@ class _SafeTensors(Mapping[str, np.ndarray]):
         return len(self._names)
 
 
+def read_rows(tensors: Mapping[str, np.ndarray], name: str, wanted: list[int]) -> np.ndarray:
+    """Without reading the others, where the format allows: a token table may have a gigabyte."""
+    return (
+        tensors.rows(name, wanted) if isinstance(tensors, _SafeTensors) else tensors[name][wanted]
+    )
+
+
 @functools.cache
 def _sha256(path: epath.Path, state: object) -> str:
-    """Worked out once for each `state` of the file."""
+    """Worked out once for each `state` of a local file, since a gigabyte takes seconds."""
+    record = cache_folder() / "digests" / hashlib.sha256(repr((path, state)).encode()).hexdigest()
+    with contextlib.suppress(OSError):
+        return record.read_text()
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    if not is_remote(path) and path.stat().length > _BYTES_WORTH_A_RECORD:
+        with contextlib.suppress(OSError):
+            record.parent.mkdir(parents=True, exist_ok=True)
+            write_whole(record, digest.encode())
+    return digest
 
 
 def find_weights(name: str) -> WeightsFile:

@@ -2,6 +2,7 @@
 
 Usage: hidc-tce predict --workdir=RUN [FLAGS] IMAGE_OR_DIR...
        hidc-tce predict --workdir=RUN --fill TABLE [--output=FILE] [FLAGS]
+       hidc-tce predict --zero_shot --attributes=A,... --objects=O,... [FLAGS] IMAGE_OR_DIR...
 
 Example: hidc-tce predict --workdir=run --top_k=1 --output=tags.csv photos/
 """
@@ -9,6 +10,7 @@ Example: hidc-tce predict --workdir=run --top_k=1 --output=tags.csv photos/
 import json
 import re
 import sys
+from typing import Any
 
 from absl import flags
 
@@ -41,6 +43,34 @@ _READING = [
         for key in ("image_column", "separator", "blank_values", "sheet", "encoding")
     ),
 ]
+_ZERO_SHOT = flags.DEFINE_bool("zero_shot", False, "Ask an image-text model, in place of a run.")
+_WORDS: list[flags.FlagHolder[Any]] = [
+    flags.DEFINE_string("attributes", "", "With --zero_shot: these, with commas between,"),
+    flags.DEFINE_string("objects", "", "and these."),
+    flags.DEFINE_multi_string("values", [], "Or COLUMN=A,B,... once for each of any columns."),
+    flags.DEFINE_multi_string("name", [], "LABEL=TEXT: a plainer name. It may be repeated."),
+    flags.DEFINE_multi_string("template", [], "Such as 'a photo of {}'. Several are averaged."),
+    flags.DEFINE_integer("resolution", 0, "With --zero_shot: fewer pixels are faster."),
+]
+
+
+def zero_shot_model() -> Any:
+    from hidc_tce_jax import Model
+
+    def cut(flag: str, texts: list[str]) -> list[tuple[str, str]]:
+        if wrong := [text for text in texts if "=" not in text]:
+            raise InputError(f"--{flag} needs an equals sign in {wrong[0]!r} (see --help).")
+        return [(left.strip(), right) for left, _, right in (t.partition("=") for t in texts)]
+
+    attributes, objects, values, names, templates, resolution = (flag.value for flag in _WORDS)
+    columns = [("attribute", attributes), ("object", objects), *cut("values", values)]
+    vocabulary = {title: own for title, own in columns if own}
+    require({"--attributes and --objects, or --values=COLUMN=A,B": vocabulary})
+    if len(vocabulary) < sum(bool(own) for _, own in columns):
+        raise InputError("--values names a column twice.")
+    overrides = {"data.weights": _WEIGHTS.value, "data.resolution": resolution}
+    overrides |= {"data.names": cut("name", names), "model.templates": templates}
+    return Model("zero_shot", {k: v for k, v in overrides.items() if v}, vocabulary=vocabulary)
 
 
 def fill(tables: list[str]) -> None:
@@ -48,7 +78,11 @@ def fill(tables: list[str]) -> None:
     from hidc_tce_jax.reporting.filling import fill_table
 
     require({"--workdir=RUN": _WORKDIR.value, "one table to fill": len(tables) == 1})
-    if unused := [f"--{f.name}" for f in (_TOP_K, _CANDIDATES, _BIAS, _ADAPT, _JSON) if f.present]:
+    if unused := [
+        f"--{f.name}"
+        for f in (_TOP_K, _CANDIDATES, _BIAS, _ADAPT, _JSON, _ZERO_SHOT, *_WORDS)
+        if f.present
+    ]:
         raise InputError(f"--fill does not take {' or '.join(unused)}.")
     learnt = open_model(_WORKDIR.value, _SEED.value, _WEIGHTS.value, _REFIT.value)
     reading = {flag.name: flag.value for flag in _READING}
@@ -65,13 +99,19 @@ def main(images: list[str]) -> None:
     from hidc_tce_jax.reporting.tables import check_replaceable, check_table_name, write_table
     from hidc_tce_jax.reporting.terminal import answers
 
-    require({"--workdir=RUN": _WORKDIR.value, "at least one image or folder": images})
+    source = _WORKDIR.value or _ZERO_SHOT.value
+    if _ZERO_SHOT.value and _WORKDIR.value:
+        raise InputError("--zero_shot takes the place of --workdir. Leave one out.")
+    if not _ZERO_SHOT.value and (unused := [f"--{flag.name}" for flag in _WORDS if flag.present]):
+        raise InputError(f"Only --zero_shot takes {' and '.join(unused)}.")
+    require({"--workdir=RUN": source, "at least one image or folder": images})
     output = as_path(_OUTPUT.value) if _OUTPUT.value else None
     if unused := [f"--{flag.name}" for flag in _READING if flag.present]:
         raise InputError(f"Only --fill takes {' and '.join(unused)}.")
     if output:
         check_table_name(output)
-    model = Model.load(_WORKDIR.value, seed=_SEED.value, weights=_WEIGHTS.value, refit=_REFIT.value)
+    options: Any = {"seed": _SEED.value, "weights": _WEIGHTS.value, "refit": _REFIT.value}
+    model = zero_shot_model() if _ZERO_SHOT.value else Model.load(_WORKDIR.value, **options)
     spec = model._learnt.fitted.spec
     if output:
         check_replaceable(output, answers.prediction_mark(spec))

@@ -63,6 +63,7 @@ class DataSettings:
     standardize: bool = False
     word_vectors: str = ""
     aliases: tuple[tuple[str, str], ...] = ()
+    names: tuple[tuple[str, str], ...] = ()  # Labels, each with what a text tower reads for it.
     holdout: float = at_least(0, below=1, default=0.0)
     holdout_seed: int = at_least(0, default=0)
     # A table's columns or a TFDS data set's features. Left empty, they are found by name.

@@ -41,6 +41,7 @@ WRITTEN = {
     "exporting.md": ["offline/model.json", "model.onnx", "model.stablehlo.json"],
     "predicting.md": ["run/refit/run.json", "model/model.json", "tags.csv"],
     "results.md": ["runs/recommended/run.json", "runs/sweep-hidc/sweep.json", "docs/results/*.md"],
+    "text.md": ["zero-shot/model.json", "runs/zero-shot/run.json", "hits.html"],
     "training.md": ["runs/tce/run.json", "runs/margins/sweep.json", "runs/sweep-tce/sweep.json"],
 }
 
@@ -123,7 +124,7 @@ def test_the_example_of_a_new_method_learns_unseen_pairs(toy, tmp_path, monkeypa
 
 @pytest.fixture
 def workspace(tmp_path, monkeypatch, hub):
-    """The files that the examples name. Every hub model is one random ViT, and all is tiny."""
+    """The files that the examples name. Every hub model is one random SigLIP, and all is tiny."""
     folder = tmp_path / "work"
     pairs = [(a, o) for a in ("suede", "canvas", "satin") for o in ("sandals", "boots", "heels")]
     rows = [(f"photos/{a}_{o}_{n}.jpg", a, o, f"{a}{o}{n}") for a, o in pairs for n in range(6)]
@@ -142,7 +143,7 @@ def workspace(tmp_path, monkeypatch, hub):
         np.savez(folder / f"{name}.npz", scores=np.eye(2), **arrays)
     drawn = shutil.ignore_patterns("README.md", "tables", "figures")
     shutil.copytree(ROOT / "docs/results", folder / "docs/results", ignore=drawn)
-    backbone = write_model(tmp_path / "vit", json.loads(RECORDED.read_text())["vit"])
+    backbone = write_model(tmp_path / "hub model", json.loads(RECORDED.read_text())["siglip"])
     hub.commit({path.name: path.read_bytes() for path in backbone.iterdir()})
 
     apply, override = Options.apply, config_files.override

@@ -8,6 +8,7 @@ from flax import nnx
 
 from feature_extraction.backbones import resnet_weights, transformer_settings, transformer_weights
 from feature_extraction.backbones.state_dict import Tensors
+from feature_extraction.backbones.text import TextTransformer
 from feature_extraction.backbones.transformer_settings import Variant
 from feature_extraction.common.errors import InputError, name_some
 from feature_extraction.images import Preprocessing
@@ -21,6 +22,7 @@ class Family(NamedTuple):
     read_config: Callable[[WeightsFile], tuple[Network, Preprocessing]]
     # From the tensors, the network, the resolution, and the weights' name for messages.
     image_tower: Callable[[Tensors, Network, int, str], nnx.Module]
+    text_tower: Callable[[WeightsFile], TextTransformer] | None = None
 
 
 def _resnet(name: str, mark: str) -> Family:
@@ -31,11 +33,16 @@ def _resnet(name: str, mark: str) -> Family:
     )
 
 
-def _transformer(mark: str, variant: Variant) -> Family:
+def _transformer(mark: str, variant: Variant, has_text: bool = False) -> Family:
+    def text_tower(weights: WeightsFile) -> TextTransformer:
+        network = transformer_settings.read_text_config(variant, weights)
+        return transformer_weights.convert_text(variant, weights.read(), network, weights.name)
+
     return Family(
         functools.partial(transformer_weights.has_tensor, mark),
         functools.partial(transformer_settings.read_config, variant),
         functools.partial(transformer_weights.convert_transformer, variant),
+        text_tower if has_text else None,
     )
 
 
@@ -44,10 +51,18 @@ _CLIP_STEPS = Preprocessing(
 )
 _DINOV2_STEPS = Preprocessing(256, 224, "bicubic")
 _VIT_STEPS = Preprocessing(224, 224, "bilinear", (0.5,) * 3, (0.5,) * 3, whole=True)
+_SIGLIP_STEPS = Preprocessing(224, 224, "bicubic", (0.5,) * 3, (0.5,) * 3, whole=True)
 # By their names in recipes. The first whose mark is among the tensors is taken.
 FAMILIES = {
     "clip": _transformer(
-        "first_norm.weight", Variant("CLIP", _CLIP_STEPS, 1e-5, "quick_gelu", norm_first=True)
+        "first_norm.weight",
+        Variant("CLIP", _CLIP_STEPS, 1e-5, "quick_gelu", norm_first=True),
+        has_text=True,
+    ),
+    "siglip": _transformer(  # SigLIP 2 too.
+        "pooling.fc1.weight",
+        Variant("SigLIP", _SIGLIP_STEPS, 1e-6, "gelu_pytorch_tanh", has_class_token=False),
+        has_text=True,
     ),
     "dinov2": _transformer(
         "blocks.0.out.scale", Variant("DINOv2", _DINOV2_STEPS, 1e-6, has_scales=True)
@@ -65,6 +80,6 @@ def family_of(tensors: Tensors, source: str) -> str:
         if family.matches(tensors):
             return name
     raise InputError(
-        f"{source} is not a ResNet-18, -34 or -50, nor a Transformers ViT, DINOv2 or CLIP. "
-        f"It holds: {name_some(tensors, 3) or 'nothing'}."
+        f"{source} is not a ResNet-18, -34 or -50, nor a Transformers ViT, DINOv2, CLIP or "
+        f"SigLIP. It holds: {name_some(tensors, 3) or 'nothing'}."
     )

@@ -1,4 +1,4 @@
-"""A vision transformer (Dosovitskiy et al., 2021) for inference: ViT, DINOv2 or CLIP's tower."""
+"""A vision transformer (Dosovitskiy et al., 2021) for inference: ViT, DINOv2, CLIP or SigLIP."""
 
 import dataclasses
 import functools
@@ -33,9 +33,11 @@ class TransformerConfig:
     # CLIP normalises before the first block too, and may project its class token to this size.
     norm_first: bool = False
     projection: int = 0
+    has_class_token: bool = True  # Without one, a learnt query pools the patches.
+    is_causal: bool = False
 
 
-def _norm(config: TransformerConfig, rngs: nnx.Rngs) -> nnx.LayerNorm:
+def layer_norm(config: TransformerConfig, rngs: nnx.Rngs) -> nnx.LayerNorm:
     # The fast variance loses digits on the few tokens that are hundreds of times larger.
     return nnx.LayerNorm(config.width, epsilon=config.epsilon, use_fast_variance=False, rngs=rngs)
 
@@ -43,7 +45,7 @@ def _norm(config: TransformerConfig, rngs: nnx.Rngs) -> nnx.LayerNorm:
 class Block(nnx.Module):
     def __init__(self, config: TransformerConfig, rngs: nnx.Rngs) -> None:
         self.config, width = config, config.width
-        self.norm1, self.norm2 = _norm(config, rngs), _norm(config, rngs)
+        self.norm1, self.norm2 = layer_norm(config, rngs), layer_norm(config, rngs)
         self.query, self.key, self.value, self.out = (
             nnx.Linear(width, width, rngs=rngs) for _ in range(4)
         )
@@ -52,11 +54,19 @@ class Block(nnx.Module):
 
     def __call__(self, x: Float[Array, "batch tokens c"]) -> Float[Array, "batch tokens c"]:
         y = self.norm1(x)
+        return self.with_mlp(x + self.attend(y, y))
+
+    def attend(
+        self, asking: Float[Array, "batch queries c"], x: Float[Array, "batch tokens c"]
+    ) -> Float[Array, "batch queries c"]:
         query, key, value = (
-            layer(y).reshape(*x.shape[:2], self.config.heads, -1)
-            for layer in (self.query, self.key, self.value)
+            layer(y).reshape(*y.shape[:2], self.config.heads, -1)
+            for layer, y in ((self.query, asking), (self.key, x), (self.value, x))
         )
-        x += self.out(jax.nn.dot_product_attention(query, key, value).reshape(x.shape))
+        mixed = jax.nn.dot_product_attention(query, key, value, is_causal=self.config.is_causal)
+        return self.out(mixed.reshape(asking.shape))
+
+    def with_mlp(self, x: Float[Array, "batch tokens c"]) -> Float[Array, "batch tokens c"]:
         return x + self.fc2(ACTIVATIONS[self.config.activation](self.fc1(self.norm2(x))))
 
 
@@ -64,11 +74,12 @@ class VisionTransformer(nnx.Module):
     def __init__(self, config: TransformerConfig, rngs: nnx.Rngs) -> None:
         self.config, width, patch = config, config.width, (config.patch, config.patch)
         self.patches = nnx.Conv(3, width, patch, patch, padding="VALID", rngs=rngs)
-        self.class_token = nnx.Param(jnp.zeros((1, 1, width)))
-        self.positions = nnx.Param(jnp.zeros((1, 1 + config.side**2, width)))
-        self.first_norm = _norm(config, rngs) if config.norm_first else None
+        self.class_token = nnx.Param(jnp.zeros((1, 1, width)))  # Or the pooling block's query.
+        self.positions = nnx.Param(jnp.zeros((1, config.has_class_token + config.side**2, width)))
+        self.first_norm = layer_norm(config, rngs) if config.norm_first else None
         self.blocks = nnx.List(Block(config, rngs) for _ in range(config.depth))
-        self.last_norm = _norm(config, rngs)
+        self.last_norm = layer_norm(config, rngs) if config.has_class_token else None
+        self.pooling = None if config.has_class_token else Block(config, rngs)
         self.projection = (
             nnx.Linear(width, config.projection, use_bias=False, rngs=rngs)
             if config.projection
@@ -79,16 +90,20 @@ class VisionTransformer(nnx.Module):
         grid = self.patches(images)
         batch, width = grid.shape[0], self.config.width  # `len` refuses an export's free size.
         first = jnp.broadcast_to(self.class_token[...], (batch, 1, width))
-        x = jnp.concatenate([first, grid.reshape(batch, -1, width)], axis=1)
-        x += self.positions[...]
+        x, start = grid.reshape(batch, -1, width), int(self.config.has_class_token)
+        x = (jnp.concatenate([first, x], axis=1) if start else x) + self.positions[...]
         if self.first_norm is not None:
             x = self.first_norm(x)
         states = []
         for block in self.blocks:
             states.append(x := block(x))
         # A stage is a quarter of the blocks. Unnormalised, the largest tokens would rule its mean.
-        ends = (states[(len(states) * number - 1) // 4][:, 1:] for number in (1, 2, 3, 4))
+        ends = (states[(len(states) * number - 1) // 4][:, start:] for number in (1, 2, 3, 4))
         centred = (end - end.mean(axis=-1, keepdims=True) for end in ends)
         maps = [jax.nn.standardize(end).reshape(grid.shape) for end in centred]
-        summary = self.last_norm(x[:, 0])
+        if self.last_norm is not None:
+            summary = self.last_norm(x[:, 0])
+        else:
+            assert self.pooling is not None
+            summary = self.pooling.with_mlp(self.pooling.attend(first, self.pooling.norm1(x)))[:, 0]
         return Outputs(maps, summary if self.projection is None else self.projection(summary))

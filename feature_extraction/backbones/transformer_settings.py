@@ -1,5 +1,6 @@
 """What a transformer's tensors do not show, from the two JSON files that Transformers saves."""
 
+import functools
 import logging
 import math
 from collections.abc import Callable, Mapping
@@ -24,34 +25,41 @@ class Variant(NamedTuple):
     activation: str = "gelu"
     norm_first: bool = False
     has_scales: bool = False
+    has_class_token: bool = True
 
 
 def read_config(variant: Variant, weights: WeightsFile) -> tuple[dict[str, Any], Preprocessing]:
-    def read(parse: Callable[[Variant, Any], Any], name: str) -> Any:
-        try:
-            if (settings := weights.read_beside(name)) is None:
-                message = "There is no %s beside %s, so %s's usual values are taken."
-                _LOG.warning(message, name, weights.name, variant.title)
-            return parse(variant, settings or {})
-        except InputError:
-            raise
-        except (ValueError, TypeError, AttributeError) as error:
-            raise InputError(
-                f"{name} of {weights.name} is not usable: {first_line(error)}."
-            ) from error
-
-    return read(_network, "config.json"), read(_preprocessing, "preprocessor_config.json")
+    network = _read(variant, weights, functools.partial(_network, "vision_config"), "config.json")
+    return network, _read(variant, weights, _preprocessing, "preprocessor_config.json")
 
 
-def _network(variant: Variant, config: Mapping[str, Any]) -> dict[str, Any]:
+def read_text_config(variant: Variant, weights: WeightsFile) -> dict[str, Any]:
+    return _read(variant, weights, functools.partial(_network, "text_config"), "config.json")
+
+
+def _read(
+    variant: Variant, weights: WeightsFile, parse: Callable[[Variant, Any], Any], name: str
+) -> Any:
+    try:
+        if (settings := weights.read_beside(name)) is None:
+            message = "There is no %s beside %s, so %s's usual values are taken."
+            _LOG.warning(message, name, weights.name, variant.title)
+        return parse(variant, settings or {})
+    except InputError:
+        raise
+    except (ValueError, TypeError, AttributeError) as error:
+        raise InputError(f"{name} of {weights.name} is not usable: {first_line(error)}.") from error
+
+
+def _network(tower: str, variant: Variant, config: Mapping[str, Any]) -> dict[str, Any]:
     """From config.json. With 0 heads, a head has the usual 64 channels."""
-    vision = config.get("vision_config", config)
-    activation = vision.get("hidden_act", variant.activation)
+    own = config.get(tower, config)
+    activation = own.get("hidden_act", variant.activation)
     if activation not in ACTIVATIONS:
         raise ValueError(f"hidden_act is {activation}, not one of {', '.join(ACTIVATIONS)}")
     return {
-        "heads": int(vision.get("num_attention_heads", 0)),
-        "epsilon": float(vision.get("layer_norm_eps", variant.epsilon)),
+        "heads": int(own.get("num_attention_heads", 0)),
+        "epsilon": float(own.get("layer_norm_eps", variant.epsilon)),
         "activation": activation,
     }
 

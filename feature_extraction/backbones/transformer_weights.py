@@ -1,5 +1,6 @@
-"""Converts a Transformers ViT, DINOv2 or CLIP state dict to the Flax network."""
+"""Converts a Transformers ViT, DINOv2, CLIP or SigLIP state dict to the Flax networks."""
 
+import dataclasses
 import math
 import re
 from collections.abc import Iterator, Mapping
@@ -12,6 +13,7 @@ from flax import nnx
 from jaxtyping import Float
 
 from feature_extraction.backbones.state_dict import Tensors, check_fit
+from feature_extraction.backbones.text import TextTransformer
 from feature_extraction.backbones.transformer import TransformerConfig, VisionTransformer
 from feature_extraction.backbones.transformer_settings import Variant
 from feature_extraction.common.errors import InputError
@@ -23,8 +25,12 @@ _RENAMINGS = {
     r"^embeddings\.(cls_token|class_embedding)$": "class_token",
     r"^embeddings\.(position_embeddings|position_embedding\.weight)$": "positions",
     r"^pre_layrnorm\.": "first_norm.",
-    r"^(post_)?layernorm\.": "last_norm.",
-    r"^visual_projection\.": "projection.",
+    r"^((post_)?layernorm|final_layer_norm)\.": "last_norm.",
+    r"^(visual_projection|head)\.(?=weight|bias)": "projection.",
+    r"^head\.probe$": "class_token",
+    r"^head\.attention\.(out_proj\.|in_proj_)": r"pooling.self_attn.\1",
+    r"^head\.layernorm\.": "pooling.norm2.",
+    r"^head\.": "pooling.",
     r"^encoder\.layers?\.": "blocks.",
     r"\.(layernorm_before|layer_norm1)\.": ".norm1.",
     r"\.(layernorm_after|layer_norm2)\.": ".norm2.",
@@ -37,16 +43,19 @@ _RENAMINGS = {
     r"\.layer_scale1\.lambda1$": ".out.scale",
     r"\.layer_scale2\.lambda1$": ".fc2.scale",
 }
-# Heads, CLIP's text tower, and what only training uses.
+# Heads, the text tower, and what only training uses.
 _UNUSED = re.compile(
-    r"(classifier|pooler|text_model|text_projection)\.|logit_scale$"
+    r"(classifier|pooler|text_model|text_projection)\.|logit_(scale|bias)$"
     r"|embeddings\.(mask_token|position_ids)$"
 )
-_SIZE_GIVERS = ("patches.weight", "positions", "blocks.0.fc1.weight")
+_TEXT = {r"^text_model\.": "", r"^text_projection\.": "projection."}
+TOKEN_TABLE = "text_model.embeddings.token_embedding.weight"
 
 
 def has_tensor(name: str, tensors: Tensors) -> bool:
-    return {name, "class_token"} <= set(map(_our_name, tensors))
+    # Renaming is slow, and one block tells as much as all.
+    names = (name for name in tensors if not re.search(r"layers?\.[1-9]", name))
+    return {name, "class_token"} <= set(map(_our_name, names))
 
 
 def convert_transformer(
@@ -56,77 +65,129 @@ def convert_transformer(
     complaint = f"{source} is not a Transformers {variant.title} of the usual design"
     names = {name: _our_name(name) for name in tensors}
     given = {ours: tensors[name] for name, ours in names.items() if not _UNUSED.match(ours)}
-    config = _config(given, variant, network, resolution, complaint)
-    model = nnx.eval_shape(lambda: VisionTransformer(config, nnx.Rngs(0)))
-    if variant.norm_first:  # CLIP, whose patches have no bias.
-        given.setdefault("patches.bias", np.zeros(config.width))
-    given["class_token"] = given["class_token"].reshape(1, 1, -1)
-    trained_side = math.isqrt(given["positions"].shape[-2] - 1)
-    given["positions"] = given["positions"].reshape(1, *given["positions"].shape[-2:])
-    shapes = dict(_shapes(model, variant.has_scales))
-    shapes |= {
-        "class_token": (1, 1, config.width),
-        "positions": (1, 1 + trained_side**2, config.width),
-    }
-    check_fit(given, shapes, complaint)
-
-    model.class_token = _parameter(given["class_token"])
-    model.positions = _parameter(_resize_positions(given["positions"][0], config.side)[None])
-    for name, layer in _layers(model):
-        # DINOv2 scales each branch's output, which is folded into the layer before.
-        weight, scale = given[f"{name}.weight"], given.get(f"{name}.scale", np.float32(1))
-        if isinstance(layer, nnx.LayerNorm):
-            layer.scale = _parameter(weight)
-        else:
-            kernel = weight.transpose(2, 3, 1, 0) if weight.ndim == 4 else weight.T
-            layer.kernel = _parameter(kernel.astype(np.float32) * scale)
-        if layer.use_bias:
-            layer.bias = _parameter(given[f"{name}.bias"].astype(np.float32) * scale)
-    return model
-
-
-def _our_name(name: str) -> str:
-    for pattern, replacement in _RENAMINGS.items():
-        name = re.sub(pattern, replacement, name)
-    return name
-
-
-def _config(
-    given: Tensors, variant: Variant, network: Mapping[str, Any], resolution: int, complaint: str
-) -> TransformerConfig:
-    if unfit := [name for name in _SIZE_GIVERS if np.ndim(given.get(name, 0)) < 2]:
-        raise InputError(f"{complaint} (missing: {', '.join(unfit)}).")
-    width, *_, patch = given["patches.weight"].shape
-    heads = network["heads"] or max(width // 64, 1)
-    if width % heads:
-        raise InputError(f"{complaint} (its width, {width}, does not fit {heads} heads).")
+    config = _config(given, network, "patches.weight", complaint)
+    patch, start = given["patches.weight"].shape[-1], int(variant.has_class_token)
     if resolution % patch:
         lower = max(resolution // patch, 1) * patch
         raise InputError(
             f"The resolution must be a multiple of this backbone's patch size, {patch}, "
             f"such as {lower} or {lower + patch}, not {resolution}."
         )
+    config = dataclasses.replace(
+        config,
+        patch=patch,
+        side=resolution // patch,
+        norm_first=variant.norm_first,
+        has_class_token=variant.has_class_token,
+    )
+    model = nnx.eval_shape(lambda: VisionTransformer(config, nnx.Rngs(0)))
+    if variant.norm_first:  # CLIP, whose patches have no bias.
+        given.setdefault("patches.bias", np.zeros(config.width))
+    if not variant.has_class_token:
+        _name_pooling(given)
+    given["class_token"] = given["class_token"].reshape(1, 1, -1)
+    trained_side = math.isqrt(given["positions"].shape[-2] - start)
+    given["positions"] = given["positions"].reshape(1, *given["positions"].shape[-2:])
+    shapes = dict(_shapes(model, variant.has_scales))
+    shapes |= {
+        "class_token": (1, 1, config.width),
+        "positions": (1, start + trained_side**2, config.width),
+    }
+    check_fit(given, shapes, complaint)
+
+    first, grid = np.split(given["positions"][0], [start])
+    model.class_token = _parameter(given["class_token"])
+    model.positions = _parameter(
+        np.concatenate([first, _resize_positions(grid, config.side)])[None]
+    )
+    _fill_layers(model, given)
+    return model
+
+
+def convert_text(
+    variant: Variant, tensors: Tensors, network: Mapping[str, Any], source: str
+) -> TextTransformer:
+    """Without the token table, of which a text needs only a few rows."""
+    complaint = f"{source} has no {variant.title} text tower of the usual design"
+    own = (n for n in tensors if n.startswith("text_") and n != TOKEN_TABLE)
+    names = {name: _our_name(_renamed(name, _TEXT)) for name in own}
+    given = {ours: tensors[name] for name, ours in names.items() if not _UNUSED.match(ours)}
+    config = _config(given, network, "projection.weight", complaint)
+    config = dataclasses.replace(config, is_causal=variant.has_class_token)
+    length = len(given["positions"])
+    model = nnx.eval_shape(lambda: TextTransformer(config, length, nnx.Rngs(0)))
+    check_fit(given, dict(_shapes(model, False)) | {"positions": (length, config.width)}, complaint)
+    model.positions = _parameter(given["positions"][None])
+    _fill_layers(model, given)
+    return model
+
+
+def _name_pooling(given: dict[str, np.ndarray]) -> None:
+    """SigLIP's pooling is a block, whose first norm is the tower's last."""
+    for kind in ("weight", "bias"):
+        if (norm := given.pop(f"last_norm.{kind}", None)) is not None:
+            given[f"pooling.norm1.{kind}"] = norm
+        if (stacked := given.pop(f"pooling.self_attn.in_proj_{kind}", None)) is not None:
+            for name, part in zip(
+                ("query", "key", "value"), np.array_split(stacked, 3), strict=True
+            ):
+                given[f"pooling.{name}.{kind}"] = part
+
+
+def _fill_layers(model: nnx.Module, given: dict[str, np.ndarray]) -> None:
+    """This empties `given`, so that no tensor is held twice."""
+    for name, layer in _layers(model):
+        weight, bias = given.pop(f"{name}.weight"), given.pop(f"{name}.bias", None)
+        if weight.ndim > 1:
+            weight = weight.transpose(2, 3, 1, 0) if weight.ndim == 4 else weight.T
+        # DINOv2 scales each branch's output, which is folded into the layer before.
+        if (scale := given.get(f"{name}.scale")) is not None:
+            weight, bias = (np.asarray(part, np.float32) * scale for part in (weight, bias))
+        setattr(layer, "scale" if weight.ndim == 1 else "kernel", _parameter(weight))
+        if bias is not None:
+            layer.bias = _parameter(bias)
+
+
+def _our_name(name: str) -> str:
+    return _renamed(name, _RENAMINGS)
+
+
+def _renamed(name: str, renamings: Mapping[str, str]) -> str:
+    for pattern, replacement in renamings.items():
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
+def _config(
+    given: Tensors, network: Mapping[str, Any], needed: str, complaint: str
+) -> TransformerConfig:
+    size_givers = (needed, "positions", "blocks.0.fc1.weight")
+    if unfit := [name for name in size_givers if np.ndim(given.get(name, 0)) < 2]:
+        raise InputError(f"{complaint} (missing: {', '.join(unfit)}).")
+    hidden, width = given["blocks.0.fc1.weight"].shape[:2]
+    heads = network["heads"] or max(width // 64, 1)
+    if width % heads:
+        raise InputError(f"{complaint} (its width, {width}, does not fit {heads} heads).")
     return TransformerConfig(
         width=width,
         depth=len({name.split(".")[1] for name in given if name.startswith("blocks.")}),
-        hidden=len(given["blocks.0.fc1.weight"]),
-        patch=patch,
-        side=resolution // patch,
+        hidden=hidden,
+        patch=0,
+        side=0,
         heads=heads,
         epsilon=network["epsilon"],
         activation=network["activation"],
-        norm_first=variant.norm_first,
         projection=len(given.get("projection.weight", ())),
     )
 
 
-def _layers(model: VisionTransformer) -> Iterator[tuple[str, Any]]:
+def _layers(model: nnx.Module) -> Iterator[tuple[str, Any]]:
     for path, layer in nnx.iter_modules(model):
         if isinstance(layer, nnx.Conv | nnx.Linear | nnx.LayerNorm):
             yield ".".join(map(str, path)), layer
 
 
-def _shapes(model: VisionTransformer, has_scales: bool) -> Iterator[tuple[str, tuple[int, ...]]]:
+def _shapes(model: nnx.Module, has_scales: bool) -> Iterator[tuple[str, tuple[int, ...]]]:
     """In PyTorch's order of axes."""
     for name, layer in _layers(model):
         if isinstance(layer, nnx.LayerNorm):
@@ -141,14 +202,14 @@ def _shapes(model: VisionTransformer, has_scales: bool) -> Iterator[tuple[str, t
 
 
 def _parameter(values: np.ndarray) -> nnx.Param:
-    return nnx.Param(jnp.asarray(values.astype(np.float32)))
+    return nnx.Param(jnp.asarray(values.astype(np.float32, copy=False)))
 
 
 def _resize_positions(
     positions: Float[np.ndarray, "trained width"], side: int
 ) -> Float[np.ndarray, "tokens width"]:
-    trained = math.isqrt(len(positions) - 1)
-    grid = positions[1:].reshape(trained, trained, -1).astype(np.float32)
+    trained = math.isqrt(len(positions))
+    grid = positions.reshape(trained, trained, -1).astype(np.float32)
     shape = side, side, grid.shape[2]
     resized = jax.image.resize(grid, shape, "cubic-pytorch", antialias=False)
-    return np.concatenate([positions[:1], np.reshape(resized, (side**2, -1))])
+    return np.asarray(resized).reshape(side**2, -1)

@@ -82,7 +82,9 @@ def with_features(
     words = vocabulary.attributes + vocabulary.objects
     word_vectors = np.zeros((len(words), 0), np.float32)
     if with_word_vectors:
-        word_vectors = load_word_vectors(settings.word_vectors, words, dict(settings.aliases))
+        word_vectors = load_word_vectors(
+            settings.word_vectors, words, dict(settings.aliases), settings.names
+        )
 
     fingerprints = {
         "labels": fingerprint,

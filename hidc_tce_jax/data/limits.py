@@ -11,6 +11,7 @@ JSON_KEYS = 1000
 LABEL_LENGTH = 200
 LABELS = 50_000  # Attributes, and objects; or the different cells of all label columns together.
 COLUMNS = 64
+PROMPTS = 300_000  # Of a vocabulary that is given without data.
 VALUES_IN_A_CELL = 32
 PAIRS = 10_000_000  # Attributes times objects: the open world scores them all.
 

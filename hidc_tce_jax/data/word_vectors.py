@@ -1,4 +1,4 @@
-"""One vector for each label, from a text file of word vectors or a text model's token table."""
+"""One vector for each label, from a text file of word vectors, a token table or a text tower."""
 
 import collections
 import contextlib
@@ -9,17 +9,20 @@ import re
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import safetensors
-import tokenizers
 from etils import epath
 from jaxtyping import Float
 
+from feature_extraction.backbones.transformer_weights import TOKEN_TABLE
 from feature_extraction.common.errors import InputError, first_line, name_some
 from feature_extraction.common.folders import BinaryFile, as_path
 from feature_extraction.common.hub import hub_file, is_hub_name, repository_of, revision_of
+from feature_extraction.common.tokenizing import open_tokenizer
+from feature_extraction.texts import TextEncoder
+from feature_extraction.weights import find_weights
+from hidc_tce_jax.data.prompts import plain_names
 from hidc_tce_jax.data.readers.decoding import guess_encoding, read_lines
 
 _LOG = logging.getLogger(__name__)
@@ -34,9 +37,12 @@ _HINT = "Word vectors are a GloVe or word2vec text file, glove.6B.300d, or a tex
 
 
 def load_word_vectors(
-    source: str, labels: Sequence[str], aliases: Mapping[str, str]
+    source: str,
+    labels: Sequence[str],
+    aliases: Mapping[str, str],
+    names: Sequence[Sequence[str]] = (),
 ) -> Float[np.ndarray, "labels size"]:
-    """`source` is a text file, a GloVe name, or a text model's folder or hub name."""
+    """`source` is a text file, a GloVe name, or a model's folder or hub name."""
     path = as_path(source)
     if source and path.exists() and not path.is_dir():
         return _from_text(path, None, labels, aliases)
@@ -51,6 +57,13 @@ def load_word_vectors(
         tokenizer = hub_file(same_revision, _MODEL_FILES[1], _HINT)
     else:
         raise InputError(f"There are no word vectors at {source!r}. {_HINT}")
+    with (
+        contextlib.suppress(safetensors.SafetensorError),
+        safetensors.safe_open(model, "numpy") as file,
+    ):
+        if TOKEN_TABLE in file.keys():  # noqa: SIM118
+            plain = plain_names(labels, names)
+            return TextEncoder(find_weights(source))([plain[label] for label in labels])
     return _from_token_table(source, model, tokenizer, labels)
 
 
@@ -158,25 +171,12 @@ def _is_number(text: str) -> bool:
         return False
 
 
-def _open_tokenizer(file: str) -> Any:
-    """Versions before 1.0 work too, because Transformers, which many users have, needs one."""
-    try:
-        tokenizer: Any = tokenizers.Tokenizer.from_file(file)
-    except Exception as error:  # The earlier versions raise no narrower class.
-        raise ValueError(first_line(error)) from error
-    if not hasattr(tokenizer, "compile"):
-        tokenizer.no_padding()
-        return tokenizer
-    tokenizer.padding = None
-    return tokenizer.compile()
-
-
 def _from_token_table(
     source: str, model: str, tokenizer_file: str, labels: Sequence[str]
 ) -> Float[np.ndarray, "labels size"]:
     """The mean input embedding of each label's tokens. The model itself is not run."""
     try:
-        tokenizer = _open_tokenizer(tokenizer_file)
+        tokenizer = open_tokenizer(tokenizer_file)
         with safetensors.safe_open(model, framework="numpy") as tensors:
             names = [name for name in tensors.keys() if name.endswith(_TOKEN_TABLES)]  # noqa: SIM118
             table = tensors.get_tensor(names[0]) if names else None

@@ -25,10 +25,24 @@ _STARTING_TERM = 1.5
 _UNTRAINED_COUNT = 0.01  # Of a cell that no training row has.
 
 
-class ManyColumns(Method):
+class ColumnMethod(Method):
+    """Its `embed_images` gives a `Mixture`."""
+
     def __init__(self, settings: Any, task: Task, rngs: nnx.Rngs) -> None:
         self.settings = settings
         self.ends = tuple(np.cumsum([len(column.cells) for column in task.columns]).tolist())
+
+    def embed_pairs(self, pairs: Int[Array, "pairs columns"]) -> Int[Array, "pairs columns"]:
+        return pairs
+
+    def score(self, images: Mixture, pairs: Int[Array, "pairs columns"]) -> Float[Array, "n pairs"]:
+        count = len(images.evidence[0])
+        return jax.lax.map(lambda one: images.log_probability(jnp.tile(one, (count, 1))), pairs).T
+
+
+class ManyColumns(ColumnMethod):
+    def __init__(self, settings: Any, task: Task, rngs: nnx.Rngs) -> None:
+        super().__init__(settings, task, rngs)
         size, components = self.ends[-1], settings.components if settings.pair_terms else 1
         self.network = DropoutMLP([task.feature_size, settings.hidden_size, size], rngs)
         self.linear = nnx.Linear(
@@ -72,13 +86,6 @@ class ManyColumns(Method):
         share = self.settings.linear_share
         outputs = (1 - share) * self.network(features) + share * _SLOWER * self.linear(features)
         return self._mixture(outputs, (1 - share) * self._terms(), self.settings.prior_weight)
-
-    def embed_pairs(self, pairs: Int[Array, "pairs columns"]) -> Int[Array, "pairs columns"]:
-        return pairs
-
-    def score(self, images: Mixture, pairs: Int[Array, "pairs columns"]) -> Float[Array, "n pairs"]:
-        count = len(images.evidence[0])
-        return jax.lax.map(lambda one: images.log_probability(jnp.tile(one, (count, 1))), pairs).T
 
     def _terms(self) -> Float[Array, "components cells"]:
         learnt = _SLOWER * self.terms[...] * self.settings.pair_terms

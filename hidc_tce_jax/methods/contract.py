@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from hidc_tce_jax import losses, sampling
 from hidc_tce_jax.data.labels import Column
+from hidc_tce_jax.data.prompts import Prompter
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +46,7 @@ class Examples(NamedTuple):
     attributes: Int[np.ndarray, " images"]
     objects: Int[np.ndarray, " images"]
     seen_rows: Int[np.ndarray, " images"]
+    prompter: Prompter | None = None  # It loads the backbone's text tower when it is asked.
 
 
 class Batch(NamedTuple):

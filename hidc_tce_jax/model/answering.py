@@ -24,7 +24,7 @@ def explain(predictor: Predictor) -> None:
         _LOG.warning(UNCALIBRATED)
     if predictor.adapts:
         _LOG.info("Transductive: each answer depends on the other images given with it.")
-    if predictor.given_bias is not None:
+    if predictor.given_bias is not None or predictor.is_unseen.all():
         return
     if not predictor.is_unseen.any():
         _LOG.info("Every candidate was seen in training. For other pairs, use --candidates=all.")

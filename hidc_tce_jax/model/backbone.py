@@ -1,19 +1,20 @@
 """The networks that made a run's features. Each is loaded when first needed, and then kept."""
 
-import contextlib
 import functools
 import logging
 from collections.abc import Sequence
 from typing import Any
 
+from feature_extraction.backbones.families import FAMILIES
 from feature_extraction.common.errors import InputError
 from feature_extraction.common.folders import as_path, is_remote
-from feature_extraction.common.hub import is_hub_name, repository_of
+from feature_extraction.common.hub import is_hub_name
 from feature_extraction.common.lists import split_paths
 from feature_extraction.encoder import Encoder, small_batch_size
-from feature_extraction.recipes import describe, follow_recipe, make_recipe
+from feature_extraction.recipes import describe, find_recorded, follow_recipe, make_recipe
 from feature_extraction.reuse import KnownImages, cached_stores
 from feature_extraction.store import choose_arrays
+from feature_extraction.texts import TextEncoder
 from feature_extraction.weights import WeightsFile, find_weights
 from hidc_tce_jax.data.image_features import FeatureSource
 from hidc_tce_jax.scoring.spec import ModelSpec
@@ -55,6 +56,7 @@ class Backbone:
     ) -> None:
         self._folder, self._given, self._stores = folder, given, stores
         self._recorded, self.arrays, self._size = part
+        self.is_recorded = bool(part.recipe)
         # The name of the weights; empty if neither the run nor the user gives one.
         self.name = given or (part.recipe["weights"] if part.recipe else configured)
 
@@ -66,7 +68,8 @@ class Backbone:
                 "Name the weights that made it with --weights."
             )
         try:
-            found = self._find()
+            recipe = None if self._given else self._recorded
+            found = find_recorded(recipe) if recipe else find_weights(self.name)
         except InputError as error:
             if self._given or is_hub_name(self.name):
                 raise
@@ -81,12 +84,6 @@ class Backbone:
                 + ("" if self._given else " Name a copy, or OWNER/MODEL@REVISION, with --weights.")
             )
         return found
-
-    def _find(self) -> WeightsFile:
-        if revision := (self._recorded or {}).get("weights_revision") if not self._given else None:
-            with contextlib.suppress(InputError):  # Another revision may hold the same file.
-                return find_weights(f"{repository_of(self.name)}@{revision}")
-        return find_weights(self.name)
 
     @functools.cached_property
     def recipe(self) -> dict[str, Any]:
@@ -116,8 +113,25 @@ class Backbone:
         encoder.fixed_batch_size = small_batch_size(encoder.preprocessing.crop)
         return encoder
 
+    @functools.cached_property
+    def own_output(self) -> "Backbone":
+        """The same network, giving only the array that its text tower's vectors lie beside."""
+        if self.arrays == ("features",):
+            return self
+        part = FeatureSource(self._recorded, ("features",), 0)
+        return Backbone(self._folder, part, self._given, self.name, self._stores)
+
+    @functools.cached_property
+    def texts(self) -> TextEncoder:
+        return TextEncoder(self.weights)
+
+    @property
+    def has_text_tower(self) -> bool:
+        return bool(self._recorded and FAMILIES[self._recorded["backbone"]].text_tower)
+
     def check_width(self, source: str, size: int) -> None:
-        if size != self._size:
+        """A size of 0 stands for any."""
+        if self._size not in (0, size):
             raise InputError(
                 f"{source} gives {size} features an image, but {self._folder} was trained on "
                 f"{self._size}. Use the backbone that made the training features."

@@ -19,11 +19,12 @@ from feature_extraction.common.lists import split_paths
 from feature_extraction.extract import add_to_store
 from feature_extraction.loading import load_features
 from feature_extraction.recipes import describe
-from feature_extraction.reuse import match_by_content, match_by_name
+from feature_extraction.reuse import KnownImages, cached_stores, match_by_content, match_by_name
 from feature_extraction.store import STORE_FORMAT, Features, read_stamps, recipe_identity
 from feature_extraction.walking import find_images
 from hidc_tce_jax.data.extraction import cached_store, planned_passes
 from hidc_tce_jax.model.backbone import Backbone
+from hidc_tce_jax.model.folder_index import indexed
 from hidc_tce_jax.model.images import local_path, screen
 from hidc_tce_jax.scoring.spec import ModelSpec
 
@@ -34,7 +35,24 @@ _LOG = logging.getLogger(__name__)
 
 def folder_features(
     images: PathLike,
-    run: ModelSpec,
+    run: ModelSpec | None,
+    backbones: Sequence[Backbone],
+    given: PathLike | None,
+    skip_bad: bool,
+) -> Features:
+    def gather() -> Features:
+        return _gathered(images, run, backbones, given, skip_bad)
+
+    # An index would hide the images that are skipped, and what is said of a file of features.
+    is_file = any(map(os.path.isfile, split_paths(os.fspath(given or ""))))
+    if skip_bad or is_file or not all(backbone.is_recorded for backbone in backbones):
+        return gather()
+    return indexed(local_path(images), backbones, given, gather)
+
+
+def _gathered(
+    images: PathLike,
+    run: ModelSpec | None,
     backbones: Sequence[Backbone],
     given: PathLike | None,
     skip_bad: bool,
@@ -55,7 +73,7 @@ def folder_features(
 def _rows(
     images: PathLike,
     names: list[str],
-    run: ModelSpec,
+    run: ModelSpec | None,
     backbone: Backbone,
     given: str,
     skip_bad: bool,
@@ -68,6 +86,11 @@ def _rows(
             rows |= _from_cache(*source, backbone, folder, left)
         except (InputError, OSError) as error:  # Unfinished or damaged, which only costs time.
             _LOG.info("Passed over a store: %s", error)
+    if left and backbone.is_recorded:
+        known = KnownImages(backbone.recipe, cached_stores())
+        for stamps, arrays in known.find({name: folder / name for name in left}, backbone.arrays):
+            rows |= zip(stamps, np.hstack(list(arrays.values())), strict=True)
+        left = [name for name in left if name not in rows]
     usable = screen([(os.path.join(images, name), folder / name) for name in left], skip_bad)
     if usable:
         rows |= _compute(backbone, folder, [left[position] for position in usable])
@@ -78,12 +101,12 @@ def _rows(
 
 
 def _stores(
-    run: ModelSpec, backbone: Backbone, folder: epath.Path
+    run: ModelSpec | None, backbone: Backbone, folder: epath.Path
 ) -> Iterator[tuple[epath.Path, epath.Path]]:
     """The stores that may have rows, each with the folder that its paths start from."""
     for searched in (folder, *folder.parents):
         yield _search_store(backbone, searched), searched
-    if not run.images or not all(part.recipe for part in run.parts) or is_remote(run.images):
+    if not run or not run.images or not all(p.recipe for p in run.parts) or is_remote(run.images):
         return
     trained_on, data = as_path(run.images), run.settings.data
     if not data.features:

@@ -1,6 +1,7 @@
 """The model that users hold: it is fitted or loaded, names images' pairs, and searches images."""
 
 import dataclasses
+import functools
 import logging
 import os
 import tempfile
@@ -13,15 +14,18 @@ from feature_extraction.common.errors import InputError
 from feature_extraction.common.folders import PathLike, as_path
 from feature_extraction.store import Features
 from hidc_tce_jax.model import answering
+from hidc_tce_jax.model.backbone import Backbone
 from hidc_tce_jax.model.column_answering import describe_columns, value_probabilities
 from hidc_tce_jax.model.folder_features import folder_features
 from hidc_tce_jax.model.images import ImageLike, gather, local_path
 from hidc_tce_jax.model.listed_features import listed_features
 from hidc_tce_jax.model.opening import CandidatesLike, Learnt, open_model
 from hidc_tce_jax.model.saving import write_model
-from hidc_tce_jax.model.searching import Query, ranking_for
+from hidc_tce_jax.model.searching import Query, by_cosine, plan_search
+from hidc_tce_jax.model.untrained import Words, bare_backbone, untrained
 from hidc_tce_jax.model.words import read_column
 from hidc_tce_jax.scoring.predictor import Predictor
+from hidc_tce_jax.settings import RunSettings
 
 _LOG = logging.getLogger(__name__)
 
@@ -36,12 +40,19 @@ class Model:
         config: A shipped config's name, such as "recommended" or "hidc:ut_zappos"; a config
             file; or what `load_config` gives.
         overrides: Values by dotted key, such as `{"train.epochs": 10}`.
+        vocabulary: For the config "zero_shot", which needs no `fit`: each column's values, as
+            `{"colour": ["red", "blue"], "type": {"T1": "t-shirt"}}`. A dict gives plainer names.
     """
 
     def __init__(
-        self, config: Any = "recommended", overrides: Mapping[str, Any] | None = None
+        self,
+        config: Any = "recommended",
+        overrides: Mapping[str, Any] | None = None,
+        *,
+        vocabulary: Words | None = None,
     ) -> None:
         self.config, self.overrides = config, dict(overrides or {})
+        self.vocabulary = vocabulary
         # After `fit`, the validation figures, as `evaluate_run` gives them.
         self.validation: dict[str, Any] | None = None
         self._state: Learnt | None = None
@@ -216,8 +227,9 @@ class Model:
     def search(
         self,
         images: ImageLike | Iterable[ImageLike],
-        query: Query,
+        query: Query = "",
         *,
+        like: ImageLike | Iterable[ImageLike] | None = None,
         top_k: int | None = 10,
         features: PathLike | None = None,
         skip_bad_images: bool = False,
@@ -229,7 +241,9 @@ class Model:
                 else that `predict` takes.
             query: Any columns' values, as {"colour": "red", "type": ["hat", "cap"]} or
                 "colour=red,type!=boot"; or a pair, as "red hat" or ("red", "hat"). Case and spacing
-                do not matter, and the combination need not be seen or listed.
+                do not matter, and the combination need not be seen or listed. With an image-text
+                backbone, any other text is taken as a sentence.
+            like: In place of a query, one or more example images.
             top_k: The most images; None for all.
             features: A feature store or file that has rows for some or all of the images.
                 For a run on joined stores, one for each, with commas between.
@@ -237,21 +251,31 @@ class Model:
         """
         if top_k is not None:
             _check_top_k(top_k)
-        fitted, backbones, _ = self._learnt
-        rank = ranking_for(self._learnt, query)
+        learnt = self._learnt if self._state or self.vocabulary is not None else None
+        spec, backbones = (learnt.fitted.spec, learnt.backbones) if learnt else (None, [self._bare])
+        if like is None:
+            backbones, rank = plan_search(learnt, backbones, query)
+        elif query:
+            raise InputError("Search by a query or by example images, not by both.")
+        else:
+            rank = by_cosine(listed_features(gather(like), backbones, False).features, spec)
         if isinstance(images, str | os.PathLike) and not local_path(images).is_file():
-            found = folder_features(images, fitted.spec, backbones, features, skip_bad_images)
-            names = [os.path.join(images, name) for name in found.files]
+            found, start = (
+                folder_features(images, spec, backbones, features, skip_bad_images),
+                images,
+            )
         elif features:
             raise InputError("Stored features can be used only to search one folder.")
         else:
-            found = self._features(images, skip_bad_images)
-            names = found.files
+            found, start = listed_features(gather(images), backbones, skip_bad_images), ""
         scores = rank(found.features)
         if ruled_out := int((scores == -np.inf).sum()):
             _LOG.warning("The model rules this pair out for %d of the images.", ruled_out)
         best = np.argsort(-scores, kind="stable")[: len(scores) - ruled_out][:top_k]
-        return [{"image": names[row], "score": float(scores[row])} for row in best]
+        return [
+            {"image": os.path.join(start, found.files[row]), "score": float(scores[row])}
+            for row in best
+        ]
 
     def retrieve(
         self,
@@ -275,8 +299,22 @@ class Model:
     @property
     def _learnt(self) -> Learnt:
         if self._state is None:
-            raise InputError("This model is not fitted. Call fit, or open one with Model.load.")
+            settings = self._settings_without_fit()
+            if self.vocabulary is None:
+                raise InputError("This model knows no labels. Give it a vocabulary, or call fit.")
+            self._state = untrained(settings, self.vocabulary)
         return self._state
+
+    @functools.cached_property
+    def _bare(self) -> Backbone:
+        return bare_backbone(self._settings_without_fit())
+
+    def _settings_without_fit(self) -> RunSettings:
+        from hidc_tce_jax.training.config_files import settings_of
+
+        if (settings := settings_of(self.config, self.overrides)).method != "zero_shot":
+            raise InputError("This model is not fitted. Call fit, or open one with Model.load.")
+        return settings
 
     def _place(self, column: str | None) -> int | None:
         """A model of one column needs no name for it."""

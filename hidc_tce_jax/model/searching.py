@@ -1,6 +1,8 @@
 """Reads a query, and scores images for it."""
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float
@@ -9,15 +11,57 @@ from feature_extraction.common.errors import InputError, shown
 from hidc_tce_jax.data.conditions import Condition, read_conditions
 from hidc_tce_jax.data.labels import Column, Vocabulary
 from hidc_tce_jax.data.names import fold
+from hidc_tce_jax.model.backbone import Backbone
 from hidc_tce_jax.model.opening import Learnt
 from hidc_tce_jax.model.words import find_value, read_column, read_pair
 from hidc_tce_jax.scoring.column_scores import log_probability_among
+from hidc_tce_jax.scoring.spec import ModelSpec
 
 Query = str | Mapping[str, str | Sequence[str]] | Sequence[str]
 Ranking = Callable[[Float[np.ndarray, "images size"]], Float[np.ndarray, " images"]]
 
+_LOG = logging.getLogger(__name__)
 
-def ranking_for(learnt: Learnt, query: Query) -> Ranking:
+
+class Search(NamedTuple):
+    backbones: list[Backbone]  # Whose features it ranks.
+    rank: Ranking
+
+
+def plan_search(learnt: Learnt | None, backbones: list[Backbone], query: Query) -> Search:
+    """A text that names none of the model's labels is a sentence, if a backbone can read one."""
+    readers = [backbone for backbone in backbones if backbone.has_text_tower]
+    if learnt:
+        try:
+            return Search(backbones, _ranking_for(learnt, query))
+        except InputError as error:
+            if not (readers and isinstance(query, str) and "=" not in query):
+                raise
+            _LOG.info("Searching by sentence. %s", error)
+    if not isinstance(query, str) or not query.strip():
+        raise InputError("Without labels, a query is a sentence, such as 'red suede ankle boots'.")
+    reader = (readers or backbones)[0].own_output
+    return Search([reader], by_cosine(reader.texts([query])))
+
+
+def by_cosine(
+    examples: Float[np.ndarray, "examples size"], spec: ModelSpec | None = None
+) -> Ranking:
+    """With the examples' mean direction, among features as that model takes them."""
+
+    def rank(features: Float[np.ndarray, "images size"]) -> Float[np.ndarray, " images"]:
+        wanted, rows = (spec.scaled(x) if spec else x for x in (examples, features))
+        direction = (wanted / _lengths(wanted)[:, None]).sum(axis=0, keepdims=True)
+        return rows @ direction[0] / (_lengths(rows) * _lengths(direction))
+
+    return rank
+
+
+def _lengths(rows: Float[np.ndarray, "n size"]) -> Float[np.ndarray, " n"]:
+    return np.maximum(np.sqrt(np.einsum("ij,ij->i", rows, rows)), 1e-12)
+
+
+def _ranking_for(learnt: Learnt, query: Query) -> Ranking:
     """A whole pair has its method's retrieval score. Anything else has its log-probability."""
     fitted, vocabulary = learnt.fitted, learnt.fitted.spec.vocabulary
     conditions = _conditions(vocabulary, query)

@@ -8,9 +8,13 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
+from feature_extraction.common.errors import InputError
+from feature_extraction.recipes import recorded_weights
+from feature_extraction.texts import TextEncoder
 from hidc_tce_jax.data.dataset import Dataset
 from hidc_tce_jax.data.image_features import FeatureSource
 from hidc_tce_jax.data.labels import LabelIds, Vocabulary, distinct, rows_of
+from hidc_tce_jax.data.prompts import Prompter
 from hidc_tce_jax.methods import check_settings
 from hidc_tce_jax.methods.contract import Examples, Task
 from hidc_tce_jax.settings import RunSettings
@@ -70,10 +74,14 @@ class ModelSpec:
 
     @classmethod
     def from_json(cls, saved: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> "ModelSpec":
+        width = len(saved["vocabulary"].get("columns", ())) or 2
         return cls(
             check_settings(saved["config"]),
             Vocabulary.from_json(saved["vocabulary"]),
-            {name: np.array(pairs, np.int32) for name, pairs in saved["pairs"].items()},
+            {
+                name: np.array(pairs, np.int32).reshape(-1, width)
+                for name, pairs in saved["pairs"].items()
+            },
             tuple(
                 FeatureSource(p["recipe"], tuple(p["arrays"]), p["size"]) for p in saved["parts"]
             ),
@@ -120,4 +128,20 @@ class ModelSpec:
     def examples(self, dataset: Dataset) -> Examples:
         labels = dataset.labels.splits["train"].labels
         features = self.scaled(dataset.features["train"])
-        return Examples(features, labels[:, 0], labels[:, -1], self.seen_rows(dataset))
+        return Examples(
+            features, labels[:, 0], labels[:, -1], self.seen_rows(dataset), self.prompter()
+        )
+
+    def prompter(self) -> Prompter:
+        def load() -> TextEncoder:
+            (recipe, arrays, _), *others = self.parts
+            if others or arrays != ("features",) or self.settings.data.standardize:
+                raise InputError(
+                    "Texts can be compared only with one backbone's own output. Set data.arrays="
+                    "features and data.standardize=False, and join no stores."
+                )
+            if not recipe:
+                raise InputError("These features do not record their weights. Use a feature store.")
+            return TextEncoder(recorded_weights(recipe))
+
+        return Prompter(self.vocabulary, self.settings.data.names, load)

@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import dataclasses
+import os
 import pathlib
 import re
 import runpy
@@ -16,6 +17,7 @@ from feature_extraction.common.folders import as_path
 from hidc_tce_jax.formats import RUN_FORMAT
 from hidc_tce_jax.methods import check_settings
 from hidc_tce_jax.presets import apply_changes, locate
+from hidc_tce_jax.settings import RunSettings
 
 _PACKAGE = pathlib.Path(__file__).parents[1]
 
@@ -36,6 +38,15 @@ def load_config(
         return override(ConfigDict(dataclasses.asdict(saved)), overrides)
     has_data = has_data or any(map(overrides.get, ("data.root", "data.features")))
     return override(_from_file(name, has_data), overrides)
+
+
+def settings_of(config: Any, overrides: Mapping[str, Any]) -> RunSettings:
+    """For one's own data, from a config's name or from what `load_config` gives."""
+    if isinstance(config, str | os.PathLike):
+        return check_settings(load_config(os.fspath(config), overrides, has_data=True))
+    return check_settings(
+        override(ConfigDict(dataclasses.asdict(check_settings(config))), overrides)
+    )
 
 
 def override(config: ConfigDict, overrides: Mapping[str, Any]) -> ConfigDict:

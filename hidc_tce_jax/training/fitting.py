@@ -1,17 +1,14 @@
 """Trains on whatever `Model.fit` was given."""
 
-import dataclasses
 import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from etils import epath
-from ml_collections import ConfigDict
 
 from feature_extraction.common.errors import InputError
 from hidc_tce_jax.data.readers.dataframe import is_dataframe, read_dataframe, read_labelled
-from hidc_tce_jax.methods import check_settings
-from hidc_tce_jax.training.config_files import load_config, override
+from hidc_tce_jax.training.config_files import settings_of
 from hidc_tce_jax.training.input_cache import InputCache
 from hidc_tce_jax.training.refitting import train_and_refit
 
@@ -32,11 +29,7 @@ def fit_run(
             f"with their labels; this is a {type(data).__name__}, and there are no labels."
         )
     changes = {**overrides, "data.root": os.fspath(data) if is_path else ""}
-    if isinstance(config, str | os.PathLike):
-        config = load_config(os.fspath(config), changes, has_data=True)
-    else:
-        config = override(ConfigDict(dataclasses.asdict(check_settings(config))), changes)
-    settings, listing = check_settings(config), None
+    settings, listing = settings_of(config, changes), None
     if labels is not None:
         listing = read_labelled(data, labels, settings.data)
     elif not is_path:

@@ -68,7 +68,8 @@ def shop(tmp_path_factory):
 def train(shop, random_weights):
     cases, folder = json.loads(RECORDED.read_text()), shop.parent
     weights = [
-        write_model(folder / name, one_block(cases[name])) for name in ("vit", "dinov2", "clip")
+        write_model(folder / name, one_block(cases[name]))
+        for name in ("vit", "dinov2", "clip", "siglip")
     ]
     words = {word for pair in PAIRS for word in pair}
     rows = (f"{word} {n} {n % 2} {n % 3}\n" for n, word in enumerate(sorted(words)))

@@ -33,12 +33,14 @@ _PACKAGE = pathlib.Path(hidc_tce_jax.__file__).parent
 CONFIGS = next(
     path for path in (_PACKAGE / "shipped_configs", _PACKAGE.parent / "configs") if path.is_dir()
 )
-each_method = pytest.mark.parametrize("method", method_names())
+# Zero-shot naming needs a text tower, and has tests of its own.
+TRAINED = [name for name in method_names() if name != "zero_shot"]
+each_method = pytest.mark.parametrize("method", TRAINED)
 each_method_slowly = pytest.mark.parametrize(
     "method",
     [
         pytest.param(name, marks=() if name == "recommended" else pytest.mark.slow)
-        for name in method_names()
+        for name in TRAINED
     ],
 )
 

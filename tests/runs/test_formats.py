@@ -11,7 +11,7 @@ from feature_extraction import load_features
 from feature_extraction.store import STORE_FORMAT
 from hidc_tce_jax import evaluate_run, load_config, train_and_evaluate
 from hidc_tce_jax.formats import RUN_FORMAT
-from hidc_tce_jax.methods import check_settings, method_names
+from hidc_tce_jax.methods import check_settings
 from hidc_tce_jax.scoring.scorer import Scorer, by_name
 from hidc_tce_jax.settings import flatten
 from hidc_tce_jax.training.epoch import Trainer
@@ -48,6 +48,7 @@ def test_a_released_run_gives_its_figures_and_goes_on(name, tmp_path):
     assert [record["epoch"] for record in read_log(workdir)] == [1, 1, 2, 2, 3, 3, 4, 4]
 
 
+RELEASED_ARRAYS = json.loads((SAMPLES / "run-1-arrays.json").read_text())
 # The released values of the keys that add arrays.
 THEN = {"tce": {"model.negatives": "uniform"}, "analogous_attr": {"model.main_effects": False}}
 
@@ -59,7 +60,6 @@ def saved_arrays(method):
     return " ".join(f"{name}:{'x'.join(map(str, leaf.shape))}" for name, leaf in named.items())
 
 
-@pytest.mark.parametrize("method", method_names())
+@pytest.mark.parametrize("method", RELEASED_ARRAYS)
 def test_each_method_still_has_the_arrays_that_its_released_checkpoints_hold(method):
-    released = json.loads((SAMPLES / "run-1-arrays.json").read_text())
-    assert saved_arrays(method).split() == released[method].split()
+    assert saved_arrays(method).split() == RELEASED_ARRAYS[method].split()

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from etils import epath
 
 from feature_extraction.common.errors import InputError, name_some
+from feature_extraction.common.folders import as_path
 from hidc_tce_jax.data.labels import BLANK
 from hidc_tce_jax.reporting.page import charts
 from hidc_tce_jax.reporting.page.column_report import FIGURES, ColumnReport
@@ -43,6 +44,7 @@ LIMITS = {
     "doubts": 24,
     "suspects": 200,
     "copies": 40,
+    "hits": 1000,
 }
 
 
@@ -103,6 +105,14 @@ def render_suspects(
     files += [file for one in copies[: LIMITS["copies"]] for file in one["images"]]
     values = {"folder": folder, "images": count, "suspects": suspects, "copies": copies}
     return _render("suspects.html", "Suspect labels", [(folder, f) for f in files], **values)
+
+
+def render_hits(query: str, hits: list[dict[str, Any]]) -> bytes:
+    """The hits' paths start from the working folder."""
+    folder, hits = as_path("."), hits[: LIMITS["hits"]]
+    return _render(
+        "hits.html", query, [(folder, hit["image"]) for hit in hits], folder=folder, hits=hits
+    )
 
 
 def _title(runs: Sequence[RunBasics]) -> str:

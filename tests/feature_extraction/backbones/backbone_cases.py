@@ -2,7 +2,7 @@
 
 Record them again, with PyTorch and Transformers installed:
 
-    python -m tests.feature_extraction.backbone_cases
+    python -m tests.feature_extraction.backbones.backbone_cases
 """
 
 import json
@@ -21,6 +21,28 @@ _TEXT = {"hidden_size": 4, "num_hidden_layers": 1, "num_attention_heads": 1, "in
 _TOWER = _SMALL | {"image_size": 32, "intermediate_size": 20}
 _CROP = {"size": {"shortest_edge": 37}, "crop_size": {"height": 32, "width": 32}}
 _RESNET = {"depths": [3, 4, 6, 3]}
+WORDS = [
+    "<pad>",
+    "a",
+    "photo",
+    "of",
+    "red",
+    "green",
+    "blue",
+    "hat",
+    "bag",
+    "cup",
+    "and",
+    "mid",
+    "calf",
+    "<unk>",
+    "<bos>",
+    "<eos>",
+]
+TEXTS = ["A photo of RED hat", "", "cup " * 20, "mauve bag"]
+_READER = {"vocab_size": len(WORDS), "max_position_embeddings": 10, "intermediate_size": 20}
+_READER |= {"hidden_size": 12, "num_hidden_layers": 2, "num_attention_heads": 2}
+_READER |= {"pad_token_id": 0, "bos_token_id": len(WORDS) - 2, "eos_token_id": len(WORDS) - 1}
 # The model's class and settings, then the image processor's.
 _CASES = {
     "vit": ("ViTForImageClassification", _TOWER, "ViT", {"size": {"height": 32, "width": 32}}),
@@ -33,6 +55,19 @@ _CASES = {
         _CROP,
     ),
     "clip-tower": ("CLIPVisionModel", _TOWER | {"hidden_act": "gelu"}, "CLIP", _CROP),
+    "clip-texts": (
+        "CLIPModel",
+        {"vision_config": _TOWER, "text_config": _READER, "projection_dim": 6},
+        "CLIP",
+        _CROP,
+    ),
+    # Used at another size than it was trained at.
+    "siglip": (
+        "SiglipModel",
+        {"vision_config": _TOWER | {"image_size": 48}, "text_config": _READER},
+        "Siglip",
+        {"size": {"height": 32, "width": 32}},
+    ),
     "resnet34": (
         "ResNetModel",
         _RESNET | {"layer_type": "basic", "hidden_sizes": [64, 128, 256, 512]},
@@ -78,20 +113,44 @@ def few(values):
 def _record(folder, kind, settings, processor, processing):
     import transformers
 
-    from benchmarks.pytorch.backbones import reference_features
+    from benchmarks.pytorch.backbones import reference_features, reference_texts
 
     model = getattr(transformers, kind)
     model(model.config_class(**settings)).save_pretrained(folder)
     if processor:
         getattr(transformers, f"{processor}ImageProcessorPil")(**processing).save_pretrained(folder)
+    if reads := settings.get("text_config") is _READER:
+        _save_tokenizer(folder, is_clip="CLIP" in kind)
     shapes = {name: t.shape for name, t in load_file(folder / "model.safetensors").items()}
     case = {
         "tensors": " ".join(f"{n}:{'x'.join(map(str, s))}" for n, s in sorted(shapes.items())),
         "files": {path.name: json.loads(path.read_text()) for path in folder.glob("*.json")},
     }
     picture = write_picture(write_model(folder, case)) / "picture.png"
-    arrays = reference_features(str(folder), [picture], 0 if processor else 56)
+    resolution = 32 if "Siglip" in kind else 0 if processor else 56
+    arrays = reference_features(str(folder), [picture], resolution)
+    if reads:
+        ids, vectors = reference_texts(str(folder), TEXTS)
+        case["texts"] = {"ids": ids.tolist(), "vectors": vectors.tolist()}
     return case | {"expected": {name: few(rows[0]).tolist() for name, rows in arrays.items()}}
+
+
+def _save_tokenizer(folder, is_clip):
+    """CLIP has a start token, and pads with its end. SigLIP 2 has a token to pad with."""
+    import tokenizers
+    import transformers
+
+    end = "<|endoftext|>" if is_clip else "<eos>"
+    ids = {word: number for number, word in enumerate([*WORDS[:-1], end])}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(ids, "<unk>"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+        "<bos> " * is_clip + f"$A {end}", special_tokens=[(t, ids[t]) for t in ("<bos>", end)]
+    )
+    padding = end if is_clip else "<pad>"
+    transformers.TokenizersBackend(tokenizer_object=tokenizer, pad_token=padding).save_pretrained(
+        folder
+    )
 
 
 if __name__ == "__main__":

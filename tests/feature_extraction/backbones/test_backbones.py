@@ -42,7 +42,7 @@ def test_a_random_model_gives_what_transformers_gave(name, tmp_path):
         loaded = load_features(store, array=array)
         error = np.linalg.norm(few(loaded.features[0]) - expected) / np.linalg.norm(expected)
         assert error < 2e-5, array
-    assert loaded.recipe["backbone"] == name.removesuffix("-tower")
+    assert loaded.recipe["backbone"] == name.partition("-")[0]
 
 
 def test_the_transformer_lowers_for_gpu_and_tpu_at_full_precision():
