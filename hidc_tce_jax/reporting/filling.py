@@ -69,7 +69,8 @@ def fill_table(
         for place, column in enumerate(columns):
             blank = [n for n, row in enumerate(rows) if not cells[row][place]]
             filled = [n for n in blank if is_accepted[n, place]]
-            _LOG.info("%s: filled %d of %d blank cells.", column.name, len(filled), len(blank))
+            if blank:
+                _LOG.info("%s: filled %d of %d blank cells.", column.name, len(filled), len(blank))
             for n in filled:
                 changes.setdefault(rows[n].number, {}).update(
                     {

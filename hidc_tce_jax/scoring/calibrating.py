@@ -43,8 +43,7 @@ def calibrate(
         return fit_familiarity(sample, features)
 
     if spec.vocabulary.columns:
-        share = deployed.spec.unseen_share or 0.5
-        columns = functools.cache(lambda: _calibrate_columns(measured, features, labels, share))
+        columns = functools.cache(lambda: _calibrate_columns(measured, features, labels))
         return Calibration(familiarity=familiarity, columns=columns)
 
     is_seen, listed = ~spec.is_unseen(labels), spec.task.listed_pairs
@@ -77,22 +76,20 @@ def _calibrate_columns(
     fitted: Fitted,
     features: Float[np.ndarray, "images size"],
     labels: Int[np.ndarray, "images columns"],
-    unseen_share: float,
 ) -> ColumnCalibration:
     columns, seen = fitted.spec.vocabulary.columns, fitted.spec.pairs["train"]
     is_unseen = kinds_of(labels, seen)["unseen"]
     chunks = column_scores.cell_probabilities(fitted, features)
     temperatures = []
-    for cells, parts in zip(labels.T, zip(*chunks, strict=True), strict=True):
-        rows = cells != BLANK
+    for cells, trained, parts in zip(labels.T, seen.T, zip(*chunks, strict=True), strict=True):
+        # A cell that training lacked is all but ruled out, and would flatten every other answer.
+        rows = (cells != BLANK) & np.isin(cells, trained)
         scores = np.log(np.maximum(np.concatenate(parts)[rows], 1e-30))
-        weights = (
-            image_weights(labels[rows], ~is_unseen[rows], unseen_share) if rows.any() else None
+        no_sides, weights = (
+            np.zeros(scores.shape[1], bool),
+            np.ones(len(scores)) / max(len(scores), 1),
         )
-        no_sides = np.zeros(scores.shape[1], bool)
-        temperatures.append(
-            1.0 if weights is None else fit_temperature(scores, cells[rows], no_sides, weights)
-        )
+        temperatures.append(fit_temperature(scores, cells[rows], no_sides, weights))
     best = column_scores.best_answers(fitted, features, temperatures)
     beams = column_scores.find_beams(fitted, features)
     return ColumnCalibration(
