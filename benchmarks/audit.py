@@ -5,15 +5,12 @@ python -m benchmarks.audit
 
 import argparse
 import csv
-import os
 import pathlib
-import subprocess
-import sys
 import tempfile
-import time
 
 import numpy as np
 
+from benchmarks.commands import run
 from benchmarks.timing import print_table
 
 _VALUES = (4, 8, 12, 16, 20, 30, 50, 100, 200, 500)
@@ -44,18 +41,11 @@ def main() -> None:
     for rows in parser.parse_args().rows:
         with tempfile.TemporaryDirectory() as folder:
             write_table(pathlib.Path(folder), rows)
-            command = [sys.executable, "-m", "hidc_tce_jax.dataset", f"{folder}/table.csv"]
-            command += ["--separator=;", "--columns=" + ",".join(f"c{size}" for size in _VALUES)]
-            start = time.perf_counter()
-            with subprocess.Popen(
-                [*command, f"--features={folder}/features.npz"], stdout=subprocess.DEVNULL
-            ) as process:
-                _, status, usage = os.wait4(process.pid, 0)
-            if status:
-                raise SystemExit("The audit failed.")
-            seconds = time.perf_counter() - start
+            flags = "--separator=;", "--columns=" + ",".join(f"c{size}" for size in _VALUES)
+            data = f"{folder}/table.csv", f"--features={folder}/features.npz"
+            cost = run(pathlib.Path(folder), "hidc_tce_jax.dataset", *data, *flags)
         found.append(
-            {"Rows": rows, "Seconds": f"{seconds:.1f}", "Peak, MB": usage.ru_maxrss // 1024}
+            {"Rows": rows, "Seconds": f"{cost.seconds:.1f}", "GB": f"{cost.gigabytes:.2f}"}
         )
     print_table("The audit and the split, with features in place of images", found)
 

@@ -60,8 +60,9 @@ def match_by_name(loaded: Features, folder: epath.Path, names: Sequence[str]) ->
 
 def cached_stores() -> list[epath.Path]:
     """Those of training and of searches."""
-    folders = (cache_folder() / kind for kind in ("features", "searched"))
-    return [store for folder in folders for store in sorted(list_folder(folder)) if store.is_dir()]
+    folders = [cache_folder() / kind for kind in ("features", "searched")]
+    stores = (store for folder in filter(os.path.isdir, folders) for store in list_folder(folder))
+    return sorted(filter(os.path.isdir, stores))
 
 
 class KnownImages:

@@ -29,7 +29,6 @@ _WORKDIR = flags.DEFINE_string("workdir", "", "Default: under runs/, named after
 _REFIT = flags.DEFINE_bool(
     "refit", None, "Then train on every row. Default: if the data has no split of its own."
 )
-define_data_flags()
 
 
 def main(overrides: dict[str, Any], data: Sequence[str] = ()) -> None:
@@ -45,9 +44,6 @@ def main(overrides: dict[str, Any], data: Sequence[str] = ()) -> None:
 
     job = hosts.everyone()
     with job.in_step():
-        if twice := overrides.keys() & (as_flags := given_data_flags()):
-            raise InputError(f"{min(twice)} is given both as a flag and as --config.{min(twice)}.")
-        overrides = overrides | as_flags
         if root := one_argument(data, overrides.get("data.root", ""), "the data"):
             overrides = overrides | {"data.root": root}
         if not _CONFIG.value and "data.root" not in overrides:
@@ -70,6 +66,15 @@ def main(overrides: dict[str, Any], data: Sequence[str] = ()) -> None:
         _LOG.info("\nThis split has no test set, so there are no test figures.")
 
 
+def _with_flags(overrides: dict[str, str]) -> dict[str, Any]:
+    if twice := overrides.keys() & (as_flags := given_data_flags()):
+        raise InputError(f"{min(twice)} is given both as a flag and as --config.{min(twice)}.")
+    return overrides | as_flags
+
+
 if __name__ == "__main__":
+    define_data_flags()  # Not on import: a program may have flags of these names.
     sys.argv[:], given = split_overrides(sys.argv)
-    run_command(lambda data: main(given, data), across_hosts=True, takes_arguments=True)
+    run_command(
+        lambda data: main(_with_flags(given), data), across_hosts=True, takes_arguments=True
+    )

@@ -1,5 +1,6 @@
 """What is installed: the wheel, used from outside the checkout, and the versions beside it."""
 
+import os
 import pathlib
 import subprocess
 import sys
@@ -49,7 +50,8 @@ def test_the_wheel_trains_with_its_own_copy_of_the_configs(toy, tmp_path):
     packages = {path.name for path in (tmp_path / "site").iterdir() if path.suffix != ".dist-info"}
     assert packages == {"hidc_tce_jax", "feature_extraction"}
     assert (tmp_path / "site/hidc_tce_jax/tests/samples/run-1-tce/run.json").exists()
-    assert len(list((tmp_path / "site/hidc_tce_jax/reporting/page/templates").iterdir())) == 3
+    templates = "hidc_tce_jax/reporting/page/templates"
+    assert set(os.listdir(tmp_path / "site" / templates)) == set(os.listdir(CHECKOUT / templates))
     (entry_points,) = (tmp_path / "site").glob("*.dist-info/entry_points.txt")
     assert "hidc-tce = hidc_tce_jax.cli:main" in entry_points.read_text()
     table, _ = run(*train_arguments(toy, "run"), cwd=tmp_path, PYTHONPATH=str(tmp_path / "site"))

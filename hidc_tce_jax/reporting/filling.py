@@ -89,7 +89,10 @@ def _settings(learnt: Learnt, source: str, reading: dict[str, str]) -> DataSetti
     trained = spec.settings.data
     kept = ("image_column", "separator", "blank_values", "images")
     # Titles are matched without their punctuation, so a comma in one may go.
-    columns = ",".join(column.name.replace(",", " ") for column in spec.vocabulary.as_columns)
+    names = [column.name for column in spec.vocabulary.as_columns]
+    if not spec.vocabulary.columns:  # Earlier releases kept the titles only as settings.
+        names = [trained.attribute_column or names[0], trained.object_column or names[1]]
+    columns = ",".join(name.replace(",", " ") for name in names)
     settings = DataSettings(
         root=source, columns=columns, split_column=NO_COLUMN, group_column=NO_COLUMN
     )

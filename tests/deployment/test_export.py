@@ -1,4 +1,4 @@
-"""Exported models against `predict_proba`. Each joins the features of every backbone family."""
+"""Exported models against `predict_proba`. The recommended one joins every backbone family."""
 
 import functools
 import importlib.util
@@ -78,7 +78,8 @@ def train(shop, random_weights):
     @functools.cache
     def trained(method):
         changes = small_sizes(f"{method}.py:custom", 16) | {"train.epochs": 3}
-        changes |= {"data.weights": ",".join(map(str, [random_weights, *weights]))}
+        joined = [random_weights, *weights] if method == "recommended" else weights[:1]
+        changes |= {"data.weights": ",".join(map(str, joined))}
         changes |= {"data.resolution": 32, "data.view": "whole,whole,crop,crop"}
         changes |= {"data.arrays": "all", "data.word_vectors": folder / "words.txt"}
         with pytest.MonkeyPatch.context() as patch:

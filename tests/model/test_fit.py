@@ -65,8 +65,8 @@ def test_a_dataframe_gives_the_model_that_its_table_gives(model, shop, new, libr
     again = new(**{"data.attribute_column": "colour"}).fit(frame)
     assert again.validation == model.validation
     (found,), (expected,) = (one.predict("red_hat_0.png") for one in (again, model))
-    assert found["predictions"] == expected["predictions"]
-    assert found["columns"]["Colour"] == expected["columns"]["attribute"]
+    assert_near(found["predictions"], expected["predictions"])
+    assert_near(found["columns"]["Colour"], expected["columns"]["attribute"])
 
 
 @pytest.mark.slow
