@@ -87,6 +87,9 @@ class _SafeTensors(Mapping[str, np.ndarray]):
             raise KeyError(name)
         return self._file.get_tensor(name)
 
+    def __contains__(self, name: object) -> bool:
+        return name in self._names  # A mapping would read the tensor to find out.
+
     def rows(self, name: str, wanted: Iterable[int]) -> np.ndarray:
         part = self._file.get_slice(name)
         return np.concatenate([part[row : row + 1] for row in wanted])

@@ -4,14 +4,14 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from feature_extraction.backbones.transformer import Block, TransformerConfig, layer_norm
+from feature_extraction.backbones.transformer import TransformerConfig, blocks, layer_norm
 
 
 class TextTransformer(nnx.Module):
     def __init__(self, config: TransformerConfig, length: int, rngs: nnx.Rngs) -> None:
         self.config = config
         self.positions = nnx.Param(jnp.zeros((1, length, config.width)))
-        self.blocks = nnx.List(Block(config, rngs) for _ in range(config.depth))
+        self.blocks = blocks(config, rngs)
         self.last_norm = layer_norm(config, rngs)
         self.projection = nnx.Linear(
             config.width, config.projection, use_bias=not config.is_causal, rngs=rngs

@@ -70,6 +70,12 @@ class Block(nnx.Module):
         return x + self.fc2(ACTIVATIONS[self.config.activation](self.fc1(self.norm2(x))))
 
 
+def blocks(config: TransformerConfig, rngs: nnx.Rngs) -> nnx.List[Block]:
+    """Copies of one, since their weights are loaded anyway and tracing each start takes seconds."""
+    first = Block(config, rngs)
+    return nnx.List(nnx.clone(first) for _ in range(config.depth))
+
+
 class VisionTransformer(nnx.Module):
     def __init__(self, config: TransformerConfig, rngs: nnx.Rngs) -> None:
         self.config, width, patch = config, config.width, (config.patch, config.patch)
@@ -77,7 +83,7 @@ class VisionTransformer(nnx.Module):
         self.class_token = nnx.Param(jnp.zeros((1, 1, width)))  # Or the pooling block's query.
         self.positions = nnx.Param(jnp.zeros((1, config.has_class_token + config.side**2, width)))
         self.first_norm = layer_norm(config, rngs) if config.norm_first else None
-        self.blocks = nnx.List(Block(config, rngs) for _ in range(config.depth))
+        self.blocks = blocks(config, rngs)
         self.last_norm = layer_norm(config, rngs) if config.has_class_token else None
         self.pooling = None if config.has_class_token else Block(config, rngs)
         self.projection = (
