@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -70,7 +71,7 @@ class Block(nnx.Module):
         return x + self.fc2(ACTIVATIONS[self.config.activation](self.fc1(self.norm2(x))))
 
 
-def blocks(config: TransformerConfig, rngs: nnx.Rngs) -> nnx.List[Block]:
+def blocks(config: TransformerConfig, rngs: nnx.Rngs) -> Any:
     """Copies of one, since their weights are loaded anyway and tracing each start takes seconds."""
     first = Block(config, rngs)
     return nnx.List(nnx.clone(first) for _ in range(config.depth))
