@@ -78,7 +78,7 @@ def train(shop, random_weights):
     @functools.cache
     def trained(method):
         changes = small_sizes(f"{method}.py:custom", 16) | {"train.epochs": 3}
-        joined = [random_weights, *weights] if method == "recommended" else weights[:1]
+        joined = [random_weights, *weights[: None if method == "recommended" else 1]]
         changes |= {"data.weights": ",".join(map(str, joined))}
         changes |= {"data.resolution": 32, "data.view": "whole,whole,crop,crop"}
         changes |= {"data.arrays": "all", "data.word_vectors": folder / "words.txt"}
