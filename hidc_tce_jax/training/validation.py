@@ -88,7 +88,9 @@ class Validator:
             else:
                 figures, bias = self._measure(of_seed(latest, seed_index), self._split.labels)
                 score = figures[self.select_by] or 0.0
-                if choice.score is None or score > choice.score:
+                # The columns' first values may all be right long before their sets are.
+                is_later_tie = score == choice.score and self.select_by == COLUMN_ACCURACY
+                if choice.score is None or score > choice.score or is_later_tie:
                     choice = BestEpoch(choice.seed, epoch, score, bias)
             choices.append(choice)
             scores.append(figures)
