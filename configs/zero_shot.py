@@ -8,16 +8,11 @@ docs/text.md says how to name labels, and how to predict without any data.
 
 from typing import Any
 
-from feature_extraction.weights import IMAGE_TEXT_WEIGHTS
 from hidc_tce_jax.methods.zero_shot import ZeroShotSettings
-from hidc_tce_jax.presets import Changes, make_config
+from hidc_tce_jax.presets import IMAGE_TEXT, Changes, make_config
 
 # The prompts are embedded before the first epoch, which only scores them.
-_COMMON: Changes = {
-    "data.weights": "",
-    "data.default_weights": IMAGE_TEXT_WEIGHTS,
-    "train.epochs": 1,
-}
+_COMMON: Changes = {**IMAGE_TEXT, "train.epochs": 1}
 
 
 def get_config(preset: str = "") -> Any:

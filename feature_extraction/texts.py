@@ -18,6 +18,7 @@ from feature_extraction.common.compiling import tuned_jit
 from feature_extraction.common.errors import InputError, first_line, shown
 from feature_extraction.common.progress import progress_bar
 from feature_extraction.common.tokenizing import open_tokenizer
+from feature_extraction.soft_prompts import PromptReader
 from feature_extraction.weights import IMAGE_TEXT_WEIGHTS, WeightsFile, read_rows
 
 _LOG = logging.getLogger(__name__)
@@ -83,11 +84,33 @@ class TextEncoder:
         # SigLIP 2 has a token for it, as its first. SigLIP has one too, but pads with its end.
         return 0 if self._tokenizer.token_to_id("<eos>") == end else end
 
+    def _table(self, ids: Sequence[int]) -> Float[np.ndarray, "ids width"]:
+        return read_rows(self._tensors, TOKEN_TABLE, list(ids)).astype(np.float32)
+
+    def mean_token(self, text: str, after: str) -> Float[np.ndarray, " width"]:
+        """Of the text's tokens where it follows another, since a space may belong to a token."""
+        before, both = (
+            self._tokenizer.encode(self._cleaned(one)).ids
+            for one in (after, f"{after} {text}".strip())
+        )
+        if not (own := both[len(before) - 1 : -1]):
+            raise InputError(f"{self._weights.name} has no token for '{shown(text)}'.")
+        return self._table(own).mean(axis=0)
+
+    def check_room(self, words: int) -> None:
+        if words > (room := self._tower[2] - len(self._tokenizer.encode("").ids)):
+            raise InputError(f"A prompt has {words} words, and {self._weights.name} reads {room}.")
+
+    def reader(self) -> PromptReader:
+        (graph, state, _), (ids, ends) = self._tower, self.tokenize([""])
+        start, end = np.split(self._table(ids[0].tolist()), ends)
+        return PromptReader(graph, state, *jax.device_put((start, end, np.float32(self.scale))))
+
     def __call__(self, texts: Sequence[str]) -> Float[np.ndarray, "texts size"]:
         """Of unit length."""
         (graph, state, _), (ids, ends), parts = self._tower, self.tokenize(texts), []
         tokens, places = np.unique(ids, return_inverse=True)
-        table = read_rows(self._tensors, TOKEN_TABLE, tokens.tolist()).astype(np.float32)
+        table = self._table(tokens.tolist())
         size = _BATCH if len(texts) > 1 else 1
         with progress_bar(len(texts), 0, "text", hidden=len(texts) < _FEWEST_FOR_A_BAR) as bar:
             for start in range(0, len(texts), size):

@@ -35,6 +35,7 @@ _KEYS = {
     "split": "A benchmark's split: natural or old.",
     "holdout": "Makes the validation set from this share of the training pairs.",
     "holdout_seed": "The seed of that.",
+    "holdout_words": "Labels whose photos are all kept apart, to be tested as new words.",
 }
 _DEFINE: dict[type, Any] = {
     str: flags.DEFINE_string,

@@ -9,6 +9,7 @@ from absl import flags
 
 from feature_extraction.common.command import run_command
 from feature_extraction.common.errors import require
+from hidc_tce_jax.word_flags import define_word_flags, given_words
 
 _WORKDIR = flags.DEFINE_string("workdir", "", "A run folder, or a saved model.")
 _OUTPUT = flags.DEFINE_string("output", "", "A new .onnx or .stablehlo file, or else a folder.")
@@ -33,9 +34,11 @@ def main() -> None:
         seed=_SEED.value,
         weights=_WEIGHTS.value,
         refit=_REFIT.value,
+        words=given_words(),
     )
     print(*paths, sep="\n")
 
 
 if __name__ == "__main__":
+    define_word_flags()
     run_command(main, accelerator="shared")

@@ -2,4 +2,4 @@
 
 from feature_extraction.common.folders import FolderFormat
 
-RUN_FORMAT = FolderFormat("run folder", "run.json", version=4)
+RUN_FORMAT = FolderFormat("run folder", "run.json", version=5)

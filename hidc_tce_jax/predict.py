@@ -17,6 +17,7 @@ from absl import flags
 from feature_extraction.common.command import run_command
 from feature_extraction.common.errors import InputError, require
 from hidc_tce_jax.data_flags import naming_flags
+from hidc_tce_jax.word_flags import WORD_FLAGS, define_word_flags, given_words
 
 _WORKDIR = flags.DEFINE_string("workdir", "", "A run folder, or a saved model.")
 _TOP_K = flags.DEFINE_integer(
@@ -44,11 +45,7 @@ _READING = [
     ),
 ]
 _ZERO_SHOT = flags.DEFINE_bool("zero_shot", False, "Ask an image-text model, in place of a run.")
-_WORDS: list[flags.FlagHolder[Any]] = [
-    flags.DEFINE_string("attributes", "", "With --zero_shot: these, with commas between,"),
-    flags.DEFINE_string("objects", "", "and these."),
-    flags.DEFINE_multi_string("values", [], "Or COLUMN=A,B,... once for each of any columns."),
-    flags.DEFINE_multi_string("name", [], "LABEL=TEXT: a plainer name. It may be repeated."),
+_PROMPTING: list[flags.FlagHolder[Any]] = [
     flags.DEFINE_multi_string("template", [], "Such as 'a photo of {}'. Several are averaged."),
     flags.DEFINE_integer("resolution", 0, "With --zero_shot: fewer pixels are faster."),
 ]
@@ -57,19 +54,11 @@ _WORDS: list[flags.FlagHolder[Any]] = [
 def zero_shot_model() -> Any:
     from hidc_tce_jax import Model
 
-    def cut(flag: str, texts: list[str]) -> list[tuple[str, str]]:
-        if wrong := [text for text in texts if "=" not in text]:
-            raise InputError(f"--{flag} needs an equals sign in {wrong[0]!r} (see --help).")
-        return [(left.strip(), right) for left, _, right in (t.partition("=") for t in texts)]
-
-    attributes, objects, values, names, templates, resolution = (flag.value for flag in _WORDS)
-    columns = [("attribute", attributes), ("object", objects), *cut("values", values)]
-    vocabulary = {title: own for title, own in columns if own}
+    templates, resolution = (flag.value for flag in _PROMPTING)
+    vocabulary = given_words()
     require({"--attributes and --objects, or --values=COLUMN=A,B": vocabulary})
-    if len(vocabulary) < sum(bool(own) for _, own in columns):
-        raise InputError("--values names a column twice.")
     overrides = {"data.weights": _WEIGHTS.value, "data.resolution": resolution}
-    overrides |= {"data.names": cut("name", names), "model.templates": templates}
+    overrides |= {"model.templates": templates}
     return Model("zero_shot", {k: v for k, v in overrides.items() if v}, vocabulary=vocabulary)
 
 
@@ -80,7 +69,16 @@ def fill(tables: list[str]) -> None:
     require({"--workdir=RUN": _WORKDIR.value, "one table to fill": len(tables) == 1})
     if unused := [
         f"--{f.name}"
-        for f in (_TOP_K, _CANDIDATES, _BIAS, _ADAPT, _JSON, _ZERO_SHOT, *_WORDS)
+        for f in (
+            _TOP_K,
+            _CANDIDATES,
+            _BIAS,
+            _ADAPT,
+            _JSON,
+            _ZERO_SHOT,
+            *_PROMPTING,
+            *(flags.FLAGS[name] for name in WORD_FLAGS),
+        )
         if f.present
     ]:
         raise InputError(f"--fill does not take {' or '.join(unused)}.")
@@ -102,7 +100,9 @@ def main(images: list[str]) -> None:
     source = _WORKDIR.value or _ZERO_SHOT.value
     if _ZERO_SHOT.value and _WORKDIR.value:
         raise InputError("--zero_shot takes the place of --workdir. Leave one out.")
-    if not _ZERO_SHOT.value and (unused := [f"--{flag.name}" for flag in _WORDS if flag.present]):
+    if not _ZERO_SHOT.value and (
+        unused := [f"--{flag.name}" for flag in _PROMPTING if flag.present]
+    ):
         raise InputError(f"Only --zero_shot takes {' and '.join(unused)}.")
     require({"--workdir=RUN": source, "at least one image or folder": images})
     output = as_path(_OUTPUT.value) if _OUTPUT.value else None
@@ -112,6 +112,8 @@ def main(images: list[str]) -> None:
         check_table_name(output)
     options: Any = {"seed": _SEED.value, "weights": _WEIGHTS.value, "refit": _REFIT.value}
     model = zero_shot_model() if _ZERO_SHOT.value else Model.load(_WORKDIR.value, **options)
+    if _WORKDIR.value and (words := given_words()):
+        model = model.with_words(words)
     spec = model._learnt.fitted.spec
     if output:
         check_replaceable(output, answers.prediction_mark(spec))
@@ -134,6 +136,7 @@ def main(images: list[str]) -> None:
 
 
 if __name__ == "__main__":
+    define_word_flags()
     # --fill=TABLE means --fill TABLE.
     sys.argv[:] = [p for a in sys.argv for p in re.split(r"(?<=^--fill)=(?!(?i:true|false)$)", a)]
     run_command(

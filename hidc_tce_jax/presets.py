@@ -7,9 +7,13 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from feature_extraction.common.errors import InputError, suggest
+from feature_extraction.weights import IMAGE_TEXT_WEIGHTS
 from hidc_tce_jax.settings import RunSettings
 
 Changes = Mapping[str, Any]
+
+# For a method that needs a text tower. Its demo, too, has other weights than the rest.
+IMAGE_TEXT: Changes = {"data.weights": "", "data.default_weights": IMAGE_TEXT_WEIGHTS}
 
 _ANY_LABEL_VECTORS = "sentence-transformers/all-MiniLM-L6-v2"
 
@@ -46,6 +50,10 @@ _DATA_PRESETS: dict[str, Changes] = {
     "mit_states": _NATURAL,
     "mit_states_old": _OLD,
 }
+
+
+def for_every_preset(changes: Changes) -> dict[str, Changes]:
+    return dict.fromkeys(_DATA_PRESETS, changes)
 
 
 def for_mit_states(changes: Changes) -> dict[str, Changes]:

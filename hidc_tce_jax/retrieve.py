@@ -13,6 +13,7 @@ from absl import flags
 
 from feature_extraction.common.command import run_command
 from feature_extraction.common.errors import InputError, require
+from hidc_tce_jax.word_flags import define_word_flags, given_words
 
 _WORKDIR = flags.DEFINE_string("workdir", "", "A run folder, or a saved model.")
 _QUERY = flags.DEFINE_string("query", "", "An attribute and an object, or a sentence.")
@@ -45,7 +46,7 @@ def main(images: list[str]) -> None:
         raise InputError(
             "Give only one of --query, --where, --like, and --attribute with --object."
         )
-    needs_run = _WHERE.value or words or _SEED.present
+    needs_run = _WHERE.value or words or _SEED.present or given_words()
     require(
         {
             "--workdir=RUN": _WORKDIR.value or not needs_run,
@@ -66,6 +67,7 @@ def main(images: list[str]) -> None:
         check_replaceable(output, answers.MATCH_COLUMNS)
     if _WORKDIR.value:
         model = Model.load(_WORKDIR.value, seed=_SEED.value, weights=_WEIGHTS.value)
+        model = model.with_words(new) if (new := given_words()) else model
     else:
         model = Model(
             "zero_shot", {"data.weights": _WEIGHTS.value, "data.resolution": _RESOLUTION.value}
@@ -91,4 +93,5 @@ def main(images: list[str]) -> None:
 
 
 if __name__ == "__main__":
+    define_word_flags()
     run_command(main, takes_arguments=True, accelerator="shared")

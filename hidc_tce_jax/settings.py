@@ -66,6 +66,7 @@ class DataSettings:
     names: tuple[tuple[str, str], ...] = ()  # Labels, each with what a text tower reads for it.
     holdout: float = at_least(0, below=1, default=0.0)
     holdout_seed: int = at_least(0, default=0)
+    holdout_words: str = ""  # Labels whose photos are all kept apart, to be tested as new words.
     # A table's columns or a TFDS data set's features. Left empty, they are found by name.
     image_column: str = ""
     attribute_column: str = ""

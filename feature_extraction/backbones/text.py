@@ -22,7 +22,12 @@ class TextTransformer(nnx.Module):
     ) -> Float[Array, "texts size"]:
         """`ends` has the place of each text's end token."""
         x = embeddings + self.positions[:, : embeddings.shape[1]]
-        for block in self.blocks:
+        *first, last = self.blocks
+        for block in first:
             x = block(x)
-        last = x[jnp.arange(len(x)), ends] if self.config.is_causal else x[:, -1]
-        return self.projection(self.last_norm(last))
+        if self.config.is_causal:
+            pooled = last(x)[jnp.arange(len(x)), ends]
+        else:  # SigLIP keeps the last token alone.
+            y = last.norm1(x)
+            pooled = last.with_mlp(x[:, -1:] + last.attend(y[:, -1:], y))[:, 0]
+        return self.projection(self.last_norm(pooled))

@@ -30,19 +30,23 @@ def compiler_options(large_products: bool = False) -> dict[str, Any]:
 
 
 def tuned_jit(
-    *, large_products: bool = False, **arguments: Any
+    *, large_products: bool | Callable[[Any], bool] = False, **arguments: Any
 ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """JAX takes compiler options only for an outermost call. Inside another, use `__wrapped__`."""
+    """JAX takes compiler options only for an outermost call. Inside another, use `__wrapped__`.
+
+    `large_products` may be a function of the call's first argument.
+    """
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
         # Put off until the first call: a job's processes must join before devices are asked for.
         @functools.cache
-        def jitted() -> Callable[..., Any]:
-            return jax.jit(function, compiler_options=compiler_options(large_products), **arguments)
+        def jitted(is_large: bool) -> Callable[..., Any]:
+            return jax.jit(function, compiler_options=compiler_options(is_large), **arguments)
 
         @functools.wraps(function)
         def call(*inputs: Any, **named: Any) -> Any:
-            return jitted()(*inputs, **named)
+            is_large = large_products(inputs[0]) if callable(large_products) else large_products
+            return jitted(is_large)(*inputs, **named)
 
         return call
 

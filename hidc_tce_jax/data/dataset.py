@@ -4,16 +4,25 @@ import dataclasses
 import hashlib
 import logging
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from etils import epath
-from jaxtyping import Float
+from jaxtyping import Float, Shaped
 
 from feature_extraction.common.errors import shown
+from feature_extraction.common.lists import split_names
+from feature_extraction.recipes import make_recipe
 from feature_extraction.weights import find_weights
 from hidc_tce_jax.data.assigning import SplitBy
 from hidc_tce_jax.data.extraction import extract_cached, planned_passes
-from hidc_tce_jax.data.image_features import FeatureSource, Stored, get_features, open_features
+from hidc_tce_jax.data.image_features import (
+    FeatureSource,
+    Stored,
+    get_features,
+    open_features,
+    text_part,
+)
 from hidc_tce_jax.data.labels import Labels
 from hidc_tce_jax.data.listing import Listing
 from hidc_tce_jax.data.sources import Audited, read_labels
@@ -27,6 +36,13 @@ EarlyCheck = Callable[[dict[str, str], list[str]], None]
 _LOG = logging.getLogger(__name__)
 
 
+class NewWordImages(NamedTuple):
+    """Those of `data.holdout_words`."""
+
+    features: Float[np.ndarray, "images size"]
+    names: Shaped[np.ndarray, "images 2"]
+
+
 @dataclasses.dataclass(frozen=True)
 class Dataset:
     images: epath.Path  # The folder that the labels' paths start from.
@@ -38,6 +54,7 @@ class Dataset:
     fingerprints: dict[str, str]
     groups: dict[str, str] = dataclasses.field(default_factory=dict)  # Of images that have one.
     split_by: SplitBy = "benchmark"
+    new_words: NewWordImages | None = None
 
     def unseen_share(self) -> float:
         """Of the images to come. A benchmark's figures weigh seen and unseen images alike."""
@@ -90,15 +107,35 @@ def with_features(
         "labels": fingerprint,
         "word_vectors": hashlib.sha256(word_vectors.tobytes()).hexdigest(),
     }
+    if audited.held_rows:
+        _check_text_tower(stores, settings)
     if check:
         passes = [] if stores else planned_passes(settings)
         check(fingerprints, [find_weights(name).sha256 for name, _ in passes])
 
-    files = labels.files()
+    files = labels.files() + [row.image for row in audited.held_rows]
     found = get_features(images, files, stores or extract_cached(images, files, settings))
     ends = np.cumsum([len(split.files) for split in labels.splits.values()])
-    features = dict(zip(labels.splits, np.split(found.values, ends[:-1]), strict=True))
+    *by_split, held = np.split(found.values, ends)
+    features = dict(zip(labels.splits, by_split, strict=True))
+    new = NewWordImages(held, np.array([row.labels for row in audited.held_rows]))
     fingerprints["features"] = found.fingerprint
     return Dataset(
-        images, labels, features, word_vectors, found.parts, fingerprints, groups, split_by
+        images,
+        labels,
+        features,
+        word_vectors,
+        found.parts,
+        fingerprints,
+        groups,
+        split_by,
+        new if len(held) else None,
     )
+
+
+def _check_text_tower(stores: Sequence[Stored], settings: DataSettings) -> None:
+    """Before extraction and training, which may take hours."""
+    arrays = split_names(settings.arrays.replace("all", "features"))
+    planned = [] if stores else planned_passes(settings)
+    parts = [FeatureSource(one.loaded.recipe, one.loaded.arrays, 0) for one in stores]
+    text_part(parts + [FeatureSource(make_recipe(find_weights(n)), arrays, 0) for n, _ in planned])

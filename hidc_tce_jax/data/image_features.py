@@ -13,6 +13,7 @@ from etils import epath
 from jaxtyping import Bool, Float
 
 from feature_extraction import Features, InputError, load_features
+from feature_extraction.backbones.families import FAMILIES
 from feature_extraction.common.errors import name_some, shown
 from feature_extraction.common.folders import as_path, is_remote
 from feature_extraction.common.hub import is_hub_name, repository_of
@@ -20,7 +21,7 @@ from feature_extraction.common.lists import split_paths
 from feature_extraction.recipes import describe
 from feature_extraction.store import read_stamps, recipe_identity
 from feature_extraction.walking import has_image_suffix
-from feature_extraction.weights import find_weights
+from feature_extraction.weights import IMAGE_TEXT_WEIGHTS, find_weights
 from hidc_tce_jax.data.names import normalise
 from hidc_tce_jax.settings import DataSettings
 
@@ -51,6 +52,17 @@ def name_weights(parts: Sequence[FeatureSource]) -> str:
     """Empty unless all are recorded."""
     names = dict.fromkeys(part.recipe["weights"] if part.recipe else "" for part in parts)
     return "" if "" in names else ",".join(names)
+
+
+def text_part(parts: Sequence[FeatureSource]) -> int:
+    """The first whose columns start with an image-text backbone's own output."""
+    for number, (recipe, arrays, _) in enumerate(parts):
+        if recipe and FAMILIES[recipe["backbone"]].text_tower and arrays[0] == "features":
+            return number
+    raise InputError(
+        f"New words need a model that was trained on an image-text backbone, such as data.weights="
+        f"{IMAGE_TEXT_WEIGHTS}, with features as the first of data.arrays."
+    )
 
 
 def open_features(settings: DataSettings) -> list[Stored]:

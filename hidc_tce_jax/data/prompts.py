@@ -1,18 +1,18 @@
 """Labels as the sentences that an image-text model is asked about."""
 
 import functools
-import itertools
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from feature_extraction.common.errors import InputError, name_some, shown
 from feature_extraction.texts import TextEncoder
 from hidc_tce_jax.data.labels import PAIR_COLUMNS, Vocabulary
 from hidc_tce_jax.data.names import fold
 
+TEMPLATES = ("a photo of {}",)
 _FIELD = re.compile(r"\{([^{}]*)}")
 
 
@@ -38,10 +38,12 @@ class Prompter:
         if not vocabulary.columns:
             self._places = {name: n for n, name in enumerate(PAIR_COLUMNS)} | self._places
 
-    def pairs(self, templates: Sequence[str]) -> Float[np.ndarray, "attributes objects size"]:
-        values = [column.values for column in self._columns]
-        rows = [dict(enumerate([x] for x in pair)) for pair in itertools.product(*values)]
-        return self._embed(templates, rows).reshape(*map(len, values), -1)
+    def pairs(
+        self, templates: Sequence[str], pairs: Int[np.ndarray, "pairs 2"]
+    ) -> Float[np.ndarray, "pairs size"]:
+        attributes, objects = self._columns
+        rows = [{0: attributes.words(a), 1: objects.words(o)} for a, o in pairs.tolist()]
+        return self._embed(templates, rows)
 
     def cells(self, templates: Sequence[str]) -> Float[np.ndarray, "cells size"]:
         """Each column is asked about alone."""
@@ -51,6 +53,19 @@ class Prompter:
                 for place, column in enumerate(self._columns)
             ]
         )
+
+    def name_tokens(self) -> Float[np.ndarray, "words width"]:
+        """For each attribute, then each object, the mean of its name's tokens."""
+        names = (self._plain[value] for column in self._columns for value in column.values)
+        return np.stack([self.encoder.mean_token(name, after="a") for name in names])
+
+    def context(self, text: str) -> Float[np.ndarray, "words width"]:
+        """The same for each word of a text, which a pair's two names will follow."""
+        if not (words := text.split()):
+            raise InputError("config.model.context needs a word, as in 'a photo of'.")
+        self.encoder.check_room(len(words) + 2)
+        means = (self.encoder.mean_token(x, " ".join(words[:n])) for n, x in enumerate(words))
+        return np.stack(list(means))
 
     @functools.cached_property
     def _plain(self) -> dict[str, str]:
@@ -70,12 +85,12 @@ class Prompter:
             wanted = " and ".join(f"{{{self._columns[place].name}}}" for place in rows[0])
             raise InputError(f"No template has {shown(wanted)} and no other column, or else {{}}.")
         texts = [self._fill(template, row) for row in rows for template in chosen]
-        encoder = self._encoder
+        encoder = self.encoder
         vectors = encoder(texts).reshape(len(rows), len(chosen), -1).mean(axis=1)
         return encoder.scale * vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
 
     @functools.cached_property
-    def _encoder(self) -> TextEncoder:
+    def encoder(self) -> TextEncoder:
         return self._load()
 
     def _fields(self, template: str) -> set[int | None]:

@@ -21,6 +21,7 @@ from hidc_tce_jax.data.audit.findings import Findings, describe
 from hidc_tce_jax.data.audit.rows import audit
 from hidc_tce_jax.data.demo import draw_demo
 from hidc_tce_jax.data.extraction import Pass, cached_store, planned_passes
+from hidc_tce_jax.data.held_words import hold_out_words
 from hidc_tce_jax.data.holdout import hold_out
 from hidc_tce_jax.data.image_features import Stored, find_unusable
 from hidc_tce_jax.data.labels import SPLITS, Labels, NamedPair, encode_cells
@@ -40,6 +41,7 @@ class Audited(NamedTuple):
     split_by: SplitBy = "benchmark"
     table: Table | None = None  # If the source is one table.
     rows: Sequence[Row] = ()
+    held_rows: Sequence[Row] = ()  # Those of `data.holdout_words`, which are in no split.
 
 
 def read_labels(
@@ -57,6 +59,7 @@ def read_labels(
     the cache already has features of are not opened. A `listing` takes the place of `data.root`.
     A method that `needs_pairs` makes faults of blank cells and of several values.
     """
+    needs_pairs = needs_pairs or bool(settings.holdout_words)
     _check_settings(settings, needs_pairs)
     planned = planned_passes(settings)[0] if will_extract else None
     if settings.demo and not listing:
@@ -87,6 +90,8 @@ def _check_settings(settings: DataSettings, needs_pairs: bool) -> None:
         )
     if count > limits.COLUMNS:
         raise InputError(f"data.columns names {count} columns; the limit is {limits.COLUMNS}.")
+    if settings.holdout_words and (settings.demo or count not in (0, 2)):
+        raise InputError("data.holdout_words needs data of pairs, other than the demo.")
     if needs_pairs and count not in (0, 2):
         raise InputError(
             f"This method takes two columns, an attribute and an object, and data.columns names "
@@ -143,6 +148,10 @@ def _audited(
         _LOG.warning("%s", describe(findings.notices, most))
     if not rows:
         raise InputError(f"{listing.source} has no row left. Lower data.min_count.")
+    held: list[Row] = []
+    if settings.holdout_words:
+        listing, rows, held = hold_out_words(listing, rows, settings.holdout_words)
+        _LOG.info("%d rows have the held-out words, and are in no split.", len(held))
     split_by: SplitBy = "benchmark"
     if listing.pairs is None:
         try:
@@ -154,7 +163,7 @@ def _audited(
             rows, split_by = assign_splits(rows, listing.images, settings, are_pairs)
     groups = {row.image: row.group for row in rows if row.group}
     labels = _as_pairs(listing, rows) if are_pairs else _as_columns(listing, rows)
-    return Audited(listing.images, labels, findings, groups, split_by, listing.table, rows)
+    return Audited(listing.images, labels, findings, groups, split_by, listing.table, rows, held)
 
 
 def _bad_features(features: Stored, files: list[str]) -> dict[str, str]:

@@ -9,8 +9,9 @@ from hidc_tce_jax.deployment.heads import column_head, pair_head
 from hidc_tce_jax.deployment.pipeline import Pipeline
 from hidc_tce_jax.deployment.stablehlo import as_stablehlo
 from hidc_tce_jax.model.answering import explain
-from hidc_tce_jax.model.opening import CandidatesLike, open_model
+from hidc_tce_jax.model.opening import CandidatesLike, Learnt, open_model
 from hidc_tce_jax.model.saving import MODEL_FORMAT, write_model
+from hidc_tce_jax.model.words import Words
 
 _CONVERTERS = {".onnx": onnx.as_onnx, ".stablehlo": as_stablehlo}
 
@@ -25,6 +26,7 @@ def export_model(
     seed: int | None = None,
     weights: PathLike | None = None,
     refit: bool = True,
+    words: Words | None = None,
 ) -> list[str]:
     """Writes a model with its backbone, so that it works offline, and gives the written paths.
 
@@ -33,7 +35,13 @@ def export_model(
         output: A new file that ends in `.onnx` or `.stablehlo`, or a folder for a saved model.
         candidates: With `bias` and `unseen_share`, as in `Model.predict`. A file fixes them.
         seed: With `weights` and `refit`, as in `Model.load`.
+        words: New ones, as in `Model.with_words`.
     """
+
+    def opened() -> Learnt:
+        learnt = open_model(workdir, seed, weights, refit)
+        return learnt.with_words(words) if words else learnt
+
     path = as_path(output)
     ending = path.suffix.lower()
     if ending not in _CONVERTERS:
@@ -48,7 +56,7 @@ def export_model(
                 f"them, name a file that ends in {' or '.join(_CONVERTERS)}."
             )
         MODEL_FORMAT.check_usable(path)
-        learnt = open_model(workdir, seed, weights, refit)
+        learnt = opened()
         for backbone in learnt.backbones:
             backbone.encoder  # noqa: B018  It refuses weights that are unknown or do not fit.
         write_model(path, *learnt, copies_hub_weights=True)
@@ -60,7 +68,7 @@ def export_model(
         raise InputError(f"{taken[0]} exists. Remove it, or name a new file.")
     if ending == ".onnx":
         onnx.check_installed()
-    learnt = open_model(workdir, seed, weights, refit)
+    learnt = opened()
     if learnt.fitted.spec.vocabulary.columns:
         head = column_head(learnt.column_predictor(candidates, bias, unseen_share))
     else:

@@ -6,6 +6,7 @@ import pkgutil
 from typing import Any
 
 from feature_extraction.common.errors import InputError, suggest
+from hidc_tce_jax.methods._new_words import with_new_words
 from hidc_tce_jax.methods.contract import Method, Task
 from hidc_tce_jax.settings import RunSettings, parse_settings
 
@@ -20,6 +21,7 @@ def method_of(settings: RunSettings, task: Task | None = None) -> tuple[type[Met
     kind = find_method(settings.method)
     chosen = kind.for_columns if task and task.columns else kind
     assert chosen  # The audit gives other methods nothing but pairs.
+    chosen = with_new_words(chosen) if task and task.new_words else chosen
     return chosen, parse_settings(kind.Settings, settings.model, "config.model")
 
 

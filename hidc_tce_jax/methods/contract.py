@@ -15,6 +15,14 @@ from hidc_tce_jax.data.labels import Column
 from hidc_tce_jax.data.prompts import Prompter
 
 
+class NewWords(NamedTuple):
+    """Of a model that was given more words after its training. A method never meets one."""
+
+    trained_shape: tuple[int, int]  # How many attributes and objects its head knows of.
+    text_start: int  # The columns of the features that a text can be compared with.
+    text_size: int
+
+
 @dataclasses.dataclass(frozen=True)
 class Task:
     """What a method may know before it sees an image. A pair is (attribute, object) indices.
@@ -26,13 +34,14 @@ class Task:
     num_objects: int
     feature_size: int
     seen_pairs: Int[np.ndarray, "seen columns"]
-    # These have no columns unless the method sets `uses_word_vectors`.
+    # These have no columns unless the method sets `uses_word_vectors` or `uses_text_tower`.
     attribute_vectors: Float[np.ndarray, "attributes word_size"]
     object_vectors: Float[np.ndarray, "objects word_size"]
     # Sorted, from every split's list. A method that reads these is transductive.
     listed_pairs: Int[np.ndarray, "listed columns"]
     attribute_names: tuple[str, ...]
     columns: tuple[Column, ...] = ()
+    new_words: NewWords | None = None
 
     @property
     def word_size(self) -> int:
@@ -103,6 +112,10 @@ class Method(nnx.Module, abc.ABC):
     Settings: ClassVar[type]
     settings: Any
     uses_word_vectors: ClassVar[bool] = False
+    # If set, the word vectors are the means of the names' tokens, and the frozen tower is at hand
+    # in `loss` and `before_scoring`, as `read_prompts`.
+    uses_text_tower: ClassVar[bool] = False
+    read_prompts: Callable[[Float[Array, "prompts words word_size"]], Float[Array, "prompts size"]]
     # The method that takes its place, and its settings, where the labels are not pairs.
     for_columns: ClassVar["type[Method] | None"] = None
     # Float settings that take another value when images are ranked for a pair.
@@ -118,11 +131,14 @@ class Method(nnx.Module, abc.ABC):
 
     @classmethod
     def fit(cls, settings: Any, task: Task, examples: Examples) -> dict[str, np.ndarray]:
-        """Values for top-level `Constant`s, worked out on the host, once for all seeds."""
+        """First values for top-level arrays, worked out on the host, once for all seeds."""
         return {}
 
     def begin_epoch(self, epoch: Int[Array, ""], key: PRNGKeyArray) -> None:
         """Updates what changes once an epoch and without a gradient. The first epoch is 0."""
+
+    def before_scoring(self) -> None:
+        """For a method that `uses_text_tower`: keeps in `Constant`s what scoring needs of it."""
 
     def sampler(self, task: Task) -> Sampler:
         """A function that draws all that is random in one step. By default it gives the key."""

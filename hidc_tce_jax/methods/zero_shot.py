@@ -7,6 +7,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from hidc_tce_jax.data.prompts import TEMPLATES
 from hidc_tce_jax.layers import Constant
 from hidc_tce_jax.losses import unit
 from hidc_tce_jax.methods._zero_shot_columns import ZeroShotColumns
@@ -15,7 +16,7 @@ from hidc_tce_jax.methods.contract import Batch, Examples, Loss, Method, Task
 
 @dataclasses.dataclass(frozen=True)
 class ZeroShotSettings:
-    templates: tuple[str, ...] = ("a photo of {}",)
+    templates: tuple[str, ...] = TEMPLATES
 
 
 class ZeroShot(Method):
@@ -33,7 +34,9 @@ class ZeroShot(Method):
         cls, settings: ZeroShotSettings, task: Task, examples: Examples
     ) -> dict[str, np.ndarray]:
         assert examples.prompter
-        return {"prompts": examples.prompter.pairs(settings.templates)}
+        shape = task.num_attributes, task.num_objects
+        every = examples.prompter.pairs(settings.templates, np.indices(shape).reshape(2, -1).T)
+        return {"prompts": every.reshape(*shape, -1)}
 
     def loss(self, batch: Batch, draws: PRNGKeyArray) -> Loss:
         return Loss({"none": jnp.zeros(())}, {})

@@ -20,6 +20,9 @@ _LOG = logging.getLogger(__name__)
 
 def explain(predictor: Predictor) -> None:
     """Says where the bias comes from, and what the probabilities are worth."""
+    if predictor.fitted.spec.new_words:
+        _LOG.info("No held-out image has the new words, so their probabilities are a guess.")
+        return
     if not predictor.is_calibrated:
         _LOG.warning(UNCALIBRATED)
     if predictor.adapts:

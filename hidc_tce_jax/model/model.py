@@ -1,5 +1,6 @@
 """The model that users hold: it is fitted or loaded, names images' pairs, and searches images."""
 
+import copy
 import dataclasses
 import functools
 import logging
@@ -22,8 +23,8 @@ from hidc_tce_jax.model.listed_features import listed_features
 from hidc_tce_jax.model.opening import CandidatesLike, Learnt, open_model
 from hidc_tce_jax.model.saving import write_model
 from hidc_tce_jax.model.searching import Query, by_cosine, plan_search
-from hidc_tce_jax.model.untrained import Words, bare_backbone, untrained
-from hidc_tce_jax.model.words import read_column
+from hidc_tce_jax.model.untrained import bare_backbone, untrained
+from hidc_tce_jax.model.words import Words, read_column
 from hidc_tce_jax.scoring.predictor import Predictor
 from hidc_tce_jax.settings import RunSettings
 
@@ -119,6 +120,17 @@ class Model:
         _LOG.info("Model: %s, seed %d, epoch %d", settings.method, best.seed, best.epoch)
         model = cls(dataclasses.asdict(settings))
         model._state = learnt
+        return model
+
+    def with_words(self, words: Words) -> Self:
+        """A copy that also knows attributes or objects that had no training photo. This model
+        must have been trained on an image-text backbone.
+
+        Args:
+            words: By column, as `{"colour": ["mauve"], "type": {"T9": "kilt"}}`.
+        """
+        model = copy.copy(self)
+        model._state = self._learnt.with_words(words)
         return model
 
     @property

@@ -13,12 +13,14 @@ from hidc_tce_jax.data.labels import PairIds
 from hidc_tce_jax.formats import RUN_FORMAT
 from hidc_tce_jax.model.backbone import Backbone, backbones_of
 from hidc_tce_jax.model.saving import MODEL_FORMAT, read_model
-from hidc_tce_jax.model.words import read_candidates
+from hidc_tce_jax.model.words import Words, read_candidates, read_column, read_words
 from hidc_tce_jax.runs.folder import REFIT
 from hidc_tce_jax.scoring.calibration import WORLDS, Calibration
 from hidc_tce_jax.scoring.column_predictor import ColumnPredictor
 from hidc_tce_jax.scoring.fitted import Fitted
+from hidc_tce_jax.scoring.new_words import extend, with_words
 from hidc_tce_jax.scoring.predictor import Predictor
+from hidc_tce_jax.scoring.text_mix import PairTexts
 
 CandidatesLike = PathLike | Iterable[Sequence[str]]
 
@@ -29,6 +31,20 @@ class Learnt(NamedTuple):
     fitted: Fitted
     backbones: list[Backbone]
     calibration: Calibration
+
+    def with_words(self, words: object) -> "Learnt":
+        columns, names = read_words(words)
+        by_place: dict[int, tuple[str, ...]] = {}
+        for column in columns:
+            if (
+                by_place.setdefault(read_column(self.fitted.spec, column.name), column.values)
+                is not column.values
+            ):
+                raise InputError(f"The column {column.name} is named twice.")
+        spec = with_words(self.fitted.spec, [by_place.get(n, ()) for n in (0, 1)], names)
+        texts = PairTexts(spec, lambda part: self.backbones[part].texts)
+        fitted = extend(self.fitted, self.calibration, spec, texts)
+        return Learnt(fitted, self.backbones, Calibration())
 
     def candidates(self, candidates: CandidatesLike) -> PairIds:
         if self.fitted.spec.vocabulary.columns:

@@ -1,5 +1,6 @@
 """A saved model: `model.json`, and `weights.safetensors`. See docs/reference.md."""
 
+import contextlib
 import dataclasses
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -13,7 +14,7 @@ from etils import epath
 from feature_extraction.common.errors import InputError, first_line
 from feature_extraction.common.folders import FolderFormat, write_whole
 from feature_extraction.common.hub import is_hub_name
-from hidc_tce_jax.data.image_features import FeatureSource
+from hidc_tce_jax.data.image_features import FeatureSource, text_part
 from hidc_tce_jax.data.word_vectors import GLOVE_NAMES
 from hidc_tce_jax.model.backbone import Backbone
 from hidc_tce_jax.scoring.calibration import WORLDS, Calibration, World
@@ -23,10 +24,12 @@ from hidc_tce_jax.scoring.fitted import BestEpoch, Fitted
 from hidc_tce_jax.scoring.scorer import Scorer, by_name, from_names
 from hidc_tce_jax.scoring.sides import Sides
 from hidc_tce_jax.scoring.spec import SPEC_ARRAYS, ModelSpec
+from hidc_tce_jax.scoring.text_mix import PairTexts, TextMix
 
-MODEL_FORMAT = FolderFormat("saved model", "model.json", version=2)
+MODEL_FORMAT = FolderFormat("saved model", "model.json", version=3)
 _WEIGHTS = "weights.safetensors"
 _CALIBRATION = "calibration"
+_TEXT_FILES = ("config.json", "tokenizer.json")  # What a text tower needs beside its weights.
 
 
 def write_model(
@@ -56,6 +59,11 @@ def write_model(
         "open_world_bias": calibration.stored_bias("all"),
         "temperature": calibration.temperature,
     }
+    with contextlib.suppress(InputError):  # Most models have no text tower.
+        reader = backbones[text_part(spec.parts)]
+        manifest["text_mix"] = calibration.text_mix(PairTexts(spec, lambda _: reader.texts))
+        if reader.weights.path in copies.values():
+            copies |= {name: path for name in _TEXT_FILES if (path := reader.weights.beside(name))}
     manifest["weights_sha256"] = hashlib.sha256(content).hexdigest()
     with MODEL_FORMAT.claim(folder):
         # A new folder is marked first. In an old one, a full disk leaves the old model whole.
@@ -133,4 +141,12 @@ def _read_calibration(manifest: Mapping[str, Any], arrays: Mapping[str, np.ndarr
         familiarity = Familiarity(*part("familiarity", Familiarity._fields))
     biases = {"listed": manifest["bias"], "all": manifest["open_world_bias"]}
     prior, temperature = arrays.get(f"{_CALIBRATION}.prior"), manifest.get("temperature", 1.0)
-    return Calibration(temperature, worlds.get, biases.get, lambda: prior, lambda: familiarity)
+    mix = TextMix(*manifest["text_mix"]) if manifest.get("text_mix") else None
+    return Calibration(
+        temperature,
+        worlds.get,
+        biases.get,
+        lambda: prior,
+        lambda: familiarity,
+        text_mix=lambda _: mix,
+    )

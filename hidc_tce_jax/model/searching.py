@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 
 from feature_extraction.common.errors import InputError, shown
 from hidc_tce_jax.data.conditions import Condition, read_conditions
@@ -15,6 +15,7 @@ from hidc_tce_jax.model.backbone import Backbone
 from hidc_tce_jax.model.opening import Learnt
 from hidc_tce_jax.model.words import find_value, read_column, read_pair
 from hidc_tce_jax.scoring.column_scores import log_probability_among
+from hidc_tce_jax.scoring.fitted import Fitted
 from hidc_tce_jax.scoring.spec import ModelSpec
 
 Query = str | Mapping[str, str | Sequence[str]] | Sequence[str]
@@ -66,8 +67,9 @@ def _ranking_for(learnt: Learnt, query: Query) -> Ranking:
     fitted, vocabulary = learnt.fitted, learnt.fitted.spec.vocabulary
     conditions = _conditions(vocabulary, query)
     if conditions is None:
-        pair = read_pair(vocabulary, query if isinstance(query, str) else list(query))
-        return lambda features: fitted.retrieval_scores(features, pair)[:, 0]
+        return _for_pair(
+            fitted, read_pair(vocabulary, query if isinstance(query, str) else list(query))
+        )
     columns = vocabulary.as_columns
     allowed = [np.ones(len(column.cells), bool) for column in columns]
     for condition in conditions:
@@ -78,8 +80,7 @@ def _ranking_for(learnt: Learnt, query: Query) -> Ranking:
     if vocabulary.columns:
         return lambda features: log_probability_among(fitted, features, allowed)
     if all(cells.sum() == 1 for cells in allowed):
-        pair = np.array([[cells.argmax() for cells in allowed]], np.int32)
-        return lambda features: fitted.retrieval_scores(features, pair)[:, 0]
+        return _for_pair(fitted, np.array([[cells.argmax() for cells in allowed]], np.int32))
     predictor = learnt.predictor("all", None, None)
     wanted = np.outer(*allowed).ravel()
 
@@ -89,6 +90,12 @@ def _ranking_for(learnt: Learnt, query: Query) -> Ranking:
             return np.log(np.concatenate([chunk @ wanted for chunk in chunks]))
 
     return rank
+
+
+def _for_pair(fitted: Fitted, pair: Int[np.ndarray, "1 2"]) -> Ranking:
+    if fitted.spec.new_words:  # Its scores are log-probabilities.
+        return lambda features: np.concatenate(list(fitted.score_chunks(features, pair)))[:, 0]
+    return lambda features: fitted.retrieval_scores(features, pair)[:, 0]
 
 
 def _conditions(vocabulary: Vocabulary, query: Query) -> list[Condition] | None:

@@ -1,32 +1,27 @@
 """A model that needs no data: the config `zero_shot`, with a vocabulary that the user gives."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
 
 import jax
 import numpy as np
 
-from feature_extraction.common.errors import InputError, shown
-from feature_extraction.common.lists import split_names
+from feature_extraction.common.errors import InputError
 from feature_extraction.recipes import make_recipe
 from feature_extraction.weights import find_weights
 from hidc_tce_jax.data import limits
 from hidc_tce_jax.data.extraction import planned_passes
 from hidc_tce_jax.data.image_features import FeatureSource
 from hidc_tce_jax.data.labels import PAIR_COLUMNS, Column, Vocabulary
-from hidc_tce_jax.data.names import fold, tidy
 from hidc_tce_jax.methods import method_of
 from hidc_tce_jax.methods.contract import Examples
 from hidc_tce_jax.model.backbone import Backbone, backbones_of
 from hidc_tce_jax.model.opening import Learnt
+from hidc_tce_jax.model.words import Words, read_words
 from hidc_tce_jax.scoring.calibration import Calibration
 from hidc_tce_jax.scoring.fitted import BestEpoch, Fitted
 from hidc_tce_jax.scoring.scorer import Scorer, Weights
 from hidc_tce_jax.scoring.spec import ModelSpec
 from hidc_tce_jax.settings import RunSettings
-
-# By column: its values, or each value with a plainer name.
-Words = Mapping[str, str | Iterable[str] | Mapping[str, str]]
 
 _NAME = "The zero-shot model"
 
@@ -36,7 +31,8 @@ def bare_backbone(settings: RunSettings) -> Backbone:
 
 
 def untrained(settings: RunSettings, words: Words) -> Learnt:
-    vocabulary, names = _read_words(words)
+    given, names = read_words(words)
+    vocabulary = _vocabulary(given)
     titles = () if vocabulary.titles == PAIR_COLUMNS and not vocabulary.columns else words
     data = dataclasses.replace(
         settings.data, demo=False, names=settings.data.names + names, columns=",".join(titles)
@@ -72,26 +68,13 @@ def _source(settings: RunSettings) -> FeatureSource:
     return FeatureSource(make_recipe(find_weights(weights), options), ("features",), 0)
 
 
-def _read_words(words: Words) -> tuple[Vocabulary, tuple[tuple[str, str], ...]]:
-    """Two columns are pairs. Values keep the order that they were given in."""
-    if not isinstance(words, Mapping) or not 0 < len(words) <= limits.COLUMNS:
-        raise InputError(
-            f'The vocabulary must have 1 to {limits.COLUMNS} columns, as in {{"colour": ["red"]}}.'
-        )
-    columns = []
-    names: list[tuple[str, str]] = []
-    for title, given in words.items():
-        listed = split_names(given) if isinstance(given, str) else map(str, given)
-        values = tuple({fold(value): tidy(value) for value in listed}.values())
-        if not values or not all(values):
-            raise InputError(f"The vocabulary has no value, or an empty one, for {shown(title)}.")
-        columns.append(Column(title, values))
-        names += given.items() if isinstance(given, Mapping) else ()
+def _vocabulary(columns: list[Column]) -> Vocabulary:
+    """Two columns are pairs."""
     sizes = [len(column.values) for column in columns]
     if (prompts := np.prod(sizes) if len(sizes) == 2 else sum(sizes)) > limits.PROMPTS:
         raise InputError(
             f"This vocabulary needs {prompts:,} prompts; the limit is {limits.PROMPTS:,}."
         )
     if len(columns) != 2:
-        return Vocabulary((), (), tuple(columns)), tuple(names)
-    return Vocabulary(columns[0].values, columns[1].values, (), tuple(words)), tuple(names)
+        return Vocabulary((), (), tuple(columns))
+    return Vocabulary(columns[0].values, columns[1].values, (), tuple(one.name for one in columns))

@@ -3,21 +3,44 @@
 import difflib
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 from jaxtyping import Int
 
 from feature_extraction.common.errors import InputError, name_some, shown, suggest
 from feature_extraction.common.folders import PathLike, as_path
-from hidc_tce_jax.data.labels import PAIR_COLUMNS, NamedPair, Vocabulary
-from hidc_tce_jax.data.names import fold
+from feature_extraction.common.lists import split_names
+from hidc_tce_jax.data import limits
+from hidc_tce_jax.data.labels import PAIR_COLUMNS, Column, NamedPair, Vocabulary
+from hidc_tce_jax.data.names import fold, tidy
 from hidc_tce_jax.data.readers.header import title_key
 from hidc_tce_jax.data.readers.pair_lists import read_pairs
 from hidc_tce_jax.scoring.spec import ModelSpec
 
+# By column: its values, or each value with a plainer name.
+Words = Mapping[str, str | Iterable[str] | Mapping[str, str]]
+
 _MOST_SUGGESTED, _MOST_LISTED, _MOST_EXPLAINED = 5, 20, 10
 _LEAST_LIKENESS = 0.7
+
+
+def read_words(words: object) -> tuple[list[Column], tuple[tuple[str, str], ...]]:
+    """With the plainer names. Values keep the order that they were given in."""
+    if not isinstance(words, Mapping) or not 0 < len(words) <= limits.COLUMNS:
+        raise InputError(
+            f'The vocabulary must have 1 to {limits.COLUMNS} columns, as in {{"colour": ["red"]}}.'
+        )
+    columns = []
+    names: list[tuple[str, str]] = []
+    for title, given in words.items():
+        listed = split_names(given) if isinstance(given, str) else map(str, given)
+        values = tuple({fold(value): tidy(value) for value in listed}.values())
+        if not values or not all(values):
+            raise InputError(f"The vocabulary has no value, or an empty one, for {shown(title)}.")
+        columns.append(Column(title, values))
+        names += [pair for pair in given.items() if pair[1]] if isinstance(given, Mapping) else ()
+    return columns, tuple(names)
 
 
 def read_candidates(

@@ -11,12 +11,13 @@ from jaxtyping import Float, Int
 
 from feature_extraction.common.folders import read_arrays, write_arrays
 from hidc_tce_jax.arrays import evenly
-from hidc_tce_jax.data.dataset import Dataset
+from hidc_tce_jax.data.dataset import Dataset, NewWordImages
 from hidc_tce_jax.formats import RUN_FORMAT
 from hidc_tce_jax.scoring.spec import SPEC_ARRAYS, ModelSpec
 
 REFIT = "refit"  # The run folder, inside a run's, of the same model trained on every row.
 _SAMPLE, _MOST_SAMPLED = "data/train_sample.npz", 4096
+_NEW_WORDS = "data/new_words.npz"
 
 
 def write_manifest(workdir: epath.Path, run: ModelSpec) -> None:
@@ -30,6 +31,8 @@ def write_data(workdir: epath.Path, run: ModelSpec, dataset: Dataset) -> None:
         arrays = {"labels": split.labels, "files": split.files}
         held_out = {} if name == "train" else {"features": dataset.features[name]}
         write_arrays(workdir / f"data/{name}.npz", held_out | arrays)
+    if dataset.new_words:
+        write_arrays(workdir / _NEW_WORDS, dataset.new_words._asdict())
 
 
 def write_sample(workdir: epath.Path, run: ModelSpec, dataset: Dataset) -> None:
@@ -63,3 +66,7 @@ class HeldOut(NamedTuple):
 def read_held_out(workdir: epath.Path, split: str) -> HeldOut:
     features, labels, files = read_arrays(workdir / f"data/{split}.npz", HeldOut._fields).values()
     return HeldOut(features, labels, files.tolist())
+
+
+def read_new_words(workdir: epath.Path) -> NewWordImages:
+    return NewWordImages(**read_arrays(workdir / _NEW_WORDS, NewWordImages._fields))

@@ -21,8 +21,16 @@ from hidc_tce_jax.evaluation.selection import selection_figure
 from hidc_tce_jax.evaluation.summary import Summary
 from hidc_tce_jax.runs import checkpoints
 from hidc_tce_jax.runs.column_results import column_results
-from hidc_tce_jax.runs.folder import REFIT, HeldOut, read_held_out, read_run, read_sample
+from hidc_tce_jax.runs.folder import (
+    REFIT,
+    HeldOut,
+    read_held_out,
+    read_new_words,
+    read_run,
+    read_sample,
+)
 from hidc_tce_jax.runs.measuring import deployed_protocols
+from hidc_tce_jax.runs.new_word_results import new_word_protocols
 from hidc_tce_jax.scoring.calibrating import calibrate
 from hidc_tce_jax.scoring.calibration import Calibration
 from hidc_tce_jax.scoring.column_predictor import ColumnPredictor
@@ -193,6 +201,9 @@ class Trained:
                     "open_world_bias": bias,
                 }
             )
+        if split == "test" and run.settings.data.holdout_words:
+            new = new_word_protocols(predictors, read_new_words(self.folder), [held] * len(about))
+            figures = [own | {"new_words": more} for own, more in zip(figures, new, strict=True)]
         return make_results(summaries[0], figures, about)
 
 

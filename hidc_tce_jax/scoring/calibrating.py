@@ -11,16 +11,19 @@ from scipy.special import expit
 
 from hidc_tce_jax.arrays import evenly
 from hidc_tce_jax.data.labels import BLANK, kinds_of, rows_of
+from hidc_tce_jax.methods._new_words import TINY, have_photos
 from hidc_tce_jax.scoring import column_scores
 from hidc_tce_jax.scoring.calibration import Calibration, World, image_weights, log_odds
 from hidc_tce_jax.scoring.column_calibration import ColumnCalibration
 from hidc_tce_jax.scoring.familiarity import Familiarity, fit_familiarity
 from hidc_tce_jax.scoring.fitted import Fitted
 from hidc_tce_jax.scoring.sides import find_sides, softmax
+from hidc_tce_jax.scoring.text_mix import PairTexts, TextMix
 
 _MOST_IMAGES = 4096
 _MOST_SCORES = 2**22  # That the temperature is fitted on.
 _NEARLY_NONE = 1e-6
+_TEXT_SHARES = np.arange(20) / 20
 
 
 def calibrate(
@@ -69,7 +72,41 @@ def calibrate(
         sample = training_sample(deployed)
         return None if sample is None else _implied_prior(deployed, sample, temperature)
 
-    return Calibration(temperature, world, prior=prior, familiarity=familiarity)
+    def text_mix(texts: PairTexts) -> TextMix | None:
+        attributes, objects = have_photos(spec.task)
+        columns = rows_of(listed, texts.pairs)
+        kept = (columns >= 0) & attributes[listed[:, 0]] & objects[listed[:, 1]]
+        share, truth = deployed.spec.unseen_share or 0.5, rows_of(labels[few], listed[kept])
+        bias = world("listed").even_bias + temperature * log_odds(share)
+        head = (scores + bias * spec.is_unseen(listed))[:, kept] / temperature
+        text = texts.logits(features[few])[:, columns[kept]]
+        weights, rows = image_weights(labels[few], is_seen[few], share), truth >= 0
+        inputs = (x[rows] for x in (head, text, truth, weights))
+        return fit_text_mix(listed[kept], *inputs) if rows.any() else None
+
+    return Calibration(temperature, world, prior=prior, familiarity=familiarity, text_mix=text_mix)
+
+
+def fit_text_mix(
+    pairs: Int[np.ndarray, "pairs 2"],
+    head: Float[np.ndarray, "images pairs"],
+    text: Float[np.ndarray, "images pairs"],
+    columns: Int[np.ndarray, " images"],
+    weights: Float[np.ndarray, " images"],
+) -> TextMix:
+    """From the two sources' logits. The text counts by its marginals, which every pair has."""
+    one_side = np.zeros(len(pairs), bool)
+    text_temperature = fit_temperature(text, columns, one_side, weights)
+    chances, _ = softmax(text / text_temperature)
+    marginals = (np.array([np.bincount(ids, row)[ids] for row in chances]) for ids in pairs.T)
+    by_words = sum(np.log(np.maximum(own, TINY)) for own in marginals)
+    losses = {}
+    for share in _TEXT_SHARES.tolist():
+        mixed = (1 - share) * head + share * by_words
+        temperature = fit_temperature(mixed, columns, one_side, weights)
+        right = softmax(mixed / temperature)[0][np.arange(len(mixed)), columns]
+        losses[TextMix(text_temperature, share, temperature)] = -weights @ np.log(right + TINY)
+    return min(losses, key=losses.__getitem__)
 
 
 def _calibrate_columns(

@@ -11,6 +11,7 @@ from jaxtyping import Bool, Float, Int
 from hidc_tce_jax.scoring.column_calibration import ColumnCalibration
 from hidc_tce_jax.scoring.familiarity import Familiarity
 from hidc_tce_jax.scoring.sides import Sides
+from hidc_tce_jax.scoring.text_mix import PairTexts, TextMix
 
 WORLDS = ("listed", "all")
 
@@ -37,6 +38,7 @@ class Calibration:
     familiarity: Callable[[], Familiarity | None] = lambda: None
     # A model of many columns has only this and the familiarity.
     columns: Callable[[], ColumnCalibration | None] = lambda: None
+    text_mix: Callable[[PairTexts], TextMix | None] = lambda texts: None
 
     def work_out(self) -> None:
         """After this the run's folder is not needed."""

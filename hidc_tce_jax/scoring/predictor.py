@@ -142,6 +142,8 @@ class Predictor:
         ]
 
     def _held_out(self, option: str) -> World:
+        if self.fitted.spec.new_words:
+            raise InputError(f"{option} needs held-out images, and the new words have none.")
         if not (world := self.calibration.world(self.world)):
             raise InputError(
                 f"{option} needs held-out images, and this model has none: its run had no "

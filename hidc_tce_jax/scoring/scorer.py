@@ -15,6 +15,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from feature_extraction.common.compiling import tuned_jit
+from feature_extraction.soft_prompts import PromptReader
 from hidc_tce_jax.data.labels import rows_of
 from hidc_tce_jax.evaluation.candidates import Candidates
 from hidc_tce_jax.evaluation.summary import Best, Summary, find_best, join, rows_per_chunk
@@ -113,11 +114,13 @@ class Scorer:
     def abstract_weights(self) -> Weights:
         return weights_of(self.network.abstract)
 
-    def bind(self, weights: Weights) -> Method:
+    def bind(self, weights: Weights, texts: PromptReader | None = None) -> Method:
         method = nnx.merge(self.network.graph, weights.params, weights.buffers, copy=True)
         keys = nnx.state(method, nnx.RngKey)
         nnx.update(method, jax.tree.map(jax.random.wrap_key_data, keys))
         method.settings = with_hyperparameters(self.network.settings, self.numbers)
+        if texts:
+            method.read_prompts = texts.__call__  # Not the tree, whose arrays would be saved.
         return method
 
     def summarise(

@@ -15,8 +15,8 @@ from hidc_tce_jax.data.dataset import Dataset
 from hidc_tce_jax.data.image_features import FeatureSource
 from hidc_tce_jax.data.labels import LabelIds, Vocabulary, distinct, rows_of
 from hidc_tce_jax.data.prompts import Prompter
-from hidc_tce_jax.methods import check_settings
-from hidc_tce_jax.methods.contract import Examples, Task
+from hidc_tce_jax.methods import check_settings, find_method
+from hidc_tce_jax.methods.contract import Examples, NewWords, Task
 from hidc_tce_jax.settings import RunSettings
 
 SPEC_ARRAYS = ("word_vectors", "feature_mean", "feature_scale")
@@ -35,6 +35,7 @@ class ModelSpec:
     images: str | None = None  # The folder that the files' paths started from. Not in version 1.
     # Of the images to come, the share with an unseen pair. None keeps validation's best bias.
     unseen_share: float | None = None
+    new_words: NewWords | None = None
 
     @classmethod
     def plan(cls, settings: RunSettings, dataset: Dataset) -> "ModelSpec":
@@ -47,7 +48,7 @@ class ModelSpec:
             spread = np.sqrt(sum(np.sum((x - mean) ** 2, axis=0) for x in blocks) / len(train))
             # A feature that hardly varies in training must not be blown up elsewhere.
             scale = np.maximum(spread, 0.01 * spread.mean() or 1.0)
-        return cls(
+        spec = cls(
             settings,
             dataset.labels.vocabulary,
             {name: split.pairs for name, split in dataset.labels.splits.items()},
@@ -59,6 +60,9 @@ class ModelSpec:
             str(dataset.images),
             dataset.unseen_share(),
         )
+        if not find_method(settings.method).uses_text_tower:
+            return spec
+        return dataclasses.replace(spec, word_vectors=spec.prompter().name_tokens())
 
     def to_json(self) -> dict[str, Any]:
         """All but the `SPEC_ARRAYS`."""
@@ -66,6 +70,7 @@ class ModelSpec:
             "config": dataclasses.asdict(self.settings),
             "images": self.images,
             "unseen_share": self.unseen_share,
+            "new_words": self.new_words,
             "parts": [part._asdict() for part in self.parts],
             "fingerprints": self.fingerprints,
             "vocabulary": dataclasses.asdict(self.vocabulary),
@@ -75,6 +80,7 @@ class ModelSpec:
     @classmethod
     def from_json(cls, saved: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> "ModelSpec":
         width = len(saved["vocabulary"].get("columns", ())) or 2
+        new_words = saved.get("new_words")
         return cls(
             check_settings(saved["config"]),
             Vocabulary.from_json(saved["vocabulary"]),
@@ -89,6 +95,7 @@ class ModelSpec:
             **arrays,
             images=saved.get("images"),
             unseen_share=saved.get("unseen_share"),
+            new_words=new_words and NewWords(tuple(new_words[0]), *new_words[1:]),
         )
 
     @functools.cached_property
@@ -105,6 +112,7 @@ class ModelSpec:
             listed_pairs=distinct(np.concatenate(list(self.pairs.values()))),
             attribute_names=attributes,
             columns=self.vocabulary.columns,
+            new_words=self.new_words,
         )
 
     def candidates(self, world: str) -> Int[np.ndarray, "pairs 2"]:
@@ -134,14 +142,17 @@ class ModelSpec:
 
     def prompter(self) -> Prompter:
         def load() -> TextEncoder:
-            (recipe, arrays, _), *others = self.parts
+            (_, arrays, _), *others = self.parts
             if others or arrays != ("features",) or self.settings.data.standardize:
                 raise InputError(
                     "Texts can be compared only with one backbone's own output. Set data.arrays="
                     "features and data.standardize=False, and join no stores."
                 )
-            if not recipe:
-                raise InputError("These features do not record their weights. Use a feature store.")
-            return TextEncoder(recorded_weights(recipe))
+            return self.text_encoder(0)
 
         return Prompter(self.vocabulary, self.settings.data.names, load)
+
+    def text_encoder(self, part: int) -> TextEncoder:
+        if not (recipe := self.parts[part].recipe):
+            raise InputError("These features do not record their weights. Use a feature store.")
+        return TextEncoder(recorded_weights(recipe))

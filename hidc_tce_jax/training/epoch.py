@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from feature_extraction.common.compiling import tuned_jit
+from feature_extraction.soft_prompts import PromptReader
 from hidc_tce_jax import sampling
 from hidc_tce_jax.layers import BFLOAT16
 from hidc_tce_jax.methods.contract import Batch
@@ -63,6 +64,8 @@ class Trainer:
     together: bool = dataclasses.field(metadata=_STATIC)
     layout: Layout = dataclasses.field(metadata=_STATIC, default_factory=Layout)
     pair_weights: Float[np.ndarray | Array, " seen"] | None = None  # Of their images' losses.
+    # Frozen weights: all seeds share them, and no checkpoint has them.
+    texts: PromptReader | None = None
 
     @classmethod
     def create(cls, model: Scorer, settings: RunSettings) -> "Trainer":
@@ -89,8 +92,9 @@ class Trainer:
         """`fitted` is what the method's `fit` gave."""
 
         def start_one(seed: Int[Array, ""]) -> TrainState:
-            params, buffers = self.model.initial_weights(_key(seed, _INITIAL_WEIGHTS, 0))
-            return TrainState(Weights(params, buffers | fitted), self.optimizer.init(params))
+            drawn = self.model.initial_weights(_key(seed, _INITIAL_WEIGHTS, 0))
+            weights = Weights(*({k: fitted.get(k, v) for k, v in own.items()} for own in drawn))
+            return TrainState(weights, self.optimizer.init(weights.params))
 
         return _in_turn(start_one, seeds)
 
@@ -98,7 +102,10 @@ class Trainer:
         """A state with shapes in place of arrays."""
         return jax.eval_shape(self.start, seeds, {})
 
-    @tuned_jit(donate_argnames="state")
+    def has_large_products(self) -> bool:
+        return self.texts is not None
+
+    @tuned_jit(large_products=has_large_products, donate_argnames="state")
     def run_epochs(
         self,
         state: TrainState,
@@ -135,6 +142,15 @@ class Trainer:
             return state, {name: total / len(data.features) for name, total in sums.items()}
 
         return self.each_seed(one_seed, state, seeds, data=data)
+
+    @tuned_jit(large_products=True, donate_argnames="state")
+    def before_scoring(self, state: TrainState) -> TrainState:
+        def one_seed(state: TrainState) -> TrainState:
+            method = self.model.bind(state.weights, self.texts)
+            method.before_scoring()
+            return state._replace(weights=weights_of(method))
+
+        return dataclasses.replace(self, precision="float32").each_seed(one_seed, state)
 
     def each_seed(self, function: Callable[..., Any], *seeded: Any, **shared: Any) -> Any:
         """Maps a function of one seed over all, on their devices and at the run's precision."""
@@ -190,7 +206,7 @@ class Trainer:
         )
 
         def objective(params: dict[Any, Any]) -> tuple[Array, tuple[Logs, dict[Any, Any]]]:
-            method = self.model.bind(state.weights._replace(params=params))
+            method = self.model.bind(state.weights._replace(params=params), self.texts)
             loss = method.loss(batch, draws)
             terms = {
                 # A scalar term belongs to no image.

@@ -96,7 +96,7 @@ def _begin(
     return trainer.each_seed(begin, state, seeds)
 
 
-@tuned_jit(donate_argnames="state")
+@tuned_jit(large_products=Trainer.has_large_products, donate_argnames="state")
 def _take_steps(
     trainer: Trainer,
     state: TrainState,

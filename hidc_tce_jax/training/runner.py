@@ -35,6 +35,9 @@ class Runner:
         model = Scorer.create(settings, run.task)
         seen_rows = run.seen_rows(dataset)
         self._trainer = Trainer.create(model, settings).balanced(seen_rows, settings.train.balance)
+        self._texts = (
+            run.prompter().encoder.reader() if model.network.kind.uses_text_tower else None
+        )
         self._seeds = jnp.array(settings.seeds)
         room = room_for_features(settings)
         self._validator = Validator(model, run, dataset, room, last_epochs)
@@ -54,7 +57,8 @@ class Runner:
 
     def _take(self, layout: Layout) -> None:
         self.layout, self._feed = layout, None  # Freed first: the features may fit only once.
-        self._trainer = dataclasses.replace(self._trainer, layout=layout)
+        texts = layout.put(self._texts, seeded=False)
+        self._trainer = dataclasses.replace(self._trainer, layout=layout, texts=texts)
         self._placed_seeds = layout.put_seeds(self._seeds)
         data = self._data
         self._feed = (
@@ -150,4 +154,6 @@ class Runner:
 
     def _call(self, state: TrainState, count: int) -> Outcome:
         assert self._feed is not None
-        return self._feed.run_epochs(self._trainer, state, self._placed_seeds, self.epoch, count)
+        trainer, seeds = self._trainer, self._placed_seeds
+        state, done, logs = self._feed.run_epochs(trainer, state, seeds, self.epoch, count)
+        return trainer.before_scoring(state) if trainer.texts else state, done, logs

@@ -14,7 +14,7 @@ import hidc_tce_jax
 from feature_extraction.common.compiling import compiler_options
 from hidc_tce_jax import evaluate_run, load_config, train_and_evaluate
 from hidc_tce_jax.evaluation.summary import rows_per_chunk
-from hidc_tce_jax.methods import check_settings, method_names
+from hidc_tce_jax.methods import check_settings, find_method, method_names
 from hidc_tce_jax.methods.contract import Task
 from hidc_tce_jax.runs import checkpoints
 from hidc_tce_jax.runs.folder import read_run
@@ -33,8 +33,8 @@ _PACKAGE = pathlib.Path(hidc_tce_jax.__file__).parent
 CONFIGS = next(
     path for path in (_PACKAGE / "shipped_configs", _PACKAGE.parent / "configs") if path.is_dir()
 )
-# Zero-shot naming needs a text tower, and has tests of its own.
-TRAINED = [name for name in method_names() if name != "zero_shot"]
+# Those that need a text tower have tests of their own.
+TRAINED = [n for n in method_names() if n != "zero_shot" and not find_method(n).uses_text_tower]
 each_method = pytest.mark.parametrize("method", TRAINED)
 each_method_slowly = pytest.mark.parametrize(
     "method",

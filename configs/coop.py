@@ -1,0 +1,32 @@
+r"""CoOp: Zhou et al., "Learning to Prompt for Vision-Language Models", IJCV 2022.
+
+    python -m hidc_tce_jax.main --config=configs/coop.py:ut_zappos \
+        --config.data.root=ut-zap50k
+
+docs/methods.md has the evidence for the presets, and each departure from the paper.
+"""
+
+from typing import Any
+
+from hidc_tce_jax.methods._soft_prompts import PromptSettings
+from hidc_tce_jax.presets import IMAGE_TEXT, Changes, for_every_preset, make_config
+
+_PUBLISHED: Changes = {
+    **IMAGE_TEXT,
+    "optimizer.learning_rate": 5e-5,
+    "optimizer.weight_decay": 1e-5,
+    "train.batch_size": 128,
+    "train.epochs": 20,
+}
+# The text tower is nearly all of a step's cost, whatever the batch. So there are few, large steps.
+_TUNED: Changes = {"optimizer.learning_rate": 1e-2, "train.batch_size": 1024, "train.epochs": 3}
+
+
+def get_config(preset: str = "") -> Any:
+    return make_config(
+        preset,
+        method="coop",
+        model=PromptSettings(),
+        common=_PUBLISHED,
+        tuned=for_every_preset(_TUNED),
+    )

@@ -1,0 +1,74 @@
+"""What the methods share that learn a prompt's words through the frozen text tower."""
+
+import dataclasses
+from typing import Any, ClassVar
+
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+from optax import softmax_cross_entropy_with_integer_labels as cross_entropy
+
+from hidc_tce_jax.arrays import Number
+from hidc_tce_jax.layers import Constant, dropout
+from hidc_tce_jax.losses import unit
+from hidc_tce_jax.methods.contract import Batch, Examples, Loss, Method, Task
+
+
+@dataclasses.dataclass(frozen=True)
+class PromptSettings:
+    context: str = "a photo of"
+
+
+class SoftPrompts(Method):
+    """A prompt is a vector for each word of the context, then the attribute's and the object's."""
+
+    uses_text_tower = True
+    learns_context: ClassVar[bool]
+    learns_names: ClassVar[bool]
+
+    def __init__(self, settings: Any, task: Task, rngs: nnx.Rngs) -> None:
+        self.settings, self.shape = settings, (task.num_attributes, task.num_objects)
+        self.seen_pairs = Constant(jnp.asarray(task.seen_pairs))
+        context = jnp.zeros((len(settings.context.split()), task.word_size))
+        names = jnp.concatenate([task.attribute_vectors, task.object_vectors])
+        self.context = (nnx.Param if self.learns_context else Constant)(context)
+        self.names = (nnx.Param if self.learns_names else Constant)(names)
+        # What the tower makes of every pair, so that scoring does without it.
+        self.prompts = Constant(jnp.zeros((*self.shape, task.feature_size)))
+
+    @classmethod
+    def fit(cls, settings: Any, task: Task, examples: Examples) -> dict[str, np.ndarray]:
+        assert examples.prompter
+        return {"context": examples.prompter.context(settings.context)}
+
+    @property
+    def name_dropout(self) -> Number:
+        return self.settings.dropout if self.learns_names else 0.0
+
+    def loss(self, batch: Batch, draws: PRNGKeyArray) -> Loss:
+        names = dropout(self.names[...], self.name_dropout, draws)
+        logits = unit(batch.features) @ self._read(names, self.seen_pairs[...]).T
+        return Loss({"pairs": cross_entropy(logits, batch.seen_rows)}, {})
+
+    def before_scoring(self) -> None:
+        pairs = jnp.indices(self.shape).reshape(2, -1).T
+        self.prompts[...] = self._read(self.names[...], pairs).reshape(self.prompts.shape)
+
+    def embed_images(self, features: Float[Array, "n feature_size"]) -> Float[Array, "n size"]:
+        return unit(features)
+
+    def embed_pairs(self, pairs: Int[Array, "pairs 2"]) -> Float[Array, "pairs size"]:
+        return self.prompts[...][*pairs.T]
+
+    def score(
+        self, images: Float[Array, "n size"], pairs: Float[Array, "pairs size"]
+    ) -> Float[Array, "n pairs"]:
+        return images @ pairs.T
+
+    def _read(
+        self, names: Float[Array, "words width"], pairs: Int[Array, "pairs 2"]
+    ) -> Float[Array, "pairs size"]:
+        context = jnp.broadcast_to(self.context[...], (len(pairs), *self.context.shape))
+        own = names[pairs + jnp.array([[0, self.shape[0]]])]
+        return self.read_prompts(jnp.concatenate([context, own], axis=1))

@@ -1,0 +1,41 @@
+"""Scores the photos of the words that `data.holdout_words` kept out of a run."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from hidc_tce_jax.data.dataset import NewWordImages
+from hidc_tce_jax.evaluation.protocols import Metric, Protocol, share_of
+from hidc_tce_jax.runs.folder import HeldOut
+from hidc_tce_jax.scoring.new_words import extend, with_words
+from hidc_tce_jax.scoring.predictor import Predictor
+from hidc_tce_jax.scoring.text_mix import PairTexts
+
+
+def new_word_protocols(
+    predictors: Sequence[Predictor], new: NewWordImages, others: Sequence[HeldOut]
+) -> list[Protocol]:
+    """For each seed, with its test set: the pairs' accuracy once the words are added."""
+    trained = predictors[0].fitted.spec
+    columns = trained.vocabulary.as_columns
+    words = [
+        sorted(set(own) - set(one.values))
+        for one, own in zip(columns, new.names.T.tolist(), strict=True)
+    ]
+    spec = with_words(trained, words)
+    texts, labels = PairTexts(spec, spec.text_encoder), spec.vocabulary.encode(map(tuple, new.names.tolist()))
+
+    def accuracy(scores: Float[np.ndarray, "n pairs"], truth: Int[np.ndarray, "n 2"]) -> Metric:
+        right = (texts.pairs[scores.argmax(axis=1)] == truth).all(axis=1)
+        return Metric(share_of(right), "with_new_words", 1 / len(texts.pairs))
+
+    protocols = []
+    for predictor, held in zip(predictors, others, strict=True):
+        fitted, figures = extend(predictor.fitted, predictor.calibration, spec, texts), {}
+        for name, features, truth in ("new", new.features, labels), ("known", *held[:2]):
+            scores = np.concatenate(list(fitted.score_chunks(features, texts.pairs)))
+            figures[name] = accuracy(scores, truth)
+            figures[f"{name}_zero_shot"] = accuracy(texts.logits(features), truth)
+        protocols.append(figures)
+    return protocols

@@ -1,0 +1,92 @@
+"""Gives a trained model attributes or objects that had no training photo."""
+
+import dataclasses
+import logging
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+
+from feature_extraction.common.errors import InputError, name_some, shown
+from hidc_tce_jax.data import limits
+from hidc_tce_jax.data.names import fold
+from hidc_tce_jax.methods._new_words import have_photos
+from hidc_tce_jax.methods.contract import NewWords
+from hidc_tce_jax.scoring.calibration import Calibration
+from hidc_tce_jax.scoring.fitted import Fitted
+from hidc_tce_jax.scoring.predictor import Predictor
+from hidc_tce_jax.scoring.scorer import Scorer, Weights
+from hidc_tce_jax.scoring.spec import ModelSpec
+from hidc_tce_jax.scoring.text_mix import PairTexts, TextMix
+
+_LOG = logging.getLogger(__name__)
+
+
+def with_words(
+    spec: ModelSpec, words: Sequence[Sequence[str]], names: Sequence[tuple[str, str]] = ()
+) -> ModelSpec:
+    """`words` has the new attributes and the new objects. Each is listed with every partner."""
+    if spec.vocabulary.columns:
+        raise InputError("New words are for models of pairs, and this one has other columns.")
+    if spec.new_words or not len(spec.pairs["train"]):
+        raise InputError(
+            "Words can be added only once, and only to a trained model. Name them all together."
+        )
+    values, vectors = [], []
+    for column, given, has_photos, own in zip(
+        spec.vocabulary.as_columns,
+        words,
+        have_photos(spec.task),
+        (spec.task.attribute_vectors, spec.task.object_vectors),
+        strict=True,
+    ):
+        known = dict(zip(map(fold, column.values), has_photos, strict=True))
+        if trained := [shown(word) for word in given if known.get(fold(word))]:
+            raise InputError(f"The model was trained on {name_some(trained)}. Name new words only.")
+        added = tuple(word for word in given if fold(word) not in known)
+        values.append(column.values + added)
+        vectors.append(np.pad(own, ((0, len(added)), (0, 0))))
+    vocabulary = dataclasses.replace(spec.vocabulary, attributes=values[0], objects=values[1])
+    data = dataclasses.replace(spec.settings.data, names=(*spec.settings.data.names, *names))
+    spec = dataclasses.replace(
+        spec,
+        settings=dataclasses.replace(spec.settings, data=data),
+        vocabulary=vocabulary,
+        word_vectors=np.concatenate(vectors),
+    )
+    is_new = ~np.outer(*have_photos(spec.task))
+    if (prompts := is_new.sum() + len(spec.task.listed_pairs)) > limits.PROMPTS:
+        raise InputError(f"These words need {prompts:,} prompts; the limit is {limits.PROMPTS:,}.")
+    return dataclasses.replace(
+        spec, pairs=spec.pairs | {"new": np.argwhere(is_new).astype(np.int32)}
+    )
+
+
+def extend(fitted: Fitted, calibration: Calibration, spec: ModelSpec, texts: PairTexts) -> Fitted:
+    """`spec` is from `with_words`, and `texts` are its own. The result needs no calibration."""
+    if not (mix := calibration.text_mix(texts)):
+        _LOG.warning(
+            "This model has no held-out images to weigh its head against the text tower with, so "
+            "the head alone decides among the known words."
+        )
+        mix = TextMix()
+    old, columns = fitted.spec.task, texts.columns
+    about = NewWords((old.num_attributes, old.num_objects), columns.start, texts.prompts.shape[1])
+    spec = dataclasses.replace(spec, new_words=about)
+    bias = Predictor(fitted, calibration, old.listed_pairs).bias
+    shares = (1 - mix.text_share) / calibration.temperature, mix.text_share
+    known = have_photos(spec.task)
+    buffers = {
+        "listed": spec.task.listed_pairs,
+        "seen": spec.task.seen_pairs,
+        "known_attributes": known[0],
+        "known_objects": known[1],
+        "prompts": texts.prompts / np.float32(mix.text_temperature),
+        "standardization": np.stack([spec.feature_mean[columns], spec.feature_scale[columns]]),
+        "mix": np.array([*np.divide(shares, mix.temperature), bias], np.float32),
+    }
+    params, head_buffers = ({"head": own} if own else {} for own in fitted.weights)
+    weights = jax.device_put(Weights(params, head_buffers | buffers))
+    return dataclasses.replace(
+        fitted, spec=spec, scorer=Scorer.create(spec.settings, spec.task), weights=weights
+    )
