@@ -15,8 +15,8 @@ from PIL import Image
 
 from benchmarks.pytorch.backbones import reference_texts
 from benchmarks.timing import alternate, print_table
+from feature_extraction.common.hub import IMAGE_TEXT_WEIGHTS
 from feature_extraction.common.progress import hide_progress
-from feature_extraction.weights import IMAGE_TEXT_WEIGHTS
 from hidc_tce_jax import Model
 from hidc_tce_jax.data.sources import read_labels
 from hidc_tce_jax.settings import DataSettings

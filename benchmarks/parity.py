@@ -14,7 +14,7 @@ from benchmarks.pytorch.backbones import reference_features, reference_texts
 from feature_extraction import extract_features, load_features
 from feature_extraction.common.command import run_command
 from feature_extraction.common.folders import as_path
-from feature_extraction.texts import TextEncoder, has_text_tower
+from feature_extraction.texts import TextEncoder
 from feature_extraction.walking import find_images
 from feature_extraction.weights import find_weights
 
@@ -48,7 +48,7 @@ def main() -> None:
                 gaps = load_features(store, array=array).features - wanted
                 errors.append(np.linalg.norm(gaps, axis=1) / np.linalg.norm(wanted, axis=1))
         texts = " | "
-        if has_text_tower(found := find_weights(weights)):
+        if "logit_scale" in (found := find_weights(weights)).read():
             encode, (ids, wanted) = TextEncoder(found), reference_texts(weights, _TEXTS)
             error = np.linalg.norm(encode(_TEXTS) - wanted, axis=1).max()
             texts = f"{error:.1e} | {np.array_equal(encode.tokenize(_TEXTS)[0], ids)}"

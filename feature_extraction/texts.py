@@ -16,19 +16,15 @@ from feature_extraction.backbones.families import FAMILIES, family_of
 from feature_extraction.backbones.transformer_weights import TOKEN_TABLE
 from feature_extraction.common.compiling import tuned_jit
 from feature_extraction.common.errors import InputError, first_line, shown
+from feature_extraction.common.hub import IMAGE_TEXT_WEIGHTS
 from feature_extraction.common.progress import progress_bar
-from feature_extraction.common.tokenizing import open_tokenizer
+from feature_extraction.common.tokenizing import start_tokenizer
 from feature_extraction.soft_prompts import PromptReader
-from feature_extraction.weights import IMAGE_TEXT_WEIGHTS, WeightsFile, read_rows
+from feature_extraction.weights import WeightsFile
 
 _LOG = logging.getLogger(__name__)
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 _BATCH, _FEWEST_FOR_A_BAR = 8, 100
-
-
-def has_text_tower(weights: WeightsFile) -> bool:
-    tensors = weights.read()
-    return TOKEN_TABLE in tensors and "logit_scale" in tensors
 
 
 class TextEncoder:
@@ -37,28 +33,30 @@ class TextEncoder:
     def __init__(self, weights: WeightsFile) -> None:
         self._weights, self._tensors = weights, weights.read()
         self._family = FAMILIES[family_of(self._tensors, weights.name)]
-        if not (self._family.text_tower and has_text_tower(weights)):
+        if not (self._family.text_tower and {TOKEN_TABLE, "logit_scale"} <= self._tensors.keys()):
             raise InputError(
                 f"{weights.name} has no text tower. Use an image-text backbone, such as "
                 f"{IMAGE_TEXT_WEIGHTS}."
             )
         # A cosine times this is a logit.
         self.scale = math.exp(self._tensors["logit_scale"].item())
+        if not (path := weights.beside("tokenizer.json")):
+            raise InputError(f"There is no tokenizer.json beside {weights.name}.")
+        self._opening = start_tokenizer(str(path))
 
     @functools.cached_property
     def _tower(self) -> tuple[Any, Any, int]:
         assert self._family.text_tower
-        tower = self._family.text_tower(self._weights)
+        tower = self._family.text_tower(self._weights, self._tensors)
         return *nnx.split(tower), tower.positions.shape[1]
 
     @functools.cached_property
     def _tokenizer(self) -> Any:
-        if not (path := self._weights.beside("tokenizer.json")):
-            raise InputError(f"There is no tokenizer.json beside {self._weights.name}.")
         try:
-            return open_tokenizer(str(path))
+            return self._opening.result()
         except ValueError as error:
-            raise InputError(f"{path} cannot be read: {first_line(error)}.") from error
+            name = self._weights.name
+            raise InputError(f"{name}'s tokenizer cannot be read: {first_line(error)}.") from error
 
     def tokenize(
         self, texts: Sequence[str]
@@ -85,7 +83,7 @@ class TextEncoder:
         return 0 if self._tokenizer.token_to_id("<eos>") == end else end
 
     def _table(self, ids: Sequence[int]) -> Float[np.ndarray, "ids width"]:
-        return read_rows(self._tensors, TOKEN_TABLE, list(ids)).astype(np.float32)
+        return self._tensors[TOKEN_TABLE][list(ids)].astype(np.float32)
 
     def mean_token(self, text: str, after: str) -> Float[np.ndarray, " width"]:
         """Of the text's tokens where it follows another, since a space may belong to a token."""

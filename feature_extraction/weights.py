@@ -6,10 +6,10 @@ import functools
 import hashlib
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-import jax  # noqa: F401
+import ml_dtypes
 import numpy as np
 import safetensors
 from etils import epath
@@ -26,11 +26,17 @@ from feature_extraction.common.hub import hub_file, is_hub_name, repository_of, 
 from feature_extraction.common.torch_file import read_torch_file
 
 PAPERS_WEIGHTS = "timm/resnet18.tv_in1k"
-IMAGE_TEXT_WEIGHTS = "google/siglip2-base-patch16-224"
 # The second is all that some older models have, such as OpenAI's base CLIPs.
 _FILES = ("model.safetensors", "pytorch_model.bin")
 # Whole numbers are counters and indices.
-_TYPES = {"F64", "F32", "F16", "BF16", "I64", "I32"}
+_TYPES = {
+    "F64": "<f8",
+    "F32": "<f4",
+    "F16": "<f2",
+    "I64": "<i8",
+    "I32": "<i4",
+    "BF16": ml_dtypes.bfloat16,
+}
 _BYTES_WORTH_A_RECORD = 10**8
 
 
@@ -56,7 +62,7 @@ class WeightsFile:
         with self.path.open("rb") as file:
             # A safetensors file is a length of eight bytes, then JSON.
             if file.read(9)[8:] == b"{" or self.path.suffix == ".safetensors":
-                return _SafeTensors(self.path)
+                return _map_safetensors(self.path)
         saved = read_torch_file(self.path)
         if isinstance(saved, dict):
             saved = saved.get("state_dict", saved)
@@ -67,45 +73,27 @@ class WeightsFile:
         return {name.removeprefix("module."): tensor for name, tensor in saved.items()}
 
 
-class _SafeTensors(Mapping[str, np.ndarray]):
-    """Reads a tensor when it is asked for. NumPy knows bfloat16 once JAX is imported."""
-
-    def __init__(self, path: epath.Path) -> None:
-        try:
-            with local_file(path) as name:
-                self._file = safetensors.safe_open(name, "numpy")
-        except safetensors.SafetensorError as error:
-            raise InputError(f"{path} cannot be read: {first_line(error)}.") from error
-        self._names = dict.fromkeys(self._file.keys())
-        if others := {self._file.get_slice(name).get_dtype() for name in self} - _TYPES:
-            raise InputError(
-                f"{path} has {min(others)} tensors. Use weights that are not quantised."
-            )
-
-    def __getitem__(self, name: str) -> np.ndarray:
-        if name not in self._names:
-            raise KeyError(name)
-        return self._file.get_tensor(name)
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._names  # A mapping would read the tensor to find out.
-
-    def rows(self, name: str, wanted: Iterable[int]) -> np.ndarray:
-        part = self._file.get_slice(name)
-        return np.concatenate([part[row : row + 1] for row in wanted])
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)
-
-
-def read_rows(tensors: Mapping[str, np.ndarray], name: str, wanted: list[int]) -> np.ndarray:
-    """Without reading the others, where the format allows: a token table may have a gigabyte."""
-    return (
-        tensors.rows(name, wanted) if isinstance(tensors, _SafeTensors) else tensors[name][wanted]
-    )
+def _map_safetensors(path: epath.Path) -> dict[str, np.ndarray]:
+    """Views of the file, so only what is used is read. The library would copy each tensor."""
+    try:
+        with (
+            local_file(path) as name,
+            safetensors.safe_open(name, "numpy"),
+        ):  # It checks the header.
+            content = np.asarray(np.memmap(name, mode="r"))
+    except safetensors.SafetensorError as error:
+        raise InputError(f"{path} cannot be read: {first_line(error)}.") from error
+    start = 8 + int(content[:8].view("<u8")[0])
+    header = json.loads(content[8:start].tobytes())
+    header.pop("__metadata__", None)
+    if others := {entry["dtype"] for entry in header.values()} - _TYPES.keys():
+        raise InputError(f"{path} has {min(others)} tensors. Use weights that are not quantised.")
+    return {
+        name: content[start:][slice(*entry["data_offsets"])]
+        .view(_TYPES[entry["dtype"]])
+        .reshape(entry["shape"])
+        for name, entry in sorted(header.items())
+    }
 
 
 @functools.cache

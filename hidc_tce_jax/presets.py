@@ -7,7 +7,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from feature_extraction.common.errors import InputError, suggest
-from feature_extraction.weights import IMAGE_TEXT_WEIGHTS
+from feature_extraction.common.hub import IMAGE_TEXT_WEIGHTS
 from hidc_tce_jax.settings import RunSettings
 
 Changes = Mapping[str, Any]

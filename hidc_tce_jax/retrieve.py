@@ -33,6 +33,16 @@ _OUTPUT = flags.DEFINE_string(
 _JSON = flags.DEFINE_bool("json", False, "Print JSON instead of a list.")
 
 
+def open_tokenizer_early() -> None:
+    """It takes as long as all else that a search by sentence does."""
+    from feature_extraction.common.hub import IMAGE_TEXT_WEIGHTS, cached_hub_file
+    from feature_extraction.common.tokenizing import start_tokenizer
+
+    is_sentence, name = _QUERY.value and not _WORKDIR.value, _WEIGHTS.value or IMAGE_TEXT_WEIGHTS
+    if is_sentence and (path := cached_hub_file(name, "tokenizer.json")):
+        start_tokenizer(path)
+
+
 def main(images: list[str]) -> None:
     from feature_extraction.common.folders import as_path, write_whole
     from hidc_tce_jax import Model
@@ -94,4 +104,4 @@ def main(images: list[str]) -> None:
 
 if __name__ == "__main__":
     define_word_flags()
-    run_command(main, takes_arguments=True, accelerator="shared")
+    run_command(main, takes_arguments=True, accelerator="shared", early=open_tokenizer_early)

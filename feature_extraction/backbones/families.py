@@ -22,7 +22,7 @@ class Family(NamedTuple):
     read_config: Callable[[WeightsFile], tuple[Network, Preprocessing]]
     # From the tensors, the network, the resolution, and the weights' name for messages.
     image_tower: Callable[[Tensors, Network, int, str], nnx.Module]
-    text_tower: Callable[[WeightsFile], TextTransformer] | None = None
+    text_tower: Callable[[WeightsFile, Tensors], TextTransformer] | None = None
 
 
 def _resnet(name: str, mark: str) -> Family:
@@ -34,9 +34,9 @@ def _resnet(name: str, mark: str) -> Family:
 
 
 def _transformer(mark: str, variant: Variant, has_text: bool = False) -> Family:
-    def text_tower(weights: WeightsFile) -> TextTransformer:
+    def text_tower(weights: WeightsFile, tensors: Tensors) -> TextTransformer:
         network = transformer_settings.read_text_config(variant, weights)
-        return transformer_weights.convert_text(variant, weights.read(), network, weights.name)
+        return transformer_weights.convert_text(variant, tensors, network, weights.name)
 
     return Family(
         functools.partial(transformer_weights.has_tensor, mark),

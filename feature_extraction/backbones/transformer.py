@@ -53,6 +53,7 @@ class Block(nnx.Module):
         self.fc1 = nnx.Linear(width, config.hidden, rngs=rngs)
         self.fc2 = nnx.Linear(config.hidden, width, rngs=rngs)
 
+    @jax.jit  # So that a tower's blocks are traced once, not each.
     def __call__(self, x: Float[Array, "batch tokens c"]) -> Float[Array, "batch tokens c"]:
         y = self.norm1(x)
         return self.with_mlp(x + self.attend(y, y))

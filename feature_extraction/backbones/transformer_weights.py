@@ -135,7 +135,6 @@ def _name_pooling(given: dict[str, np.ndarray]) -> None:
 
 
 def _fill_layers(model: nnx.Module, given: dict[str, np.ndarray]) -> None:
-    """This empties `given`, so that no tensor is held twice."""
     for name, layer in _layers(model):
         weight, bias = given.pop(f"{name}.weight"), given.pop(f"{name}.bias", None)
         if weight.ndim > 1:
@@ -202,7 +201,8 @@ def _shapes(model: nnx.Module, has_scales: bool) -> Iterator[tuple[str, tuple[in
 
 
 def _parameter(values: np.ndarray) -> nnx.Param:
-    return nnx.Param(jnp.asarray(values.astype(np.float32, copy=False)))
+    # JAX would share a plain array's memory, which may be a view of a file that is later replaced.
+    return nnx.Param(jnp.asarray(values.astype(np.float32, copy=values.flags.c_contiguous)))
 
 
 def _resize_positions(

@@ -3,6 +3,8 @@
 JAX takes a second to import, so this module and each command import it only after the flags.
 """
 
+import atexit
+import gc
 import io
 import logging
 import signal
@@ -27,12 +29,13 @@ def run_command(
     across_hosts: bool = False,
     takes_arguments: bool = False,
     accelerator: Use = "exclusive",
+    early: Callable[[], None] = lambda: None,
 ) -> NoReturn:
     """Parses the flags, calls `main` and exits.
 
     `across_hosts` adds the flags that join a job. With `takes_arguments`, `main` is given the list
     of arguments that are not flags. A command whose `accelerator` is not "exclusive" runs beside
-    a training run.
+    a training run. `early` is called before JAX is imported.
     """
     if across_hosts:
         in_main: dict[str, Any] = {"module_name": sys.argv[0]}  # So that --help lists them.
@@ -58,6 +61,10 @@ def run_command(
         _log_plainly()
         if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
             sys.stdout.reconfigure(errors="backslashreplace")  # The locale may lack a letter.
+        # Imports and tracing make many objects and few cycles, and an exit need not look for any.
+        gc.set_threshold(50_000)
+        atexit.register(gc.freeze)
+        early()
         _on_devices(lambda: main(*[argv[1:]] if takes_arguments else []), accelerator, across_hosts)
 
     try:

@@ -17,6 +17,7 @@ from feature_extraction.common.errors import InputError, first_line
 from feature_extraction.common.folders import cache_folder, write_whole
 
 _FILE_ENDINGS = (".safetensors", ".pth", ".pt", ".bin", ".txt", ".vec", ".gz", ".zip", ".npz")
+IMAGE_TEXT_WEIGHTS = "google/siglip2-base-patch16-224"
 _NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@\w[\w./-]*)?")
 
 
@@ -51,6 +52,12 @@ def hub_file(name: str, filename: str, hint: str, otherwise: str = "") -> str:
             _record(repository).parent.mkdir(parents=True, exist_ok=True)
             write_whole(_record(repository), revision_of(path).encode())
     return path
+
+
+def cached_hub_file(name: str, filename: str) -> str | None:
+    """What `hub_file` would give without a download."""
+    repository, _, revision = name.partition("@")
+    return _cached(repository, revision, [filename]) if is_hub_name(name) else None
 
 
 def _record(repository: str) -> epath.Path:

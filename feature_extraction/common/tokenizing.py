@@ -1,9 +1,13 @@
 """Opens a `tokenizer.json`, so that it pads and cuts nothing."""
 
+import functools
+import os
+from concurrent.futures import Future
 from typing import Any
 
 import tokenizers
 
+from feature_extraction.common.background import in_background
 from feature_extraction.common.errors import first_line
 
 
@@ -18,3 +22,13 @@ def open_tokenizer(file: str) -> Any:
         return tokenizer
     tokenizer.padding = None
     return tokenizer.compile()
+
+
+def start_tokenizer(file: str) -> Future[Any]:
+    """SigLIP 2's takes two seconds to open, so that is begun early, and done once."""
+    return _started(file, os.stat(file).st_ctime_ns)
+
+
+@functools.lru_cache(maxsize=1)
+def _started(file: str, state: int) -> Future[Any]:
+    return in_background(open_tokenizer, file)

@@ -16,12 +16,12 @@ from feature_extraction import Features, InputError, load_features
 from feature_extraction.backbones.families import FAMILIES
 from feature_extraction.common.errors import name_some, shown
 from feature_extraction.common.folders import as_path, is_remote
-from feature_extraction.common.hub import is_hub_name, repository_of
+from feature_extraction.common.hub import IMAGE_TEXT_WEIGHTS, is_hub_name, repository_of
 from feature_extraction.common.lists import split_paths
 from feature_extraction.recipes import describe
 from feature_extraction.store import read_stamps, recipe_identity
 from feature_extraction.walking import has_image_suffix
-from feature_extraction.weights import IMAGE_TEXT_WEIGHTS, find_weights
+from feature_extraction.weights import find_weights
 from hidc_tce_jax.data.names import normalise
 from hidc_tce_jax.settings import DataSettings
 

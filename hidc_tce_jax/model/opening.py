@@ -13,7 +13,7 @@ from hidc_tce_jax.data.labels import PairIds
 from hidc_tce_jax.formats import RUN_FORMAT
 from hidc_tce_jax.model.backbone import Backbone, backbones_of
 from hidc_tce_jax.model.saving import MODEL_FORMAT, read_model
-from hidc_tce_jax.model.words import Words, read_candidates, read_column, read_words
+from hidc_tce_jax.model.words import read_candidates, read_column, read_words
 from hidc_tce_jax.runs.folder import REFIT
 from hidc_tce_jax.scoring.calibration import WORLDS, Calibration
 from hidc_tce_jax.scoring.column_predictor import ColumnPredictor

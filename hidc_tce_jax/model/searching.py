@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
+from feature_extraction.common.background import in_background
 from feature_extraction.common.errors import InputError, shown
 from hidc_tce_jax.data.conditions import Condition, read_conditions
 from hidc_tce_jax.data.labels import Column, Vocabulary
@@ -42,7 +43,8 @@ def plan_search(learnt: Learnt | None, backbones: list[Backbone], query: Query) 
     if not isinstance(query, str) or not query.strip():
         raise InputError("Without labels, a query is a sentence, such as 'red suede ankle boots'.")
     reader = (readers or backbones)[0].own_output
-    return Search([reader], by_cosine(reader.texts([query])))
+    sentence = in_background(reader.texts, [query])  # While the folder is looked through.
+    return Search([reader], lambda features: by_cosine(sentence.result())(features))
 
 
 def by_cosine(

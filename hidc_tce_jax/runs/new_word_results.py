@@ -24,7 +24,10 @@ def new_word_protocols(
         for one, own in zip(columns, new.names.T.tolist(), strict=True)
     ]
     spec = with_words(trained, words)
-    texts, labels = PairTexts(spec, spec.text_encoder), spec.vocabulary.encode(map(tuple, new.names.tolist()))
+    texts, labels = (
+        PairTexts(spec, spec.text_encoder),
+        spec.vocabulary.encode(map(tuple, new.names.tolist())),
+    )
 
     def accuracy(scores: Float[np.ndarray, "n pairs"], truth: Int[np.ndarray, "n 2"]) -> Metric:
         right = (texts.pairs[scores.argmax(axis=1)] == truth).all(axis=1)
