@@ -76,9 +76,7 @@ def encode(
     state: Any,
     pixels: UInt8[Array, "batch size size 3"],
 ) -> Pooled:
-    mean = np.reshape(preprocessing.mean, (1, 1, 1, 3))
-    std = np.reshape(preprocessing.std, (1, 1, 1, 3))
-    images, backbone = (pixels.astype(jnp.float32) / 255 - mean) / std, nnx.merge(graph, state)
+    images, backbone = normalised(pixels, preprocessing), nnx.merge(graph, state)
     # GPUs and TPUs round to fewer bits by default, which would cost the parity with PyTorch.
     with jax.default_matmul_precision("highest"):
         arrays = pool(backbone(images), poolings)
@@ -86,6 +84,13 @@ def encode(
             return dict(arrays)
         mirrored = pool(backbone(images[:, :, ::-1]), poolings)
     return {name: (arrays[name] + mirrored[name]) / 2 for name in arrays}
+
+
+def normalised(
+    pixels: UInt8[Array, "batch size size 3"], preprocessing: Preprocessing
+) -> Float[Array, "batch size size 3"]:
+    mean, std = (np.reshape(x, (1, 1, 1, 3)) for x in (preprocessing.mean, preprocessing.std))
+    return (pixels.astype(jnp.float32) / 255 - mean) / std
 
 
 def choose_batch_size(wanted: int | None, images: int, side: int) -> int:

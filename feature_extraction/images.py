@@ -8,7 +8,7 @@ import math
 import threading
 import warnings
 from collections.abc import Iterator
-from typing import IO, TypeAlias, cast
+from typing import IO, Any, TypeAlias, cast
 
 import numpy as np
 from etils import epath
@@ -74,6 +74,33 @@ def decode(
     to_pixels = math.floor if preprocessing.crop_rounds_down else round
     left, top = (to_pixels((side - preprocessing.crop) / 2) for side in image.size)
     return np.asarray(image.crop((left, top, left + preprocessing.crop, top + preprocessing.crop)))
+
+
+def decode_random_crop(
+    content: bytes,
+    preprocessing: Preprocessing,
+    name: str,
+    smallest: float,
+    random: np.random.RandomState,
+) -> UInt8[np.ndarray, "size size 3"]:
+    """At least `smallest` of the area, stretched by up to a third; mirrored half the time."""
+    area, log_ratio, left, top, side = random.uniform(
+        (smallest, math.log(3 / 4), 0, 0, 0), (1, math.log(4 / 3), 1, 1, 1)
+    )
+    resampling = Image.Resampling[preprocessing.interpolation.upper()]
+    try:
+        with _opened(io.BytesIO(content)) as opened:
+            upright = Upright(opened)
+            whole = np.array(upright.size, float)
+            # The whole view squeezes a picture into the square, so its crops keep that shape.
+            shape = whole if preprocessing.whole else np.sqrt(whole.prod())
+            size = np.minimum(shape * np.sqrt(area * np.exp([log_ratio, -log_ratio])), whole)
+            corner = (whole - size) * (left, top)
+            box: Any = (*corner.tolist(), *np.minimum(corner + size, whole).tolist())
+            pixels = np.asarray(upright.resize((preprocessing.crop,) * 2, resampling, box))
+    except BadImageError as error:
+        raise InputError(f"{name} {error}. Replace or remove it.") from error
+    return pixels[:, ::-1] if side < 0.5 else pixels
 
 
 def shrink(path: epath.Path, side: int, squeezes: bool = False) -> Image.Image:

@@ -31,7 +31,12 @@ class Upright:
         self._to_bytes = _byte_scale(image)
         self.size = image.size[::-1] if self._orientation in _SIDEWAYS else image.size
 
-    def resize(self, size: tuple[int, int], resampling: Image.Resampling) -> Image.Image:
+    def resize(
+        self,
+        size: tuple[int, int],
+        resampling: Image.Resampling,
+        box: tuple[float, float, float, float] | None = None,
+    ) -> Image.Image:
         image = self._image
         if image.mode != "RGB" or image.has_transparency_data or self._orientation in _TURNS:
             # A strip at a time, because each step on the whole would make another copy of it.
@@ -39,7 +44,7 @@ class Upright:
             step = max(1, _STRIP_PIXELS // width)
             for top in range(0, height, step):
                 image.paste(self._rows(top, min(top + step, height)), (0, top))
-        return image.resize(size, resampling)
+        return image.resize(size, resampling, box)
 
     def _rows(self, top: int, bottom: int) -> Image.Image:
         (width, height), is_sideways = self.size, self._orientation in _SIDEWAYS

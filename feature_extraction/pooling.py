@@ -7,9 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from feature_extraction.backbones.outputs import Outputs
+from feature_extraction.backbones.tower import Outputs
 
 _COVARIANCE_CHANNELS = 64
+
+
+def _root(values: Array) -> Array:
+    """With a finite gradient at 0, where a channel that never fires is."""
+    return jnp.where(values == 0, 0, jnp.sqrt(jnp.where(values == 0, 1, values)))
 
 
 def _grid(maps: Float[Array, "batch h w c"]) -> Float[Array, "batch size"]:
@@ -28,7 +33,7 @@ def _covariance(maps: Float[Array, "batch h w c"]) -> Float[Array, "batch size"]
     cells -= cells.mean(axis=1, keepdims=True)
     rows, columns = np.triu_indices(size)
     values = (cells.mT @ cells)[:, rows, columns] / cells.shape[1]
-    return jnp.sign(values) * jnp.sqrt(jnp.abs(values))
+    return jnp.sign(values) * _root(jnp.abs(values))
 
 
 class Pooling(NamedTuple):
@@ -37,7 +42,7 @@ class Pooling(NamedTuple):
 
 
 POOLINGS = {
-    "std": Pooling(lambda maps: maps.std(axis=(1, 2))),
+    "std": Pooling(lambda maps: _root(maps.var(axis=(1, 2)))),
     "grid": Pooling(_grid),
     "covariance": Pooling(_covariance, stages=(1, 2)),  # Deeper ones add size, and no accuracy.
 }
@@ -45,9 +50,10 @@ POOLINGS = {
 
 def pool(outputs: Outputs, poolings: Sequence[str]) -> dict[str, Float[Array, "batch _"]]:
     """The network's own output, each stage's mean, and the stages under each of `poolings`."""
-    arrays = {f"stage{n}": maps.mean(axis=(1, 2)) for n, maps in enumerate(outputs.stages, start=1)}
+    maps = {n: own for n, own in enumerate(outputs.stages, start=1) if own is not None}
+    arrays = {f"stage{n}": own.mean(axis=(1, 2)) for n, own in maps.items()}
     arrays["features"] = arrays.pop("stage4") if outputs.summary is None else outputs.summary
     for name in poolings:
         apply, stages = POOLINGS[name]
-        arrays |= {f"stage{n}_{name}": apply(outputs.stages[n - 1]) for n in stages}
+        arrays |= {f"stage{n}_{name}": apply(maps[n]) for n in stages if n in maps}
     return arrays

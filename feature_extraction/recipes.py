@@ -6,11 +6,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from feature_extraction.backbones.families import FAMILIES, family_of
+from feature_extraction.backbones.tower import ImageTower
 from feature_extraction.common.errors import InputError, suggest
 from feature_extraction.common.hub import repository_of
 from feature_extraction.encoder import Encoder
 from feature_extraction.images import Preprocessing
 from feature_extraction.pooling import POOLINGS
+from feature_extraction.tuning import Arrays, with_arrays
 from feature_extraction.weights import WeightsFile, find_weights
 
 _VIEWS = ("crop", "whole")
@@ -83,7 +85,18 @@ def recorded_weights(recipe: Mapping[str, Any]) -> WeightsFile:
     return found
 
 
-def follow_recipe(recipe: Mapping[str, Any], weights: WeightsFile) -> Encoder:
+def follow_recipe(
+    recipe: Mapping[str, Any], weights: WeightsFile, tuned: Arrays | None = None
+) -> Encoder:
+    """`tuned` has the arrays whose digest the recipe has under that key."""
+    assert bool(tuned) == ("tuned" in recipe)
+    tower, steps, poolings = load_tower(recipe, weights)
+    return Encoder(with_arrays(tower, tuned) if tuned else tower, steps, poolings)
+
+
+def load_tower(
+    recipe: Mapping[str, Any], weights: WeightsFile
+) -> tuple[ImageTower, Preprocessing, tuple[str, ...]]:
     """The only way from a recipe to a network, so that new images get what the stored ones got."""
     name, poolings = recipe["backbone"], tuple(recipe.get("poolings", ()))
     known = {*FAMILIES, *POOLINGS, *vars(Preprocessing())}
@@ -94,7 +107,7 @@ def follow_recipe(recipe: Mapping[str, Any], weights: WeightsFile) -> Encoder:
     }
     steps, network = Preprocessing(**fields), recipe.get("network", {})
     backbone = FAMILIES[name].image_tower(weights.read(), network, steps.crop, weights.name)
-    return Encoder(backbone, steps, poolings)
+    return backbone, steps, poolings
 
 
 def describe(recipe: Mapping[str, Any]) -> str:
@@ -105,5 +118,6 @@ def describe(recipe: Mapping[str, Any]) -> str:
         f"{'whole' if steps.get('whole') else 'crop'} at {steps['crop']}",
         *["flipped too"] * steps.get("flip", False),
         *recipe.get("poolings", ()),
+        *["fine-tuned"] * ("tuned" in recipe),
     ]
     return ", ".join(parts)

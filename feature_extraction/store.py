@@ -62,7 +62,7 @@ class Features:
 def recipe_identity(recipe: Mapping[str, Any]) -> str:
     """Equal for recipes that give the same features. Weights count by content: a file may move."""
     parts = [recipe["backbone"], recipe["weights_sha256"], recipe["preprocessing"]]
-    parts += [recipe[key] for key in ("network", "poolings") if key in recipe]
+    parts += [recipe[key] for key in ("network", "poolings", "tuned") if key in recipe]
     return json.dumps(parts, sort_keys=True)
 
 

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from typing import Any, Literal, TypeVar
 
 from feature_extraction.common.errors import InputError, suggest
+from feature_extraction.common.lists import split_names
 
 T = TypeVar("T")
 _DESCRIPTIONS = {
@@ -117,6 +118,39 @@ class TrainSettings:
 
 
 @dataclasses.dataclass(frozen=True)
+class FinetuneSettings:
+    rates: str = ""  # PATTERN=RATE, with commas between. Left empty, the backbone is frozen.
+    frozen_epochs: int = at_least(0, default=0)  # The first epochs train the method alone.
+    # From then on every rate falls step by step, by this factor in an epoch.
+    smooth_decay: float = at_least(1e-9, default=1.0)
+    adapter_size: int = at_least(1, default=64)
+    lora_rank: int = at_least(1, default=8)
+    augment: bool = False
+    smallest_crop: float = at_least(0.01, below=1, default=0.5)  # As a share of the area.
+    cache: bool = True
+    micro_batches: int = at_least(1, default=1)
+    remat: bool = False
+
+    def __post_init__(self) -> None:
+        self.patterns  # noqa: B018
+
+    @property
+    def patterns(self) -> list[tuple[str, float]]:
+        found = []
+        for entry in split_names(self.rates):
+            pattern, _, rate = map(str.strip, entry.partition("="))
+            try:
+                found.append((pattern, float(rate)))
+            except ValueError:
+                found.append((pattern, math.nan))
+            if not (pattern and 0 <= found[-1][1] < math.inf):
+                raise InputError(
+                    f"config.finetune.rates needs PATTERN=RATE, as in stages.3=1e-4, not {entry!r}."
+                )
+        return found
+
+
+@dataclasses.dataclass(frozen=True)
 class RunSettings:
     """`model` stays a mapping here: the method named by `method` knows its keys."""
 
@@ -128,6 +162,7 @@ class RunSettings:
     model: dict[str, Any] = dataclasses.field(default_factory=dict)
     optimizer: OptimizerSettings = dataclasses.field(default_factory=OptimizerSettings)
     train: TrainSettings = dataclasses.field(default_factory=TrainSettings)
+    finetune: FinetuneSettings = dataclasses.field(default_factory=FinetuneSettings)
 
     @property
     def seeds(self) -> range:

@@ -4,11 +4,10 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from flax import nnx
-
 from feature_extraction.backbones import resnet_weights, transformer_settings, transformer_weights
 from feature_extraction.backbones.state_dict import Tensors
 from feature_extraction.backbones.text import TextTransformer
+from feature_extraction.backbones.tower import ImageTower
 from feature_extraction.backbones.transformer_settings import Variant
 from feature_extraction.common.errors import InputError, name_some
 from feature_extraction.images import Preprocessing
@@ -21,7 +20,7 @@ class Family(NamedTuple):
     matches: Callable[[Tensors], bool]
     read_config: Callable[[WeightsFile], tuple[Network, Preprocessing]]
     # From the tensors, the network, the resolution, and the weights' name for messages.
-    image_tower: Callable[[Tensors, Network, int, str], nnx.Module]
+    image_tower: Callable[[Tensors, Network, int, str], ImageTower]
     text_tower: Callable[[WeightsFile, Tensors], TextTransformer] | None = None
 
 

@@ -1,13 +1,14 @@
-"""ResNets (He et al., 2016) for inference: each batch norm is folded into its convolution."""
+"""ResNets (He et al., 2016). Each batch norm is folded into its convolution."""
 
-from typing import NamedTuple
+import itertools
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PRNGKeyArray
 
-from feature_extraction.backbones.outputs import Outputs
+from feature_extraction.backbones.tower import ImageTower
 
 
 class ResNetConfig(NamedTuple):
@@ -50,7 +51,9 @@ class Block(nnx.Module):
             _convolution(inputs, self.outputs, 1, stride, rngs) if inputs != self.outputs else None
         )
 
-    def __call__(self, x: Float[Array, "batch h w c"]) -> Float[Array, "batch h2 w2 c2"]:
+    def __call__(
+        self, x: Float[Array, "batch h w c"], key: PRNGKeyArray | None = None
+    ) -> Float[Array, "batch h2 w2 c2"]:
         shortcut = x if self.downsample is None else self.downsample(x)
         *inner, last = self.layers
         for layer in inner:
@@ -58,7 +61,7 @@ class Block(nnx.Module):
         return jax.nn.relu(shortcut + last(x))
 
 
-class ResNet(nnx.Module):
+class ResNet(ImageTower):
     def __init__(self, config: ResNetConfig, rngs: nnx.Rngs) -> None:
         inputs, stages = _WIDTHS[0], []
         self.conv1 = _convolution(3, inputs, 7, 2, rngs)
@@ -71,12 +74,21 @@ class ResNet(nnx.Module):
             stages.append(nnx.List(blocks))
         self.stages = nnx.List(stages)
 
-    def __call__(self, images: Float[Array, "batch h w 3"]) -> Outputs:
+    @property
+    def layers(self) -> dict[str, Any]:
+        return {
+            f"stages.{number}.{position}": block
+            for number, stage in enumerate(self.stages)
+            for position, block in enumerate(stage)
+        }
+
+    @property
+    def stage_ends(self) -> list[int]:
+        return [end - 1 for end in itertools.accumulate(map(len, self.stages))]
+
+    def stem(self, images: Float[Array, "batch h w 3"]) -> Array:
         # The same as a ReLU before the pooling, on a quarter of the values.
-        x = jax.nn.relu(_max_pool(self.conv1(images)))
-        maps = []
-        for stage in self.stages:
-            for block in stage:
-                x = block(x)
-            maps.append(x)
-        return Outputs(maps)
+        return jax.nn.relu(_max_pool(self.conv1(images)))
+
+    def is_stem(self, path: str) -> bool:
+        return path.startswith("conv1.")

@@ -1,4 +1,4 @@
-"""A vision transformer (Dosovitskiy et al., 2021) for inference: ViT, DINOv2, CLIP or SigLIP."""
+"""A vision transformer (Dosovitskiy et al., 2021): ViT, DINOv2, CLIP or SigLIP."""
 
 import dataclasses
 import functools
@@ -8,9 +8,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PRNGKeyArray
 
-from feature_extraction.backbones.outputs import Outputs
+from feature_extraction.backbones.tower import ImageTower
 
 # By their names in a Transformers config.
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
@@ -44,6 +44,10 @@ def layer_norm(config: TransformerConfig, rngs: nnx.Rngs) -> nnx.LayerNorm:
 
 
 class Block(nnx.Module):
+    # Fine-tuning may give a block these.
+    adapters: Any = None
+    lora: Any = None
+
     def __init__(self, config: TransformerConfig, rngs: nnx.Rngs) -> None:
         self.config, width = config, config.width
         self.norm1, self.norm2 = layer_norm(config, rngs), layer_norm(config, rngs)
@@ -54,16 +58,24 @@ class Block(nnx.Module):
         self.fc2 = nnx.Linear(config.hidden, width, rngs=rngs)
 
     @jax.jit  # So that a tower's blocks are traced once, not each.
-    def __call__(self, x: Float[Array, "batch tokens c"]) -> Float[Array, "batch tokens c"]:
+    def __call__(
+        self, x: Float[Array, "batch tokens c"], key: PRNGKeyArray | None = None
+    ) -> Float[Array, "batch tokens c"]:
         y = self.norm1(x)
-        return self.with_mlp(x + self.attend(y, y))
+        if self.adapters is None:
+            return self.with_mlp(x + self.attend(y, y))
+        first, second = [None, None] if key is None else jax.random.split(key)
+        x += self.attend(y, y) + self.adapters[0](x, first)
+        return self.with_mlp(x) + self.adapters[1](x, second)
 
     def attend(
         self, asking: Float[Array, "batch queries c"], x: Float[Array, "batch tokens c"]
     ) -> Float[Array, "batch queries c"]:
+        query, key, value = self.query(asking), self.key(x), self.value(x)
+        if self.lora is not None:
+            query, value = query + self.lora[0](asking), value + self.lora[1](x)
         query, key, value = (
-            layer(y).reshape(*y.shape[:2], self.config.heads, -1)
-            for layer, y in ((self.query, asking), (self.key, x), (self.value, x))
+            y.reshape(*y.shape[:2], self.config.heads, -1) for y in (query, key, value)
         )
         mixed = jax.nn.dot_product_attention(query, key, value, is_causal=self.config.is_causal)
         return self.out(mixed.reshape(asking.shape))
@@ -78,7 +90,7 @@ def blocks(config: TransformerConfig, rngs: nnx.Rngs) -> Any:
     return nnx.List(nnx.clone(first) for _ in range(config.depth))
 
 
-class VisionTransformer(nnx.Module):
+class VisionTransformer(ImageTower):
     def __init__(self, config: TransformerConfig, rngs: nnx.Rngs) -> None:
         self.config, width, patch = config, config.width, (config.patch, config.patch)
         self.patches = nnx.Conv(3, width, patch, patch, padding="VALID", rngs=rngs)
@@ -94,24 +106,42 @@ class VisionTransformer(nnx.Module):
             else None
         )
 
-    def __call__(self, images: Float[Array, "batch h w 3"]) -> Outputs:
+    @property
+    def layers(self) -> dict[str, Any]:
+        return {f"blocks.{number}": block for number, block in enumerate(self.blocks)}
+
+    @property
+    def stage_ends(self) -> list[int]:
+        """A stage is a quarter of the blocks."""
+        return [(len(self.blocks) * number - 1) // 4 for number in (1, 2, 3, 4)]
+
+    def stem(self, images: Float[Array, "batch h w 3"]) -> Array:
         grid = self.patches(images)
-        batch, width = grid.shape[0], self.config.width  # `len` refuses an export's free size.
-        first = jnp.broadcast_to(self.class_token[...], (batch, 1, width))
-        x, start = grid.reshape(batch, -1, width), int(self.config.has_class_token)
-        x = (jnp.concatenate([first, x], axis=1) if start else x) + self.positions[...]
-        if self.first_norm is not None:
-            x = self.first_norm(x)
-        states = []
-        for block in self.blocks:
-            states.append(x := block(x))
-        # A stage is a quarter of the blocks. Unnormalised, the largest tokens would rule its mean.
-        ends = (states[(len(states) * number - 1) // 4][:, start:] for number in (1, 2, 3, 4))
-        centred = (end - end.mean(axis=-1, keepdims=True) for end in ends)
-        maps = [jax.nn.standardize(end).reshape(grid.shape) for end in centred]
+        x = grid.reshape(grid.shape[0], -1, self.config.width)
+        if self.config.has_class_token:
+            x = jnp.concatenate([self._first_token(x), x], axis=1)
+        x += self.positions[...]
+        return x if self.first_norm is None else self.first_norm(x)
+
+    def is_stem(self, path: str) -> bool:
+        is_token = path == "class_token" and self.config.has_class_token
+        return is_token or path.startswith(("patches.", "positions", "first_norm."))
+
+    def as_maps(self, x: Array) -> Float[Array, "batch _ _ _"]:
+        # Unnormalised, the largest tokens would rule a stage's mean.
+        patches, side = x[:, int(self.config.has_class_token) :], self.config.side
+        centred = patches - patches.mean(axis=-1, keepdims=True)
+        return jax.nn.standardize(centred).reshape(x.shape[0], side, side, self.config.width)
+
+    def summary(self, x: Array) -> Float[Array, "batch size"]:
         if self.last_norm is not None:
             summary = self.last_norm(x[:, 0])
         else:
             assert self.pooling is not None
-            summary = self.pooling.with_mlp(self.pooling.attend(first, self.pooling.norm1(x)))[:, 0]
-        return Outputs(maps, summary if self.projection is None else self.projection(summary))
+            pooled = self.pooling.attend(self._first_token(x), self.pooling.norm1(x))
+            summary = self.pooling.with_mlp(pooled)[:, 0]
+        return summary if self.projection is None else self.projection(summary)
+
+    def _first_token(self, x: Array) -> Float[Array, "batch 1 width"]:
+        # `len` refuses an export's free size.
+        return jnp.broadcast_to(self.class_token[...], (x.shape[0], 1, self.config.width))

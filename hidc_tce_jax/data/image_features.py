@@ -57,11 +57,12 @@ def name_weights(parts: Sequence[FeatureSource]) -> str:
 def text_part(parts: Sequence[FeatureSource]) -> int:
     """The first whose columns start with an image-text backbone's own output."""
     for number, (recipe, arrays, _) in enumerate(parts):
-        if recipe and FAMILIES[recipe["backbone"]].text_tower and arrays[0] == "features":
+        is_frozen = recipe and "tuned" not in recipe and arrays[0] == "features"
+        if recipe and is_frozen and FAMILIES[recipe["backbone"]].text_tower:
             return number
     raise InputError(
-        f"New words need a model that was trained on an image-text backbone, such as data.weights="
-        f"{IMAGE_TEXT_WEIGHTS}, with features as the first of data.arrays."
+        f"New words need a model that was trained on a frozen image-text backbone, such as "
+        f"data.weights={IMAGE_TEXT_WEIGHTS}, with features as the first of data.arrays."
     )
 
 

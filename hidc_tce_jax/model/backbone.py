@@ -15,16 +15,17 @@ from feature_extraction.recipes import describe, find_recorded, follow_recipe, m
 from feature_extraction.reuse import KnownImages, cached_stores
 from feature_extraction.store import choose_arrays
 from feature_extraction.texts import TextEncoder
+from feature_extraction.tuning import Arrays
 from feature_extraction.weights import WeightsFile, find_weights
 from hidc_tce_jax.data.image_features import FeatureSource
-from hidc_tce_jax.scoring.spec import ModelSpec
+from hidc_tce_jax.scoring.fitted import Fitted
 
 _LOG = logging.getLogger(__name__)
 
 
-def backbones_of(spec: ModelSpec, folder: str, weights: str) -> list["Backbone"]:
+def backbones_of(fitted: Fitted, folder: str, weights: str) -> list["Backbone"]:
     """One for each part of the features. `weights` is empty unless the user names them."""
-    parts = spec.parts
+    spec, parts = fitted.spec, fitted.spec.parts
     # Parts share their weights where they are views of one network.
     owners = [part.recipe["weights_sha256"] if part.recipe else n for n, part in enumerate(parts)]
     distinct, given = list(dict.fromkeys(owners)), split_paths(weights)
@@ -40,7 +41,9 @@ def backbones_of(spec: ModelSpec, folder: str, weights: str) -> list["Backbone"]
         () if is_remote(spec.settings.data.features) else split_paths(spec.settings.data.features)
     )
     return [
-        Backbone(folder, part, given[distinct.index(owner)] if given else "", usual, stores)
+        Backbone(
+            folder, part, given[distinct.index(owner)] if given else "", usual, stores, fitted.tuned
+        )
         for part, owner in zip(parts, owners, strict=True)
     ]
 
@@ -53,9 +56,11 @@ class Backbone:
         given: str,
         configured: str,
         stores: Sequence[str] = (),
+        tuned: Arrays | None = None,
     ) -> None:
         self._folder, self._given, self._stores = folder, given, stores
         self._recorded, self.arrays, self._size = part
+        self._tuned = tuned if "tuned" in (part.recipe or ()) else None
         self.is_recorded = bool(part.recipe)
         # The name of the weights; empty if neither the run nor the user gives one.
         self.name = given or (part.recipe["weights"] if part.recipe else configured)
@@ -107,7 +112,7 @@ class Backbone:
 
     @functools.cached_property
     def encoder(self) -> Encoder:
-        encoder = follow_recipe(self.recipe, self.weights)
+        encoder = follow_recipe(self.recipe, self.weights, self._tuned)
         arrays = choose_arrays(encoder.sizes, self.arrays, self.weights.name)
         self.check_width(self.weights.name, sum(encoder.sizes[name] for name in arrays))
         encoder.fixed_batch_size = small_batch_size(encoder.preprocessing.crop)
@@ -115,10 +120,11 @@ class Backbone:
 
     @functools.cached_property
     def own_output(self) -> "Backbone":
-        """The same network, giving only the array that its text tower's vectors lie beside."""
-        if self.arrays == ("features",):
+        """The network as it came, giving only the array that its texts' vectors lie beside."""
+        if self.arrays == ("features",) and not self._tuned:
             return self
-        part = FeatureSource(self._recorded, ("features",), 0)
+        frozen = {key: value for key, value in self.recipe.items() if key != "tuned"}
+        part = FeatureSource(frozen, ("features",), 0)
         return Backbone(self._folder, part, self._given, self.name, self._stores)
 
     @functools.cached_property

@@ -87,7 +87,7 @@ def open_model(
         _choose_seed(folder, [fitted], seed)
     else:
         fitted, calibration = _open_run(folder, seed, refit)
-    backbones = backbones_of(fitted.spec, str(folder), os.fspath(weights or ""))
+    backbones = backbones_of(fitted, str(folder), os.fspath(weights or ""))
     return Learnt(fitted, backbones, calibration)
 
 

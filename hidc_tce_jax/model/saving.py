@@ -43,7 +43,7 @@ def write_model(
     arrays = by_name(fitted.weights) | {
         f"inputs.{name}": getattr(spec, name) for name in SPEC_ARRAYS
     }
-    arrays |= by_name({_CALIBRATION: _calibration_arrays(calibration)})
+    arrays |= by_name({_CALIBRATION: _calibration_arrays(calibration), "tuned": fitted.tuned})
     content = safetensors.numpy.save({k: np.array(v, order="C") for k, v in arrays.items()})
     parts, copies = _portable_parts(spec, backbones, copies_hub_weights)
     data: Any = {"root": "", "images": "", "features": "", "keep_split": ""}
@@ -109,7 +109,10 @@ def read_model(folder: epath.Path) -> tuple[Fitted, Calibration]:
         best = BestEpoch(
             **{field.name: manifest[field.name] for field in dataclasses.fields(BestEpoch)}
         )
-        return Fitted(spec, scorer, weights, best), _read_calibration(manifest, arrays)
+        tuned = {k.removeprefix("tuned."): v for k, v in arrays.items() if k.startswith("tuned.")}
+        return Fitted(spec, scorer, weights, best, tuned or None), _read_calibration(
+            manifest, arrays
+        )
     except InputError:
         raise
     except (KeyError, TypeError, ValueError) as error:

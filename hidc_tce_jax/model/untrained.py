@@ -58,7 +58,7 @@ def untrained(settings: RunSettings, words: Words) -> Learnt:
     )
     weights = jax.device_put(Weights({}, buffers))
     fitted = Fitted(spec, Scorer.create(settings, spec.task), weights, BestEpoch(settings.seed))
-    return Learnt(fitted, backbones_of(spec, _NAME, ""), Calibration())
+    return Learnt(fitted, backbones_of(fitted, _NAME, ""), Calibration())
 
 
 def _source(settings: RunSettings) -> FeatureSource:

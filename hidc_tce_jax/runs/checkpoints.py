@@ -31,12 +31,15 @@ from hidc_tce_jax.scoring.fitted import BestEpoch
 from hidc_tce_jax.scoring.scorer import Weights, by_name, from_names
 
 _FOLDER = "checkpoints"
+_MOST_STEPS = 10**9  # In an epoch.
 _BYTES_BESIDE_AN_ARRAY = 2**14  # For its metadata, in whole blocks.
 
 
 class TrainState(NamedTuple):
     weights: Weights
     optimizer: Any
+    tuned: Any = None  # If the backbone is fine-tuned: its arrays that learn, by path,
+    tuned_optimizer: Any = None  # and their optimiser's state.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,10 +50,28 @@ class Checkpoint:
     latest: TrainState
     best: Weights
     choices: list[BestEpoch]
+    best_tuned: Any = None
+    # Fine-tuning is saved within epochs too: the next one's steps so far, and their logs' sums.
+    steps: int = 0
+    sums: dict[str, list[float]] = dataclasses.field(default_factory=dict)
+
+    @property
+    def number(self) -> int:
+        """Its folder's name, which must grow."""
+        is_tuned = self.best_tuned is not None
+        return (self.epoch + 1) * _MOST_STEPS + self.steps if is_tuned else self.epoch
 
 
 def latest_epoch(workdir: epath.Path) -> int:
-    """The epoch of the newest whole checkpoint, or 0."""
+    """How many epochs the newest whole checkpoint has finished; 0 without one."""
+    return _epoch_and_steps(latest_number(workdir))[0]
+
+
+def _epoch_and_steps(number: int) -> tuple[int, int]:
+    return divmod(number - _MOST_STEPS, _MOST_STEPS) if number >= _MOST_STEPS else (number, 0)
+
+
+def latest_number(workdir: epath.Path) -> int:
     folder = workdir / _FOLDER
     if isinstance(folder, BucketPath):
         return max(whole_epochs(folder), default=0)
@@ -73,7 +94,7 @@ def save(workdir: epath.Path, checkpoint: Checkpoint) -> None:
         if isinstance(folder, BucketPath):
             with tempfile.TemporaryDirectory() as staging:
                 _save_locally(epath.Path(staging), checkpoint)
-                upload(pathlib.Path(staging, str(checkpoint.epoch)), folder)
+                upload(pathlib.Path(staging, str(checkpoint.number)), folder)
         else:
             _save_locally(folder, checkpoint)
     except ValueError as error:  # How TensorStore reports a full disk.
@@ -118,10 +139,13 @@ def _save_locally(folder: epath.Path, checkpoint: Checkpoint) -> None:
         if not (step / MARKER).exists():
             step.rmtree()
     _check_room(folder, checkpoint)
+    choices = {"seeds": list(map(dataclasses.asdict, checkpoint.choices)), "sums": checkpoint.sums}
     items = ocp.args.Composite(
         latest=ocp.args.StandardSave(by_name(jax.device_get(checkpoint.latest))),
-        best=ocp.args.StandardSave(by_name(jax.device_get(checkpoint.best))),
-        choices=ocp.args.JsonSave({"seeds": list(map(dataclasses.asdict, checkpoint.choices))}),
+        best=ocp.args.StandardSave(
+            by_name(jax.device_get(_best(checkpoint.best, checkpoint.best_tuned)))
+        ),
+        choices=ocp.args.JsonSave(choices),
     )
     # Orbax joins its packed format's parts with a glob. Under a path like `a[1]` that finds
     # nothing, and the checkpoint is silently empty; the plain format needs no joining.
@@ -135,12 +159,12 @@ def _save_locally(folder: epath.Path, checkpoint: Checkpoint) -> None:
         _without_tracebacks(),
         ocp.CheckpointManager(folder, options=options, item_handlers=every) as manager,
     ):
-        manager.save(checkpoint.epoch, args=items, force=True)
+        manager.save(checkpoint.number, args=items, force=True)
 
 
 def _check_room(folder: epath.Path, checkpoint: Checkpoint) -> None:
     """Orbax would lose nothing on a full disk either, but it cannot say how much is needed."""
-    arrays = jax.tree.leaves((checkpoint.latest, checkpoint.best))
+    arrays = jax.tree.leaves((checkpoint.latest, checkpoint.best, checkpoint.best_tuned))
     needed = sum(array.nbytes + _BYTES_BESIDE_AN_ARRAY for array in arrays)
     disk = shutil.disk_usage(folder)
     if disk.total and disk.free < needed:  # Some network file systems report no size at all.
@@ -152,23 +176,25 @@ def _check_room(folder: epath.Path, checkpoint: Checkpoint) -> None:
 
 def restore(workdir: epath.Path, abstract: TrainState) -> Checkpoint:
     """The newest checkpoint. `abstract` gives the shapes. Nothing in the folder is changed."""
-    epoch, trees, choices = _read(workdir, {"latest": abstract, "best": abstract.weights})
-    return Checkpoint(epoch, trees["latest"], trees["best"], choices)
+    return _read(workdir, {"latest": abstract, "best": _best(abstract.weights, abstract.tuned)})
 
 
-def restore_best(workdir: epath.Path, abstract: Weights) -> tuple[int, Weights, list[BestEpoch]]:
-    """The same without the state that only training needs."""
-    epoch, trees, choices = _read(workdir, {"best": abstract})
-    return epoch, trees["best"], choices
-
-
-def _read(workdir: epath.Path, abstract: dict[str, Any]) -> tuple[int, Any, list[BestEpoch]]:
-    epoch = latest_epoch(workdir)
-    if not epoch:
+def restore_best(workdir: epath.Path, abstract: Weights, tuned: Any = None) -> Checkpoint:
+    """The same without `latest`, which only training needs."""
+    if not latest_epoch(workdir):
         raise InputError(f"{workdir} has no checkpoint yet. Train it for at least one epoch.")
+    return _read(workdir, {"best": _best(abstract, tuned)})
+
+
+def _best(weights: Weights, tuned: Any) -> dict[str, Any]:
+    return weights._asdict() | {"tuned": tuned}
+
+
+def _read(workdir: epath.Path, abstract: dict[str, Any]) -> Checkpoint:
+    number = latest_number(workdir)
     arrays = {name: ocp.args.StandardRestore(_empty_like(tree)) for name, tree in abstract.items()}
     items = ocp.args.Composite(**arrays, choices=ocp.args.JsonRestore())
-    path = workdir / _FOLDER / str(epoch)
+    path = workdir / _FOLDER / str(number)
     try:
         handler = ocp.CompositeCheckpointHandler()
         with (
@@ -178,10 +204,15 @@ def _read(workdir: epath.Path, abstract: dict[str, Any]) -> tuple[int, Any, list
             saved = reader.restore(local, args=items)
         choices = [BestEpoch(**choice) for choice in saved.choices["seeds"]]
     except Exception as error:  # TensorStore's faults arrive as plain Exception.
-        if latest_epoch(workdir) > epoch:  # The run is still training, and has replaced it.
+        if latest_number(workdir) > number:  # The run is still training, and has replaced it.
             return _read(workdir, abstract)
         raise InputError(f"The checkpoint {path} cannot be read: {first_line(error)}.") from error
-    return epoch, {name: from_names(tree, saved[name]) for name, tree in abstract.items()}, choices
+    trees = {name: from_names(tree, saved[name]) for name, tree in abstract.items()}
+    (epoch, steps), tuned = _epoch_and_steps(number), trees["best"].pop("tuned")
+    best, sums = Weights(**trees["best"]), saved.choices.get("sums", {})
+    return Checkpoint(
+        epoch, trees.get("latest", TrainState(best, None)), best, choices, tuned, steps, sums
+    )
 
 
 def _alone() -> ocp.options.MultiprocessingOptions:

@@ -10,12 +10,12 @@ from hidc_tce_jax.scoring.column_predictor import ColumnPredictor
 
 
 def column_results(
-    predictors: Sequence[ColumnPredictor], held: HeldOut, precision: float | None
+    predictors: Sequence[ColumnPredictor], by_seed: Sequence[HeldOut], precision: float | None
 ) -> dict[str, Any]:
     """The mean over seeds at the top, with `std` and each of `seeds` in the same shape."""
-    kinds = kinds_of(held.labels, predictors[0].fitted.spec.pairs["train"])
+    kinds = kinds_of(by_seed[0].labels, predictors[0].fitted.spec.pairs["train"])
     seeds = []
-    for predictor in predictors:
+    for predictor, held in zip(predictors, by_seed, strict=True):
         columns, labels = predictor.columns, held.labels
         best, whole = predictor.best(held.features), predictor.combinations(held.features)
         figures = column_figures(columns, best, whole, labels, kinds)

@@ -24,6 +24,7 @@ _FREE_KEYS = (
     "train.across_devices",
     "train.feature_gigabytes",
     "train.profile",
+    "finetune.remat",
     "data.demo",
     "data.root",
     "data.split",
@@ -109,4 +110,5 @@ def refuse_other_inputs(
 def shared_by_processes(run: ModelSpec) -> dict[str, Any]:
     """What must be the same in every process of a job. Paths may differ."""
     train = flatten(dataclasses.asdict(run.settings.train), "train.")
+    train["finetune.remat"] = run.settings.finetune.remat
     return _fixed_settings(run.settings) | train | run.fingerprints

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -28,6 +27,7 @@ from hidc_tce_jax.runs.folder import (
     read_new_words,
     read_run,
     read_sample,
+    read_tuned_shapes,
 )
 from hidc_tce_jax.runs.measuring import deployed_protocols
 from hidc_tce_jax.runs.new_word_results import new_word_protocols
@@ -48,6 +48,7 @@ class Trained:
     spec: ModelSpec
     epochs: int  # How many were trained so far.
     seeds: list[Fitted]
+    _read: dict[tuple[str, str], HeldOut] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def open(cls, workdir: PathLike) -> "Trained":
@@ -58,9 +59,13 @@ class Trained:
             lambda leaf: jax.ShapeDtypeStruct((spec.settings.num_seeds, *leaf.shape), leaf.dtype),
             scorer.abstract_weights(),
         )
-        epochs, weights, choices = checkpoints.restore_best(folder, stacked)
-        seeds = [Fitted(spec, scorer, of_seed(weights, n), best) for n, best in enumerate(choices)]
-        return cls(folder, spec, epochs, seeds)
+        saved = checkpoints.restore_best(folder, stacked, read_tuned_shapes(folder))
+        seeds = []
+        for n, best in enumerate(saved.choices):
+            seeds.append(Fitted(spec, scorer, of_seed(saved.best, n), best))
+            if saved.best_tuned and best.epoch > spec.settings.finetune.frozen_epochs:
+                seeds[n] = seeds[n].with_tuned({k: v[n] for k, v in saved.best_tuned.items()})
+        return cls(folder, spec, saved.epoch, seeds)
 
     @property
     def best_seed_index(self) -> int:
@@ -87,28 +92,32 @@ class Trained:
     def best_epochs(self) -> list[int]:
         return [fitted.best.epoch for fitted in self.seeds]
 
-    def held_out(self, split: str) -> HeldOut:
+    def held_out(self, split: str, seed_index: int | None = None) -> HeldOut:
+        """With the features of that seed's backbone; by default the best seed's."""
         has = [name for name in ("val", "test") if name in self.spec.pairs]
         if split not in has:
             others = f"it has {' and '.join(has)}" if has else "all its images were for training"
             raise InputError(f"{self.folder} has no {split} split to score; {others}.")
-        return read_held_out(self.folder, split)
+        fitted = self.seeds[self.best_seed_index if seed_index is None else seed_index]
+        if (key := (split, fitted.tuned_digest)) not in self._read:
+            self._read[key] = read_held_out(self.folder, *key)
+        return self._read[key]
 
     def summaries(self, split: str, top_k: int = 1) -> list[Summary]:
         """For each seed, a held-out split against all pairs."""
-        return self._summaries(self.seeds, split, top_k)
+        return [self._summary(n, split, top_k) for n in range(len(self.seeds))]
 
-    def _summaries(self, seeds: Sequence[Fitted], split: str, top_k: int) -> list[Summary]:
-        spec, held = self.spec, self.held_out(split)
+    def _summary(self, seed_index: int, split: str, top_k: int) -> Summary:
+        spec, held, fitted = self.spec, self.held_out(split, seed_index), self.seeds[seed_index]
         candidates = Candidates.for_split(spec.vocabulary, spec.pairs, split, open_world=True)
         inputs = spec.scaled(held.features), held.labels, candidates, top_k
-        return [fitted.scorer.summarise(fitted.weights, *inputs) for fitted in seeds]
+        return fitted.scorer.summarise(fitted.weights, *inputs)
 
     def calibration(self, seed_index: int, deployed: "Trained") -> Calibration:
         """For that seed of `deployed`, which is this run or its refit."""
         if "val" not in self.spec.pairs:
             return Calibration()
-        fitted, held = self.seeds[seed_index], self.held_out("val")
+        fitted, held = self.seeds[seed_index], self.held_out("val", seed_index)
 
         @functools.cache
         def stored_bias(world: str) -> float | None:
@@ -116,10 +125,12 @@ class Trained:
                 return None
             if world == "listed":
                 return fitted.best.bias
-            return best_bias(self._summaries([fitted], "val", 1)[0], "open_world")
+            return best_bias(self._summary(seed_index, "val", 1), "open_world")
 
         def sample(model: Fitted) -> np.ndarray | None:
-            return read_sample(self.folder if model is fitted else deployed.folder)
+            return read_sample(
+                self.folder if model is fitted else deployed.folder, model.tuned_digest
+            )
 
         found = calibrate(fitted, held.features, held.labels, deployed.seeds[seed_index], sample)
         return dataclasses.replace(found, stored_bias=stored_bias)
@@ -144,7 +155,7 @@ class Trained:
         precision: float | None = None,
         adapt: bool = False,
     ) -> dict[str, Any]:
-        run, held = self.spec, self.held_out(split)
+        run, held = self.spec, [self.held_out(split, n) for n in range(len(self.seeds))]
         check_share("precision", precision)
         if not run.vocabulary.columns:
             results = self._pair_results(split, top_k, unseen_share, precision, adapt)
@@ -162,7 +173,7 @@ class Trained:
             "epochs": self.epochs,
             "unseen_share": unseen_share or run.unseen_share,
             "has_refit": self.refit is not None,
-            "not_measurable": not_measurable(run.vocabulary, held.labels),
+            "not_measurable": not_measurable(run.vocabulary, held[0].labels),
             **results,
         }
 
@@ -174,10 +185,12 @@ class Trained:
         precision: float | None,
         adapt: bool,
     ) -> dict[str, Any]:
-        run, held = self.spec, self.held_out(split)
+        run, held = self.spec, [self.held_out(split, n) for n in range(len(self.seeds))]
         check_top_k(top_k, len(run.vocabulary.attributes) * len(run.vocabulary.objects))
         predictors = [self.predictor(n, unseen_share) for n in range(len(self.seeds))]
-        deployed = [deployed_protocols(one, held, precision, adapt) for one in predictors]
+        deployed = [
+            deployed_protocols(*one, precision, adapt) for one in zip(predictors, held, strict=True)
+        ]
         summaries = self.summaries(split, top_k)
         open_biases: list[float | None] = [None] * len(summaries)
         if "val" in run.pairs:
@@ -202,7 +215,7 @@ class Trained:
                 }
             )
         if split == "test" and run.settings.data.holdout_words:
-            new = new_word_protocols(predictors, read_new_words(self.folder), [held] * len(about))
+            new = new_word_protocols(predictors, read_new_words(self.folder), held)
             figures = [own | {"new_words": more} for own, more in zip(figures, new, strict=True)]
         return make_results(summaries[0], figures, about)
 

@@ -39,11 +39,14 @@ def calibrate(
 
     @functools.cache
     def familiarity() -> Familiarity:
-        sample = training_sample(measured)
+        # A refit's fine-tuned backbone gives other features than the held-out ones.
+        is_alike = measured.tuned_digest == deployed.tuned_digest
+        sample = training_sample(measured if is_alike else deployed)
+        if sample is not None and is_alike:
+            return fit_familiarity(sample, features)
         # Its limit must come from images that it was not fitted on.
-        if sample is None:
-            return fit_familiarity(features[::2], features[len(features) > 1 :: 2])
-        return fit_familiarity(sample, features)
+        own = features if sample is None else sample
+        return fit_familiarity(own[::2], own[len(own) > 1 :: 2])
 
     if spec.vocabulary.columns:
         columns = functools.cache(lambda: _calibrate_columns(measured, features, labels))

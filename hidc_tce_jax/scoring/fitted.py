@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Int
 
+from feature_extraction.tuning import Arrays, digest_of
 from hidc_tce_jax.evaluation.summary import NonFiniteScoresError
 from hidc_tce_jax.scoring.scorer import Scorer, Weights
 from hidc_tce_jax.scoring.spec import ModelSpec
@@ -31,6 +32,17 @@ class Fitted:
     scorer: Scorer
     weights: Weights
     best: BestEpoch
+    tuned: Arrays | None = None  # Those of the first backbone's arrays that were fine-tuned.
+
+    def with_tuned(self, arrays: Arrays) -> "Fitted":
+        first, *others = self.spec.parts
+        first = first._replace(recipe={**(first.recipe or {}), "tuned": digest_of(arrays)})
+        spec = dataclasses.replace(self.spec, parts=(first, *others))
+        return dataclasses.replace(self, spec=spec, tuned=arrays)
+
+    @property
+    def tuned_digest(self) -> str:
+        return (self.spec.parts[0].recipe or {}).get("tuned", "")
 
     def score_chunks(
         self, features: Float[np.ndarray, "n size"], pairs: Int[np.ndarray, "p 2"]

@@ -6,7 +6,7 @@ import inspect
 import math
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +23,7 @@ from hidc_tce_jax.methods import method_of
 from hidc_tce_jax.methods.contract import Method, Task
 from hidc_tce_jax.settings import RunSettings, hyperparameters, with_hyperparameters
 
+T = TypeVar("T")
 _ROWS_PER_CALL = 2**14
 _ROWS_PER_BLOCK = 64
 
@@ -62,7 +63,7 @@ def from_names(abstract: Any, arrays: Mapping[str, Any]) -> Any:
 
 
 @jax.jit
-def of_seed(weights: Weights, seed_index: int | Int[Array, ""]) -> Weights:
+def of_seed(weights: T, seed_index: int | Int[Array, ""]) -> T:
     """One seed's weights, from weights with a leading axis of seeds."""
     return jax.tree.map(lambda stacked: stacked[seed_index], weights)
 

@@ -31,7 +31,9 @@ class Layout:
         split, seeds, devices = settings.train.across_devices, settings.num_seeds, jax.devices()
         has_hosts = jax.process_count() > 1
         if split == "auto":
-            split = "batches" if has_hosts and seeds % len(devices) else "seeds"
+            # A backbone's step is long enough to repay the exchange of its gradients.
+            shares_well = has_hosts or settings.finetune.rates
+            split = "batches" if shares_well and seeds % len(devices) else "seeds"
         if has_hosts and split == "none":
             raise InputError(
                 f"A job of several processes must use all its {len(devices)} devices, so "

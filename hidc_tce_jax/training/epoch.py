@@ -21,12 +21,13 @@ from hidc_tce_jax.settings import RunSettings
 from hidc_tce_jax.training import devices
 from hidc_tce_jax.training.devices import Layout
 from hidc_tce_jax.training.optimizer import Optimizer
+from hidc_tce_jax.training.tuner import Tuner
 
 Logs = dict[str, Array]
 
 # Each use of randomness folds its own number, and then the epoch or step, into the seed's key.
 # No key is carried along, so a resumed run draws what an unbroken one does.
-_INITIAL_WEIGHTS, _SHUFFLE, _STEP, _EPOCH = range(4)
+_INITIAL_WEIGHTS, _SHUFFLE, _STEP, _EPOCH, _ADAPTERS, _BACKBONE_STEP = range(6)
 _STATIC = {"static": True}
 _PRECISIONS = {"float32": "highest", "tensorfloat32": "high", "bfloat16": BFLOAT16}
 
@@ -34,6 +35,8 @@ _PRECISIONS = {"float32": "highest", "tensorfloat32": "high", "bfloat16": BFLOAT
 class TrainData(NamedTuple):
     features: Float[Array, "*seeds images size"]
     seen_rows: Int[Array, "*seeds images"]
+    # For a `Tuner`: pixels, or the frozen blocks' output. The features are then not yet scaled.
+    inputs: Any = None
 
 
 class Steps(NamedTuple):
@@ -66,6 +69,7 @@ class Trainer:
     pair_weights: Float[np.ndarray | Array, " seen"] | None = None  # Of their images' losses.
     # Frozen weights: all seeds share them, and no checkpoint has them.
     texts: PromptReader | None = None
+    tuner: Tuner | None = None
 
     @classmethod
     def create(cls, model: Scorer, settings: RunSettings) -> "Trainer":
@@ -94,7 +98,11 @@ class Trainer:
         def start_one(seed: Int[Array, ""]) -> TrainState:
             drawn = self.model.initial_weights(_key(seed, _INITIAL_WEIGHTS, 0))
             weights = Weights(*({k: fitted.get(k, v) for k, v in own.items()} for own in drawn))
-            return TrainState(weights, self.optimizer.init(weights.params))
+            state = TrainState(weights, self.optimizer.init(weights.params))
+            if not self.tuner:
+                return state
+            tuned = self.tuner.first_arrays(_key(seed, _ADAPTERS, 0))
+            return state._replace(tuned=tuned, tuned_optimizer=self.tuner.optimizer.init(tuned))
 
         return _in_turn(start_one, seeds)
 
@@ -103,7 +111,7 @@ class Trainer:
         return jax.eval_shape(self.start, seeds, {})
 
     def has_large_products(self) -> bool:
-        return self.texts is not None
+        return bool(self.texts or self.tuner)
 
     @tuned_jit(large_products=has_large_products, donate_argnames="state")
     def run_epochs(
@@ -192,7 +200,11 @@ class Trainer:
             cells = jnp.asarray(task.seen_pairs)[seen_rows]
             batch = Batch(data.features[rows], cells[:, 0], cells[:, -1], seen_rows, mask, cells)
             batch = self.layout.over_batch(batch)
-            return self._update(state, batch, sample(_key(seed, _STEP, step.number), batch), epoch)
+            draws = sample(_key(seed, _STEP, step.number), batch)
+            if data.inputs is None:
+                return self._update(state, batch, draws, epoch)
+            inputs = self.layout.over_batch(data.inputs[rows])
+            return self._tune(state, batch, draws, epoch, inputs, seed, step.number)
 
         state, logs = jax.lax.scan(take, state, steps)
         sizes = steps.mask.sum(axis=1)
@@ -201,27 +213,58 @@ class Trainer:
     def _update(
         self, state: TrainState, batch: Batch, draws: Any, epoch: Int[Array, ""]
     ) -> tuple[TrainState, Logs]:
+        params, buffers = state.weights
+        gradients, (logs, buffers) = jax.grad(self._loss, has_aux=True)(
+            params, buffers, batch, draws
+        )
+        params, optimizer = self.optimizer.step(params, gradients, state.optimizer, epoch)
+        return state._replace(weights=Weights(params, buffers), optimizer=optimizer), logs
+
+    def _tune(
+        self,
+        state: TrainState,
+        batch: Batch,
+        draws: Any,
+        epoch: Int[Array, ""],
+        inputs: Array,
+        seed: Int[Array, ""],
+        step: Int[Array, ""],
+    ) -> tuple[TrainState, Logs]:
+        """`_update`, with the backbone in the step."""
+        assert self.tuner
+        (params, buffers), tuner = state.weights, self.tuner
+
+        def objective(params: Any, tuned: Any) -> Any:
+            found = tuner.features(tuned, inputs, batch.features, _key(seed, _BACKBONE_STEP, step))
+            return self._loss(params, buffers, batch._replace(features=tuner.scaled(found)), draws)
+
+        gradients, (logs, buffers) = jax.grad(objective, (0, 1), has_aux=True)(params, state.tuned)
+        factor = tuner.rate_factor(step)
+        params, optimizer = self.optimizer.step(
+            params, gradients[0], state.optimizer, epoch, factor
+        )
+        backbone = tuner.optimizer.step(
+            state.tuned, gradients[1], state.tuned_optimizer, epoch - tuner.first_epoch, factor
+        )
+        return TrainState(Weights(params, buffers), optimizer, *backbone), logs
+
+    def _loss(
+        self, params: dict[Any, Any], buffers: dict[Any, Any], batch: Batch, draws: Any
+    ) -> tuple[Array, tuple[Logs, dict[Any, Any]]]:
+        """With the logs, and the buffers as the method left them."""
         weights = (
             1 if self.pair_weights is None else jnp.asarray(self.pair_weights)[batch.seen_rows]
         )
-
-        def objective(params: dict[Any, Any]) -> tuple[Array, tuple[Logs, dict[Any, Any]]]:
-            method = self.model.bind(state.weights._replace(params=params), self.texts)
-            loss = method.loss(batch, draws)
-            terms = {
-                # A scalar term belongs to no image.
-                f"loss.{name}": _mean(term * weights if term.ndim else term, batch.mask)
-                for name, term in loss.terms.items()
-            }
-            total = jnp.stack(list(terms.values())).sum()
-            statistics = {name: _mean(value, batch.mask) for name, value in loss.statistics.items()}
-            return total, ({"loss": total, **terms, **statistics}, weights_of(method).buffers)
-
-        gradients, (logs, buffers) = jax.grad(objective, has_aux=True)(state.weights.params)
-        params, optimizer = self.optimizer.step(
-            state.weights.params, gradients, state.optimizer, epoch
-        )
-        return TrainState(Weights(params, buffers), optimizer), logs
+        method = self.model.bind(Weights(params, buffers), self.texts)
+        loss = method.loss(batch, draws)
+        terms = {
+            # A scalar term belongs to no image.
+            f"loss.{name}": _mean(term * weights if term.ndim else term, batch.mask)
+            for name, term in loss.terms.items()
+        }
+        total = jnp.stack(list(terms.values())).sum()
+        statistics = {name: _mean(value, batch.mask) for name, value in loss.statistics.items()}
+        return total, ({"loss": total, **terms, **statistics}, weights_of(method).buffers)
 
 
 def keep_if_finite(

@@ -2,7 +2,9 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +12,10 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from feature_extraction.common.compiling import tuned_jit
-from hidc_tce_jax.runs.checkpoints import TrainState
+from hidc_tce_jax.runs.checkpoints import Checkpoint, TrainState
 from hidc_tce_jax.training.devices import Layout
 from hidc_tce_jax.training.epoch import Logs, Steps, TrainData, Trainer, keep_if_finite
+from hidc_tce_jax.training.tuning_data import TuningData, read_ahead
 
 # What `Progress` holds, with all but the state on the host.
 Outcome = tuple[TrainState, int, dict[str, Float[np.ndarray, "epochs seeds"]]]
@@ -81,11 +84,59 @@ class HostLoader:
             wanted = rows[part].reshape(len(rows), -1)
             features = data.scale(data.features[wanted.ravel()]).reshape(*wanted.shape, -1)
             arrays = features, data.seen_rows[wanted], masks[part], numbers[part]
-            placed = layout.put(arrays, seeded=True)
+            placed = layout.put((TrainData(*arrays[:2]), *arrays[2:]), seeded=True)
             jax.block_until_ready(sums)  # Or the host would queue the whole epoch's features.
             state, part_sums = _take_steps(trainer, state, seeds, epoch, *placed)
             sums = part_sums if sums is None else _add(sums, part_sums)
         return _finish(before, state, sums, len(data.features))
+
+
+class TuningLoader:
+    """Feeds a fine-tuned epoch a step at a time, so that it can be saved and resumed anywhere."""
+
+    def __init__(self, data: HostData, tuning: TuningData) -> None:
+        self._data, self._tuning = data, tuning
+        self._batches: Iterator[Any] = iter(())
+        self._next: tuple[int, int] | None = None  # The epoch and step that it will give.
+
+    def take_steps(
+        self, trainer: Trainer, before: Checkpoint, seeds: Array, count: int
+    ) -> Checkpoint:
+        """The result's `sums` are not yet divided by the number of images."""
+        state, layout = before.latest, trainer.layout
+        epoch = layout.put(np.int32(before.epoch), seeded=False)
+        if self._next != (before.epoch, before.steps):
+            begun, planned = _begin(trainer, state, seeds, epoch, len(self._data.features))
+            state = state if before.steps else begun
+            self._batches = self._read(
+                *jax.device_get(layout.collect((seeds, planned))), before.steps
+            )
+        sums = {name: np.array(values, np.float32) for name, values in before.sums.items()}
+        for batch in itertools.islice(self._batches, count):
+            state, logs = _take_steps(trainer, state, seeds, epoch, *layout.put(batch, seeded=True))
+            for name, values in jax.device_get(layout.collect(logs)).items():
+                sums[name] = sums.get(name, 0) + values[: len(before.choices)]
+        self._next = before.epoch, before.steps + count
+        listed = {name: values.tolist() for name, values in sums.items()}
+        return dataclasses.replace(before, latest=state, steps=self._next[1], sums=listed)
+
+    def _read(self, seeds: Int[np.ndarray, " seeds"], planned: Any, done: int) -> Iterator[Any]:
+        rows, masks, numbers = planned
+
+        def load(ahead: int) -> Any:
+            step, data = done + ahead, self._data
+            inputs = [
+                self._tuning.inputs("train", own, (seed, number))
+                for seed, own, number in zip(
+                    seeds.tolist(), rows[:, step], numbers[:, step].tolist(), strict=True
+                )
+            ]
+            batch = TrainData(
+                data.features[rows[:, step]], data.seen_rows[rows[:, step]], np.stack(inputs)
+            )
+            return batch, masks[:, step, None], numbers[:, step, None]
+
+        return read_ahead(rows.shape[1] - done, load)
 
 
 @functools.partial(jax.jit, static_argnames="images")
@@ -102,8 +153,7 @@ def _take_steps(
     state: TrainState,
     seeds: Int[Array, " seeds"],
     epoch: Int[Array, ""],
-    features: Float[Array, "seeds rows size"],
-    seen_rows: Int[Array, "seeds rows"],
+    data: TrainData,
     masks: Bool[Array, "seeds steps batch"],
     numbers: Int[Array, "seeds steps"],
 ) -> tuple[TrainState, Logs]:
@@ -113,7 +163,7 @@ def _take_steps(
         in_order = jnp.arange(mask.size).reshape(mask.shape)
         return trainer.take_steps(state, seed, epoch, Steps(in_order, mask, number), data)
 
-    return trainer.each_seed(one_seed, state, seeds, TrainData(features, seen_rows), masks, numbers)
+    return trainer.each_seed(one_seed, state, seeds, data, masks, numbers)
 
 
 @jax.jit

@@ -18,7 +18,7 @@ from feature_extraction.common.progress import progress_bar
 from hidc_tce_jax.formats import RUN_FORMAT
 from hidc_tce_jax.methods import check_settings
 from hidc_tce_jax.runs import checkpoints
-from hidc_tce_jax.runs.folder import write_data, write_manifest, write_sample
+from hidc_tce_jax.runs.folder import remove_other_tuned, write_data, write_manifest, write_sample
 from hidc_tce_jax.runs.logs import Log, Record, read_records
 from hidc_tce_jax.runs.resuming import (
     refuse_other_inputs,
@@ -32,6 +32,7 @@ from hidc_tce_jax.training.devices import check_devices
 from hidc_tce_jax.training.input_cache import InputCache
 from hidc_tce_jax.training.runner import Runner
 from hidc_tce_jax.training.stopping import deferred_signals
+from hidc_tce_jax.training.tuning_data import check_finetune
 
 _LOG = logging.getLogger(__name__)
 
@@ -65,6 +66,7 @@ def train_run(
         # Asked first because loading may take long, and again once no other job can interfere.
         refuse_other_settings(folder, settings)
         check_devices(settings)
+        check_finetune(settings)
         before_extraction = functools.partial(refuse_other_inputs, folder)
         run = ModelSpec.plan(settings, inputs.dataset(settings, before_extraction))
     job.require_equal(shared_by_processes(run))
@@ -81,7 +83,8 @@ def _train(
     workdir: epath.Path, run: ModelSpec, inputs: InputCache, last_epochs: Sequence[int]
 ) -> None:
     job, settings, done = hosts.everyone(), run.settings, checkpoints.latest_epoch(workdir)
-    job.require_equal({"the epochs saved": done})
+    saved = checkpoints.latest_number(workdir)
+    job.require_equal({"the epochs saved": saved})
     if done >= settings.train.epochs:
         hint = "" if last_epochs else "; to go on, raise config.train.epochs"
         _LOG.info("%s has %d epochs already%s.", workdir, done, hint)
@@ -91,19 +94,23 @@ def _train(
         log = Log(workdir, settings.seeds)
         with job.in_step():
             runner = Runner(run, dataset, last_epochs)
-            if done:
+            if saved:
                 runner.resume(workdir)
             else:
                 runner.start(inputs.fitted(run))
             # Only now, with every input checked, is anything written.
             if job.is_first:
-                write_manifest(workdir, run)
-                if not done:
+                write_manifest(workdir, run, runner.abstract().tuned)
+                if not saved:
                     write_data(workdir, run, dataset)
                 write_sample(workdir, run, dataset)
                 stack.enter_context(log.opened(done))
         job.require_shared(RUN_FORMAT, workdir)
-        start = f"Resuming {workdir} after epoch {done}" if done else f"Training in {workdir}"
+        start = (
+            f"Resuming {workdir} after {_place(done, runner.steps)}"
+            if saved
+            else f"Training in {workdir}"
+        )
         streamed = ", with the features streamed" if runner.is_streamed else ""
         _LOG.info("%s, on %s%s", start, runner.layout.describe(), streamed)
         if jax.device_count() > 1:
@@ -131,7 +138,11 @@ class _Loop:
         self, workdir: epath.Path, settings: RunSettings, runner: Runner, log: Log
     ) -> None:
         self._workdir, self._train, self._runner, self._log = workdir, settings.train, runner, log
-        self._saved, self._next_save = runner.epoch, 0.0
+        self._saved, self._next_save = (runner.epoch, runner.steps), 0.0
+        self._is_tuned, self._frozen = (
+            bool(settings.finetune.rates),
+            settings.finetune.frozen_epochs,
+        )
         self._job = hosts.everyone()
 
     def run(self) -> None:
@@ -146,34 +157,45 @@ class _Loop:
             self._save()
             # If one process left alone for a signal during that save, the others would wait.
             if self._share(signals):
-                _LOG.warning("Stopped after epoch %d. The same command resumes.", self._saved)
+                _LOG.warning("Stopped after %s. The same command resumes.", _place(*self._saved))
         if runner.fault:
-            kept = f"Epoch {self._saved} is kept as the checkpoint"
+            kept = f"{_place(*self._saved).capitalize()} is kept as the checkpoint"
+            also = " or finetune.rates" * self._is_tuned
             raise DivergedError(
-                f"{runner.fault}. {kept if self._saved else 'Nothing was saved'}.\n"
-                "Try a lower config.optimizer.learning_rate in a new workdir."
+                f"{runner.fault}. {kept if any(self._saved) else 'Nothing was saved'}.\n"
+                f"Try a lower config.optimizer.learning_rate{also} in a new workdir."
             )
 
     def _advance_until_stopped(self, signals: list[int]) -> None:
         runner, train = self._runner, self._train
         # The first call compiles, so the second is traced if there is one.
         traced = min(runner.epoch + train.validate_every, train.epochs - 1) if train.profile else -1
-        with progress_bar(train.epochs, runner.epoch, "epoch") as bar:
+        with progress_bar(*self._progress()) as bar:
             while runner.epoch < train.epochs and not runner.fault:
-                before = runner.epoch
-                is_traced = before // train.validate_every == traced // train.validate_every
-                with self._log.tracing(is_traced):
+                is_traced = runner.epoch // train.validate_every == traced // train.validate_every
+                # Of a fine-tuned epoch, the first steps.
+                with self._log.tracing(is_traced and not runner.steps):
                     records = runner.advance()
                 with self._job.in_step():
                     self._log.add(records)
                 if records:
                     bar.set_postfix_str(_status(records, runner.select_by), refresh=False)
-                    bar.update(runner.epoch - before)
+                bar.update(self._progress()[1] - bar.n)
                 if self._share(signals):
                     return
                 # The processes' clocks differ, so the first one's decides.
                 if self._job.gather(time.monotonic() >= self._next_save)[0]:
                     self._save()
+
+    def _progress(self) -> tuple[int, int, str]:
+        """In all, so far, and the unit. Beside a fine-tuned epoch, a frozen one takes no time."""
+        runner, epochs = self._runner, self._train.epochs
+        if not self._is_tuned:
+            return epochs, runner.epoch, "epoch"
+        total, done = (
+            max(n - self._frozen, 0) * runner.steps_an_epoch for n in (epochs, runner.epoch)
+        )
+        return total, done + runner.steps, "step"
 
     def _share(self, signals: list[int]) -> bool:
         """Whether any process has had a signal, which may reach only one."""
@@ -181,14 +203,22 @@ class _Loop:
         return bool(signals)
 
     def _save(self) -> None:
-        if self._runner.epoch == self._saved or not (checkpoint := self._runner.checkpoint()):
+        runner = self._runner
+        if (runner.epoch, runner.steps) == self._saved or not (checkpoint := runner.checkpoint()):
             return
-        self._saved = checkpoint.epoch  # A failed save is not tried again.
+        self._saved = checkpoint.epoch, checkpoint.steps  # A failed save is not tried again.
         with self._job.in_step():
             if self._job.is_first:
                 self._log.upload()
+                needed = runner.write_tuned_features(self._workdir, checkpoint)
                 checkpoints.save(self._workdir, checkpoint)
+                if needed:
+                    remove_other_tuned(self._workdir, needed)
         self._next_save = time.monotonic() + self._train.checkpoint_seconds
+
+
+def _place(epoch: int, steps: int) -> str:
+    return f"step {steps} of epoch {epoch + 1}" if steps else f"epoch {epoch}"
 
 
 def _status(records: list[Record], select_by: str) -> str:

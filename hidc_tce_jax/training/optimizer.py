@@ -10,6 +10,7 @@ import optax
 from jaxtyping import Array, Int
 
 from feature_extraction.common.errors import InputError, suggest
+from hidc_tce_jax.arrays import Number
 from hidc_tce_jax.settings import OptimizerSettings
 
 
@@ -48,10 +49,15 @@ class Optimizer:
         return self._direction().init(params)
 
     def step(
-        self, params: dict[str, Any], gradients: dict[str, Any], state: Any, epoch: Int[Array, ""]
+        self,
+        params: dict[str, Any],
+        gradients: dict[str, Any],
+        state: Any,
+        epoch: Int[Array, ""],
+        factor: Number = 1.0,
     ) -> tuple[dict[str, Any], Any]:
         directions, state = self._direction().update(gradients, state, params)
-        factor = self.rate_decay ** (epoch // self.rate_decay_epochs)
+        factor = factor * self.rate_decay ** (epoch // self.rate_decay_epochs)
         updates = {
             group: optax.tree.scale(-factor * self.rates[group], direction)
             for group, direction in directions.items()

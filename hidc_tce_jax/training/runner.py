@@ -1,6 +1,7 @@
 """Takes a run from one checkpoint's worth of state to the next: a compiled call, and validation."""
 
 import dataclasses
+import functools
 import logging
 import time
 from collections.abc import Callable, Sequence
@@ -12,21 +13,25 @@ from etils import epath
 
 from feature_extraction.common.accelerators import is_out_of_memory
 from feature_extraction.common.errors import InputError
+from feature_extraction.tuning import digest_of
 from hidc_tce_jax.data.dataset import Dataset
 from hidc_tce_jax.evaluation.summary import NonFiniteScoresError
 from hidc_tce_jax.runs import checkpoints
 from hidc_tce_jax.runs.checkpoints import Checkpoint, TrainState
+from hidc_tce_jax.runs.folder import write_tuned
 from hidc_tce_jax.runs.logs import Record
 from hidc_tce_jax.scoring.fitted import BestEpoch
-from hidc_tce_jax.scoring.scorer import Scorer
+from hidc_tce_jax.scoring.scorer import Scorer, of_seed
 from hidc_tce_jax.scoring.spec import ModelSpec
 from hidc_tce_jax.training.devices import Layout, room_for_features
 from hidc_tce_jax.training.epoch import Trainer
 from hidc_tce_jax.training.layout_trial import LayoutTrial
-from hidc_tce_jax.training.loaders import DeviceLoader, HostData, HostLoader, Outcome
-from hidc_tce_jax.training.validation import Validator
+from hidc_tce_jax.training.loaders import DeviceLoader, HostData, HostLoader, Outcome, TuningLoader
+from hidc_tce_jax.training.tuning_data import TuningData
+from hidc_tce_jax.training.validation import Scores, Validator
 
 _LOG = logging.getLogger(__name__)
+_STEPS_A_CALL = 4  # In fine-tuning. A signal and a checkpoint wait for as many.
 
 
 class Runner:
@@ -38,6 +43,10 @@ class Runner:
         self._texts = (
             run.prompter().encoder.reader() if model.network.kind.uses_text_tower else None
         )
+        self._tuning = TuningData(run, dataset) if settings.finetune.rates else None
+        self._tuner = self._tuning.tuner if self._tuning else None
+        self._local_trainer = dataclasses.replace(self._trainer, tuner=self._tuner)
+        self.steps_an_epoch = -(-len(seen_rows) // settings.train.batch_size)
         self._seeds = jnp.array(settings.seeds)
         room = room_for_features(settings)
         self._validator = Validator(model, run, dataset, room, last_epochs)
@@ -51,36 +60,38 @@ class Runner:
         if self.layout.has_rival(settings):
             self._trial = LayoutTrial(self.layout, settings.num_seeds, tuple(jax.devices()))
         self._current: Checkpoint | None = None
-        self.epoch = 0
+        self.epoch = self.steps = 0  # The epochs that are done, and the steps of the next.
         self.fault = ""  # What became non-finite, and when.
         self.seconds = 0.0  # Of the latest call, without its validation.
 
     def _take(self, layout: Layout) -> None:
         self.layout, self._feed = layout, None  # Freed first: the features may fit only once.
-        texts = layout.put(self._texts, seeded=False)
+        texts, self._placed_tuner = layout.put((self._texts, self._tuner), seeded=False)
         self._trainer = dataclasses.replace(self._trainer, layout=layout, texts=texts)
         self._placed_seeds = layout.put_seeds(self._seeds)
         data = self._data
         self._feed = (
             HostLoader(data, self._room) if self.is_streamed else DeviceLoader(data, layout)
         )
+        self._tuning_feed = TuningLoader(data, self._tuning) if self._tuning else None
 
     def start(self, fitted: dict[str, np.ndarray]) -> None:
         def fresh() -> Checkpoint:
-            state = self._trainer.start(self._seeds, fitted)
-            best = jax.tree.map(np.array, state.weights)  # A copy: the state will be donated.
-            return Checkpoint(0, state, best, list(map(BestEpoch, self._settings.seeds)))
+            state = self._local_trainer.start(self._seeds, fitted)
+            # A copy: the state will be donated.
+            best, tuned = jax.tree.map(np.array, (state.weights, state.tuned))
+            return Checkpoint(0, state, best, list(map(BestEpoch, self._settings.seeds)), tuned)
 
         self._begin(fresh)
 
     def resume(self, workdir: epath.Path) -> None:
-        self._begin(lambda: checkpoints.restore(workdir, self._trainer.abstract(self._seeds)))
+        self._begin(lambda: checkpoints.restore(workdir, self.abstract()))
 
     def _begin(self, load: Callable[[], Checkpoint]) -> None:
         self._load, loaded = load, load()
         latest = self.layout.put_seeds(loaded.latest)
         self._current = dataclasses.replace(loaded, latest=latest)
-        self.epoch = self._first_epoch = loaded.epoch
+        self.epoch, self.steps = self._first = loaded.epoch, loaded.steps
 
     def checkpoint(self) -> Checkpoint | None:
         """None if a call failed after it had taken the state. All processes must ask."""
@@ -89,27 +100,58 @@ class Runner:
         latest = self.layout.collect_seeds(self._current.latest, len(self._seeds))
         return dataclasses.replace(self._current, latest=latest)
 
+    def write_tuned_features(self, workdir: epath.Path, checkpoint: Checkpoint) -> set[str]:
+        """Those of each seed's best backbone, so that the run can be evaluated alone."""
+        digests = set()
+        for index, choice in enumerate(checkpoint.choices):
+            if self._tuning and choice.epoch > self._settings.finetune.frozen_epochs:
+                arrays = jax.device_get(of_seed(checkpoint.best_tuned, index))
+                digests.add(digest := digest_of(arrays))
+                write_tuned(workdir, digest, functools.partial(self._tuning.by_split, arrays))
+        return digests
+
+    def abstract(self) -> TrainState:
+        return self._local_trainer.abstract(self._seeds)
+
+    @property
+    def _is_tuning(self) -> bool:
+        return bool(self._tuning) and self.epoch >= self._settings.finetune.frozen_epochs
+
     def advance(self) -> list[Record]:
-        """Trains up to the next validation, and gives a record for each epoch and seed."""
-        train, first = self._settings.train, self.epoch
-        count = min(train.validate_every - first % train.validate_every, train.epochs - first)
+        """Trains up to the next validation, and gives a record for each epoch and seed.
+
+        In fine-tuning it takes a few steps, and gives records only if they end an epoch.
+        """
+        train, first, frozen = (
+            self._settings.train,
+            self.epoch,
+            self._settings.finetune.frozen_epochs,
+        )
+        last = min(frozen, train.epochs) if self._tuning else train.epochs
+        count = (
+            1
+            if self._is_tuning
+            else min(train.validate_every - first % train.validate_every, last - first)
+        )
         began = time.perf_counter()
         before, (state, done, logs) = self._train(count)
         self.seconds = time.perf_counter() - began
+        if self._is_tuning and not logs:
+            self._current, self.steps = before, before.steps
+            return []
         if done < count:
             what = "The weights" if np.isfinite(logs["loss"][done]).all() else "The loss"
             self.fault = f"{what} became non-finite in epoch {first + done + 1}"
         if not done:
-            self._current = dataclasses.replace(before, latest=state)
+            # Fine-tuning cannot undo its steps, so the last checkpoint stays.
+            self._current = None if self._is_tuning else dataclasses.replace(before, latest=state)
             return []
         try:
-            weights = self.layout.collect_seeds(state.weights, len(self._seeds))
-            best, choices, scores = self._validator.advance(before, first + done, weights)
+            current, scores = self._validate(before, first + done, state)
         except NonFiniteScoresError:
             self.fault = f"The validation scores became non-finite in epoch {first + done}"
             return []
-        self.epoch += done
-        self._current = Checkpoint(self.epoch, state, best, choices)
+        self._current, self.epoch, self.steps = current, current.epoch, 0
         if self._trial and not self._trial.is_over and self.epoch < train.epochs:
             self._move_to(self._trial.next_layout(self.seconds, done, train.epochs - self.epoch))
         return [
@@ -123,6 +165,19 @@ class Runner:
             for seed_index, seed in enumerate(self._settings.seeds)
         ]
 
+    def _validate(
+        self, before: Checkpoint, epoch: int, state: TrainState
+    ) -> tuple[Checkpoint, list[Scores]]:
+        weights, tuned = self.layout.collect_seeds((state.weights, state.tuned), len(self._seeds))
+        before, features = dataclasses.replace(before, latest=state), None
+        if self._tuning and self._is_tuning:
+            features = functools.partial(self._tuning.features, split="val")
+            if before.epoch == self._settings.finetune.frozen_epochs:
+                # Those were only a start. The best of many would win by luck.
+                unscored = [dataclasses.replace(one, score=None) for one in before.choices]
+                before = dataclasses.replace(before, choices=unscored)
+        return self._validator.advance(before, epoch, weights, tuned, features)
+
     def _move_to(self, layout: Layout) -> None:
         if layout != self.layout and (current := self.checkpoint()):
             # On the host, so that it outlasts a call that takes the state and then fails.
@@ -134,26 +189,60 @@ class Runner:
         before, self._current = self._current, None
         assert before is not None
         try:
-            return before, self._call(before.latest, count)
+            return (
+                self._tune(before)
+                if self._is_tuning
+                else (before, self._call(before.latest, count))
+            )
         except jax.errors.JaxRuntimeError as error:
             if not is_out_of_memory(error):
                 raise
             can_separate = self._trainer.together and len(self._seeds) > 1
-            is_first_call = self.epoch == self._first_epoch
+            is_first_call = (self.epoch, self.steps) == self._first
             if not (can_separate and is_first_call and self._settings.train.seed_mode == "auto"):
                 hint = "Lower config.train.batch_size in a new workdir"
                 if can_separate:
                     hint = "Set config.train.seed_mode=in_turn"
+                elif self._is_tuning:
+                    hint = "Set config.finetune.remat, or finetune.micro_batches in a new workdir"
                 raise InputError(
                     f"Training does not fit in the device's memory. {hint}."
                 ) from error
         _LOG.info("The seeds do not fit in the device's memory together, so they take turns.")
         self._trainer = dataclasses.replace(self._trainer, together=False)
+        self._take(self.layout)
         self._begin(self._load)
         return self._train(count)
 
     def _call(self, state: TrainState, count: int) -> Outcome:
         assert self._feed is not None
         trainer, seeds = self._trainer, self._placed_seeds
-        state, done, logs = self._feed.run_epochs(trainer, state, seeds, self.epoch, count)
-        return trainer.before_scoring(state) if trainer.texts else state, done, logs
+        # The backbone rests, so its arrays need not go through the compiled epochs.
+        head, done, logs = self._feed.run_epochs(
+            trainer, TrainState(*state[:2]), seeds, self.epoch, count
+        )
+        return self._settled(TrainState(*head[:2], *state[2:])), done, logs
+
+    def _tune(self, before: Checkpoint) -> tuple[Checkpoint, Outcome]:
+        """There are no logs while the epoch goes on."""
+        assert self._tuning_feed
+        trainer = dataclasses.replace(self._trainer, tuner=self._placed_tuner)
+        count = min(_STEPS_A_CALL, self.steps_an_epoch - before.steps)
+        after = self._tuning_feed.take_steps(trainer, before, self._placed_seeds, count)
+        is_sound = (
+            bool(jax.device_get(_is_finite(after.latest))) and np.isfinite(after.sums["loss"]).all()
+        )
+        if is_sound and after.steps < self.steps_an_epoch:
+            return after, (after.latest, 0, {})
+        images = len(self._data.features)
+        logs = {name: np.array([sums]) / images for name, sums in after.sums.items()}
+        return after, (self._settled(after.latest), int(is_sound), logs)
+
+    def _settled(self, state: TrainState) -> TrainState:
+        return self._trainer.before_scoring(state) if self._texts else state
+
+
+@jax.jit
+def _is_finite(state: TrainState) -> jax.Array:
+    leaves = jax.tree.leaves((state.weights, state.tuned))
+    return jnp.stack([jnp.isfinite(leaf).all() for leaf in leaves]).all()

@@ -2,12 +2,13 @@
 
 import dataclasses
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float
 
 from feature_extraction.common.errors import InputError, suggest
 from hidc_tce_jax.data.dataset import Dataset
@@ -47,13 +48,12 @@ class Validator:
             self.select_by, run.vocabulary, run.pairs["train"], self._split.labels
         )
         self._spec = run
-        self._features: Any = dataset.features["val"]
+        self._features: Any = self._as_taken(dataset.features["val"])
         if run.vocabulary.columns:
             self._check_figure([COLUMN_ACCURACY])
             return
         if self.select_by != run.settings.train.select_by:
             _LOG.info("This validation set has no AUC, so %s picks the epoch.", self.select_by)
-        self._features = run.scaled(self._features)
         if self._features.nbytes <= room // 4:
             self._features, self.placed_bytes = jnp.asarray(self._features), self._features.nbytes
         self._open_world = self.select_by.startswith("open_world.")
@@ -75,10 +75,18 @@ class Validator:
             )
 
     def advance(
-        self, before: Checkpoint, epoch: int, latest: Weights
-    ) -> tuple[Weights, list[BestEpoch], list[Scores]]:
-        """Each seed's best weights and choice, now that `latest` is known, and its scores."""
-        latest = jax.device_put(latest)
+        self,
+        before: Checkpoint,
+        epoch: int,
+        latest: Weights,
+        tuned: Any = None,
+        features: Callable[[Any], np.ndarray] | None = None,
+    ) -> tuple[Checkpoint, list[Scores]]:
+        """With each seed's best weights and choice, now that `latest` is known; and its scores.
+
+        `features` gives the validation set's, for one seed of the backbone's `tuned` arrays.
+        """
+        latest, tuned = jax.device_put((latest, tuned))
         choices, scores = [], []
         for seed_index, choice in enumerate(before.choices):
             figures: Scores = {}
@@ -86,7 +94,12 @@ class Validator:
                 if not self._last_epochs or epoch <= self._last_epochs[seed_index]:
                     choice = dataclasses.replace(choice, epoch=epoch)
             else:
-                figures, bias = self._measure(of_seed(latest, seed_index), self._split.labels)
+                own = (
+                    self._as_taken(features(of_seed(tuned, seed_index)))
+                    if features
+                    else self._features
+                )
+                figures, bias = self._measure(of_seed(latest, seed_index), own, self._split.labels)
                 score = figures[self.select_by] or 0.0
                 # The columns' first values may all be right long before their sets are.
                 is_later_tie = score == choice.score and self.select_by == COLUMN_ACCURACY
@@ -95,16 +108,20 @@ class Validator:
             choices.append(choice)
             scores.append(figures)
         improved = np.array([choice.epoch == epoch for choice in choices])
-        return _select(improved, latest, before.best), choices, scores
+        best, best_tuned = _select(improved, (latest, tuned), (before.best, before.best_tuned))
+        return Checkpoint(epoch, before.latest, best, choices, best_tuned), scores
 
-    def _measure(self, weights: Weights, labels: LabelIds) -> tuple[Scores, float | None]:
+    def _as_taken(self, features: Float[np.ndarray, "n size"]) -> Float[np.ndarray, "n size"]:
+        return features if self._spec.vocabulary.columns else self._spec.scaled(features)
+
+    def _measure(
+        self, weights: Weights, features: Any, labels: LabelIds
+    ) -> tuple[Scores, float | None]:
         """With the best bias."""
         if columns := self._spec.vocabulary.columns:
-            best = best_answers(
-                Fitted(self._spec, self._model, weights, BestEpoch(0)), self._features
-            )
+            best = best_answers(Fitted(self._spec, self._model, weights, BestEpoch(0)), features)
             return {COLUMN_ACCURACY: percent(column_accuracy(columns, best, labels))}, None
-        summary = self._model.summarise(weights, self._features, labels, self._candidates, 1)
+        summary = self._model.summarise(weights, features, labels, self._candidates, 1)
         return self._scores(summary), best_bias(summary, "closed_world")
 
     def _scores(self, summary: Summary) -> Scores:
@@ -120,5 +137,5 @@ class Validator:
 
 
 @jax.jit
-def _select(improved: Any, new: Weights, old: Weights) -> Weights:
+def _select(improved: Any, new: Any, old: Any) -> Any:
     return jax.tree.map(lambda a, b: jax.vmap(jnp.where)(improved, a, b), new, old)

@@ -120,7 +120,7 @@ def test_mistakes_are_named(made, tmp_path, random_weights):
         (lambda: fit(**{"data.features": made.store, "data.holdout_words": "bleu"}), "no label"),
         (
             lambda: fit(**{"data.weights": random_weights, "data.holdout_words": "blue"}),
-            "trained on an image-text backbone",
+            "trained on a frozen image-text backbone",
         ),
     ]:
         with pytest.raises(InputError, match=message):

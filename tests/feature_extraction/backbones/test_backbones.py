@@ -10,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 
 from feature_extraction import InputError, extract_features, load_features
 from feature_extraction.backbones import transformer
-from feature_extraction.backbones.outputs import Outputs
+from feature_extraction.backbones.tower import Outputs
 from feature_extraction.common.lists import split_paths
 from feature_extraction.encoder import encode
 from feature_extraction.images import Preprocessing, decode

@@ -1,0 +1,124 @@
+"""Which of a backbone's arrays are trained, and the backbone with other values for those.
+
+An array goes by its dotted path, such as `stages.3.0.layers.1.kernel` or `blocks.9.fc1.bias`.
+"""
+
+import fnmatch
+import hashlib
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from flax import nnx
+from jaxtyping import PRNGKeyArray
+
+from feature_extraction.backbones.adapters import ADDITIONS
+from feature_extraction.backbones.tower import ImageTower
+from feature_extraction.common.errors import InputError, shown
+
+Arrays = Mapping[str, Any]  # By path.
+_WIDEST = "0.down.kernel", "0.lora_a"  # The last axis of one of these shows an addition's size.
+
+
+class Plan(NamedTuple):
+    additions: tuple[tuple[str, int], ...]  # Each one's path and size.
+    rates: tuple[tuple[str, float], ...]  # Of each array that is trained.
+    start: int | None  # The first block that changes. None if the stem does.
+
+
+def plan_tuning(
+    tower: ImageTower, patterns: Sequence[tuple[str, float]], sizes: Mapping[str, int]
+) -> Plan:
+    """The first pattern that matches an array gives its rate. `sizes` is by kind of addition."""
+    additions = tuple(
+        (f"{path}.{kind}", sizes[kind])
+        for path, block in tower.layers.items()
+        for kind in ADDITIONS
+        if hasattr(block, kind)
+        and any(p.endswith(kind) and _matches(p, f"{path}.{kind}") for p, _ in patterns)
+    )
+    paths = list(jax.eval_shape(lambda key: arrays_of(_added(tower, additions, key)), _any_key()))
+    chosen = {
+        path: next((n for n, (pattern, _) in enumerate(patterns) if _matches(pattern, path)), None)
+        for path in paths
+    }
+    if idle := [pattern for n, (pattern, _) in enumerate(patterns) if n not in chosen.values()]:
+        raise InputError(
+            f"The pattern {shown(idle[0])} matches no array of this backbone, or only those of an "
+            f"earlier pattern. The backbone has {_parts(tower)}."
+        )
+    rates = {path: patterns[n][1] for path, n in chosen.items() if n is not None and patterns[n][1]}
+    if not rates:
+        raise InputError("Every pattern has a rate of 0, so there is nothing to fine-tune.")
+    is_tuned = [any(_matches(block, path) for path in rates) for block in tower.layers]
+    start = None if any(map(tower.is_stem, rates)) else [*is_tuned, True].index(True)
+    used = tuple(one for one in additions if any(_matches(one[0], path) for path in rates))
+    if partly := [p for p in paths if p not in rates and any(_matches(a, p) for a, _ in used)]:
+        raise InputError(f"Adapters and LoRA are trained whole, but {partly[0]} has a rate of 0.")
+    return Plan(used, tuple(rates.items()), start)
+
+
+def _matches(pattern: str, path: str) -> bool:
+    """Part by part. A pattern takes in all below it, and a part may be a range, as in 9-11."""
+
+    def fits(wanted: str, part: str) -> bool:
+        if (ends := re.fullmatch(r"(\d+)-(\d+)", wanted)) and part.isdecimal():
+            return int(ends[1]) <= int(part) <= int(ends[2])
+        return fnmatch.fnmatchcase(part, wanted)
+
+    wanted, parts = pattern.split("."), path.split(".")
+    return len(wanted) <= len(parts) and all(map(fits, wanted, parts))
+
+
+def _parts(tower: ImageTower) -> str:
+    first, *_, last = list(tower.layers) * 2
+    others = {path.split(".")[0] for path in arrays_of(tower)} - {first.split(".")[0]}
+    return f"{first} to {last}, and {', '.join(sorted(others))}"
+
+
+def arrays_of(tower: ImageTower) -> dict[str, Any]:
+    flat = nnx.to_flat_state(nnx.state(tower))
+    return {".".join(map(str, path)): variable.get_value() for path, variable in flat}
+
+
+def first_arrays(tower: ImageTower, plan: Plan, key: PRNGKeyArray) -> dict[str, Any]:
+    every = arrays_of(_added(tower, plan.additions, key))
+    return {path: every[path] for path, _ in plan.rates}
+
+
+def with_arrays(tower: ImageTower, arrays: Arrays) -> ImageTower:
+    """A copy. The arrays' paths and shapes show which additions it needs."""
+    additions = [
+        (path.removesuffix(f".{end}"), array.shape[-1])
+        for path, array in arrays.items()
+        for end in _WIDEST
+        if path.endswith(end)
+    ]
+    tuned = _added(tower, additions, _any_key())
+    for path, variable in nnx.to_flat_state(nnx.state(tuned)):
+        if (name := ".".join(map(str, path))) in arrays:
+            variable.set_value(arrays[name])
+    return tuned
+
+
+def _added(tower: Any, additions: Iterable[tuple[str, int]], key: PRNGKeyArray) -> ImageTower:
+    copy, rngs = nnx.clone(tower), nnx.Rngs(key)
+    for path, size in additions:
+        block, _, kind = path.rpartition(".")
+        setattr(copy.layers[block], kind, nnx.data(ADDITIONS[kind](tower.config.width, size, rngs)))
+    return copy
+
+
+def _any_key() -> PRNGKeyArray:
+    return jax.random.key(0)
+
+
+def digest_of(arrays: Arrays) -> str:
+    """It enters the recipe, so that no cache takes a tuned backbone's features for another's."""
+    digest = hashlib.sha256()
+    for path in sorted(arrays):
+        digest.update(path.encode())
+        digest.update(np.ascontiguousarray(arrays[path]).data)
+    return digest.hexdigest()[:16]
