@@ -50,6 +50,10 @@ class TextEncoder:
         tower = self._family.text_tower(self._weights, self._tensors)
         return *nnx.split(tower), tower.positions.shape[1]
 
+    @property
+    def size(self) -> int:
+        return nnx.merge(*self._tower[:2]).config.projection
+
     @functools.cached_property
     def _tokenizer(self) -> Any:
         try:

@@ -14,6 +14,18 @@ Changes = Mapping[str, Any]
 
 # For a method that needs a text tower. Its demo, too, has other weights than the rest.
 IMAGE_TEXT: Changes = {"data.weights": "", "data.default_weights": IMAGE_TEXT_WEIGHTS}
+# TOMCAT's recipe for UT-Zappos, which is Troika's too.
+ADAPTERS: Changes = {
+    **IMAGE_TEXT,
+    "finetune.rates": "blocks.*.adapters=5e-4",
+    "finetune.augment": True,
+    "finetune.smallest_crop": 0.8,
+    "optimizer.learning_rate": 5e-4,
+    "optimizer.weight_decay": 1e-5,
+    "optimizer.rate_decay": 0.5,
+    "optimizer.rate_decay_epochs": 5,
+    "train.batch_size": 128,
+}
 
 _ANY_LABEL_VECTORS = "sentence-transformers/all-MiniLM-L6-v2"
 

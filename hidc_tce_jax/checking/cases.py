@@ -62,6 +62,7 @@ def all_cases() -> list[Case]:
         *cases,
         Case("extract features", Extraction("device"), Extraction("cpu"), 1e-4),
         Case("resume a checkpoint", Resuming("device"), Resuming("cpu"), 1e-3),
+        Case("fine-tune", Finetuning("device"), Finetuning("cpu"), 1e-2),
         Case("predict", Predicting("device"), Predicting("cpu"), 1e-3),
     ]
 
@@ -147,6 +148,17 @@ class Resuming(_OnImages):
             config = load_config("configs/recommended.py:custom", {**data, "train.epochs": epochs})
             train_and_evaluate(config, workdir)
         losses = [record["train"]["loss"] for record in read_records(workdir, _EPOCHS)]
+        return Outcome({"loss": np.array([losses])})
+
+
+class Finetuning(_OnImages):
+    def __call__(self, folder: epath.Path) -> Outcome:
+        workdir = folder / self.side / "tuned"
+        changes = {"data.root": folder / "images/labels.csv", "train.epochs": 2}
+        changes |= {"data.features": workdir.parent / "store", "finetune.frozen_epochs": 0}
+        changes |= {"finetune.rates": "stages.3.1=1e-5", "finetune.cache": False}
+        train_and_evaluate(load_config("configs/finetuned.py:custom", changes), workdir)
+        losses = [record["train"]["loss"] for record in read_records(workdir, 2)]
         return Outcome({"loss": np.array([losses])})
 
 

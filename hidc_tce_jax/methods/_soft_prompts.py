@@ -9,7 +9,6 @@ from flax import nnx
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 from optax import softmax_cross_entropy_with_integer_labels as cross_entropy
 
-from hidc_tce_jax.arrays import Number
 from hidc_tce_jax.layers import Constant, dropout
 from hidc_tce_jax.losses import unit
 from hidc_tce_jax.methods.contract import Batch, Examples, Loss, Method, Task
@@ -35,19 +34,15 @@ class SoftPrompts(Method):
         self.context = (nnx.Param if self.learns_context else Constant)(context)
         self.names = (nnx.Param if self.learns_names else Constant)(names)
         # What the tower makes of every pair, so that scoring does without it.
-        self.prompts = Constant(jnp.zeros((*self.shape, task.feature_size)))
+        self.prompts = Constant(jnp.zeros((*self.shape, task.text_size)))
 
     @classmethod
     def fit(cls, settings: Any, task: Task, examples: Examples) -> dict[str, np.ndarray]:
         assert examples.prompter
         return {"context": examples.prompter.context(settings.context)}
 
-    @property
-    def name_dropout(self) -> Number:
-        return self.settings.dropout if self.learns_names else 0.0
-
     def loss(self, batch: Batch, draws: PRNGKeyArray) -> Loss:
-        names = dropout(self.names[...], self.name_dropout, draws)
+        names = dropout(self.names[...], self.settings.dropout if self.learns_names else 0.0, draws)
         logits = unit(batch.features) @ self._read(names, self.seen_pairs[...]).T
         return Loss({"pairs": cross_entropy(logits, batch.seen_rows)}, {})
 
@@ -55,15 +50,13 @@ class SoftPrompts(Method):
         pairs = jnp.indices(self.shape).reshape(2, -1).T
         self.prompts[...] = self._read(self.names[...], pairs).reshape(self.prompts.shape)
 
-    def embed_images(self, features: Float[Array, "n feature_size"]) -> Float[Array, "n size"]:
+    def embed_images(self, features: Float[Array, "n feature_size"]) -> Any:
         return unit(features)
 
-    def embed_pairs(self, pairs: Int[Array, "pairs 2"]) -> Float[Array, "pairs size"]:
+    def embed_pairs(self, pairs: Int[Array, "pairs 2"]) -> Any:
         return self.prompts[...][*pairs.T]
 
-    def score(
-        self, images: Float[Array, "n size"], pairs: Float[Array, "pairs size"]
-    ) -> Float[Array, "n pairs"]:
+    def score(self, images: Any, pairs: Any) -> Float[Array, "n pairs"]:
         return images @ pairs.T
 
     def _read(

@@ -42,6 +42,7 @@ class Task:
     attribute_names: tuple[str, ...]
     columns: tuple[Column, ...] = ()
     new_words: NewWords | None = None
+    text_size: int = 0  # If the method `uses_text_tower`: that of its output.
 
     @property
     def word_size(self) -> int:
@@ -115,6 +116,7 @@ class Method(nnx.Module, abc.ABC):
     # If set, the word vectors are the means of the names' tokens, and the frozen tower is at hand
     # in `loss` and `before_scoring`, as `read_prompts`.
     uses_text_tower: ClassVar[bool] = False
+    text_arrays: ClassVar[tuple[str, ...]] = ("features",)  # What `data.arrays` must then be.
     read_prompts: Callable[[Float[Array, "prompts words word_size"]], Float[Array, "prompts size"]]
     # The method that takes its place, and its settings, where the labels are not pairs.
     for_columns: ClassVar["type[Method] | None"] = None

@@ -168,6 +168,7 @@ class Trained:
             "method": run.settings.method,
             "preset": run.settings.preset,
             "weights": name_weights(run.parts) or None,
+            "finetuned": run.settings.finetune.rates or None,
             "split": split,
             "fingerprint": run.fingerprints["labels"],
             "epochs": self.epochs,

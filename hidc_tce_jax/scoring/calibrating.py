@@ -108,8 +108,14 @@ def fit_text_mix(
         mixed = (1 - share) * head + share * by_words
         temperature = fit_temperature(mixed, columns, one_side, weights)
         right = softmax(mixed / temperature)[0][np.arange(len(mixed)), columns]
-        losses[TextMix(text_temperature, share, temperature)] = -weights @ np.log(right + TINY)
-    return min(losses, key=losses.__getitem__)
+        by_pair = np.bincount(columns, -weights * np.log(right + TINY))
+        losses[TextMix(text_temperature, share, temperature)] = by_pair
+    # A head may fail on an unseen pair wholly, and validation has few. So the text gets the largest
+    # share that is within one standard error, over pairs, of the best.
+    best = min(losses.values(), key=np.sum)
+    return [mix for mix, own in losses.items() if (own - best).sum() <= np.linalg.norm(own - best)][
+        -1
+    ]
 
 
 def _calibrate_columns(

@@ -36,6 +36,7 @@ class ModelSpec:
     # Of the images to come, the share with an unseen pair. None keeps validation's best bias.
     unseen_share: float | None = None
     new_words: NewWords | None = None
+    text_size: int = 0
 
     @classmethod
     def plan(cls, settings: RunSettings, dataset: Dataset) -> "ModelSpec":
@@ -62,7 +63,10 @@ class ModelSpec:
         )
         if not find_method(settings.method).uses_text_tower:
             return spec
-        return dataclasses.replace(spec, word_vectors=spec.prompter().name_tokens())
+        prompter = spec.prompter()
+        return dataclasses.replace(
+            spec, word_vectors=prompter.name_tokens(), text_size=prompter.encoder.size
+        )
 
     def to_json(self) -> dict[str, Any]:
         """All but the `SPEC_ARRAYS`."""
@@ -71,6 +75,7 @@ class ModelSpec:
             "images": self.images,
             "unseen_share": self.unseen_share,
             "new_words": self.new_words,
+            "text_size": self.text_size,
             "parts": [part._asdict() for part in self.parts],
             "fingerprints": self.fingerprints,
             "vocabulary": dataclasses.asdict(self.vocabulary),
@@ -96,6 +101,7 @@ class ModelSpec:
             images=saved.get("images"),
             unseen_share=saved.get("unseen_share"),
             new_words=new_words and NewWords(tuple(new_words[0]), *new_words[1:]),
+            text_size=saved.get("text_size", 0),
         )
 
     @functools.cached_property
@@ -113,6 +119,7 @@ class ModelSpec:
             attribute_names=attributes,
             columns=self.vocabulary.columns,
             new_words=self.new_words,
+            text_size=self.text_size,
         )
 
     def candidates(self, world: str) -> Int[np.ndarray, "pairs 2"]:
@@ -143,10 +150,11 @@ class ModelSpec:
     def prompter(self) -> Prompter:
         def load() -> TextEncoder:
             (_, arrays, _), *others = self.parts
-            if others or arrays != ("features",) or self.settings.data.standardize:
+            wanted = find_method(self.settings.method).text_arrays
+            if others or arrays != wanted or self.settings.data.standardize:
                 raise InputError(
                     "Texts can be compared only with one backbone's own output. Set data.arrays="
-                    "features and data.standardize=False, and join no stores."
+                    f"{','.join(wanted)} and data.standardize=False, and join no stores."
                 )
             return self.text_encoder(0)
 

@@ -52,7 +52,9 @@ def wide_toy(tmp_path_factory):
 
 
 def test_each_method_has_one_config():
-    assert sorted(path.stem for path in CONFIGS.glob("*.py")) == method_names()
+    assert sorted(path.stem for path in CONFIGS.glob("*.py")) == sorted(
+        [*method_names(), "finetuned"]
+    )
 
 
 @each_method

@@ -1,4 +1,4 @@
-"""CoOp and CSP, on random towers that agree with Transformers."""
+"""The methods that learn prompts, on random towers that agree with Transformers."""
 
 import functools
 
@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from flax import nnx
 from safetensors.numpy import load_file
+from scipy.special import log_softmax, softmax
 
 from feature_extraction import soft_prompts
 from feature_extraction.backbones.transformer_weights import TOKEN_TABLE
@@ -24,7 +25,7 @@ from hidc_tce_jax.training.input_cache import InputCache
 from ..feature_extraction.backbones.backbone_cases import WORDS
 from ..image_text import Made
 from ..support import read_log
-from .transcription import cross_entropy
+from .transcription import cross_entropy, dense
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +39,12 @@ def config(made, method, **changes):
 
 
 @pytest.mark.parametrize(
-    ("method", "case", "learnt"), [("csp", "siglip", "names"), ("coop", "clip-texts", "context")]
+    ("method", "case", "learnt"),
+    [
+        ("csp", "siglip", ["names"]),
+        ("coop", "clip-texts", ["context"]),
+        ("prompts_adapters", "clip-texts", ["context", "names"]),
+    ],
 )
 def test_the_loss_and_its_gradient_follow_the_paper(made, method, case, learnt, monkeypatch):
     made, inputs = made(case), InputCache()
@@ -55,8 +61,9 @@ def test_the_loss_and_its_gradient_follow_the_paper(made, method, case, learnt, 
         "context": np.stack([token[x] for x in ("a", "photo", "of")]),
         "names": np.stack([token[x] for x in spec.vocabulary.attributes + spec.vocabulary.objects]),
     }
-    np.testing.assert_allclose(weights.params[learnt], first[learnt], atol=1e-7)
-    assert list(weights.params) == [learnt]
+    assert sorted(weights.params) == learnt
+    for name in learnt:
+        np.testing.assert_allclose(weights.params[name], first[name], atol=1e-7)
     tower, key = nnx.merge(*made.encode._tower[:2]), jax.random.key(0)
     (ids,), ends = made.encode.tokenize(["a photo of a a"])
 
@@ -88,8 +95,88 @@ def test_the_loss_and_its_gradient_follow_the_paper(made, method, case, learnt, 
     monkeypatch.setattr(soft_prompts, "_MOST_TOKENS", 30 if method == "csp" else 8192)
     found = jax.jit(jax.value_and_grad(fast))(weights.params, made.encode.reader())
     wanted = jax.jit(jax.value_and_grad(slow))(weights.params)
-    assert np.abs(wanted[1][learnt]).max() > 1e-3
+    assert all(np.abs(wanted[1][name]).max() > 1e-3 for name in learnt)
     jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-5), found, wanted)
+
+
+def test_troika_follows_its_equations(made):
+    made, inputs = made("clip-texts"), InputCache()
+    changes = {"data.features": "", "data.weights": made.weights}
+    changes |= {"model.dropout": 0.0, "model.view_dropout": 0.0}
+    settings = check_settings(config(made, "troika", **changes))
+    spec = ModelSpec.plan(settings, dataset := inputs.dataset(settings))
+    scorer, examples = Scorer.create(settings, spec.task), spec.examples(dataset)
+    batch = Batch(*(jnp.asarray(x[::7]) for x in examples[:4]), jnp.ones(1, bool))
+    random, reader = np.random.RandomState(0), made.encode.reader()
+    weights = jax.jit(scorer.initial_weights)(jax.random.key(0))
+    p = jax.tree.map(lambda x: np.float32(x + random.randn(*x.shape) / 3), weights.params)
+
+    def norm(layer, x, mean, variance):
+        return (x - mean) / np.sqrt(variance + 1e-5) * layer["scale"] + layer["bias"]
+
+    def layer_norm(layer, x):
+        return norm(layer, x, x.mean(-1, keepdims=True), x.var(-1, keepdims=True))
+
+    def logit(view, regions, text):
+        x = text = text / np.linalg.norm(text)
+        for own in p["traction"].values():
+            shares = softmax(dense(own["key"], regions) @ dense(own["query"], x) / np.sqrt(6))
+            x = x + dense(own["out"], shares @ dense(own["value"], regions))
+            hidden = np.asarray(jax.nn.gelu(dense(own["fc1"], layer_norm(own["norm"], x))))
+            x = x + dense(own["fc2"], hidden)
+        moved = text + p["pull"] * x
+        return made.encode.scale * view @ moved / np.linalg.norm(view) / np.linalg.norm(moved)
+
+    prompts = [
+        [np.vstack([p["context"], p["names"][[a, 3 + o]]]) for a, o in spec.task.seen_pairs],
+        *([np.vstack([p["part_contexts"][n], x]) for x in p["names"][3 * n :][:3]] for n in (0, 1)),
+    ]
+    texts = [np.asarray(jax.jit(lambda r, x: r(x))(reader, np.stack(own))) for own in prompts]
+    output, grids = np.split(np.asarray(batch.features), [6], axis=1)
+    regions = layer_norm(p["region_norm"], dense(p["regions"], grids.reshape(-1, 4, 12)))
+
+    def slow(is_training):
+        views = [output]
+        for n in (0, 1):
+            x = dense(p["views"][n], output)
+            moments = (x.mean(0), x.var(0)) if is_training else (0, 1)
+            views.append(np.maximum(norm(p["view_norms"][n], x, *moments), 0) + 1e-20)
+        return [
+            np.array([[logit(x, r, t) for t in own] for x, r in zip(view, regions, strict=True)])
+            for view, own in zip(views, texts, strict=True)
+        ]
+
+    @jax.jit
+    def fast(params):
+        first, second = (scorer.bind(weights._replace(params=params), reader) for _ in range(2))
+        second.before_scoring()
+        second.eval()
+        pairs = second.embed_pairs(jnp.asarray(spec.task.seen_pairs))
+        scores = second.score(second.embed_images(batch.features), pairs)
+        return first.loss(batch, jax.random.key(0)).terms, scores
+
+    terms, scores = fast(p)
+    truths = {"pairs": batch.seen_rows, "attributes": batch.attributes, "objects": batch.objects}
+    for logits, (name, truth) in zip(slow(True), truths.items(), strict=True):
+        wanted = -log_softmax(logits, axis=1)[np.arange(len(logits)), truth]
+        np.testing.assert_allclose(terms[name], wanted, atol=1e-4)
+    (pairs, attributes, objects), (a, o) = slow(False), spec.task.seen_pairs.T
+    wanted = pairs + softmax(attributes, axis=1)[:, a] * softmax(objects, axis=1)[:, o]
+    np.testing.assert_allclose(scores, wanted, atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["troika", "prompts_adapters"])
+def test_the_adapters_learn_beside_the_prompts(made, method, tmp_path):
+    made, tmp_path = made("siglip"), tmp_path / "run"
+    changes = {"data.weights": made.weights, "train.epochs": 4, "optimizer.learning_rate": 1e-2}
+    model = Model(method, changes).fit(made.shop / "labels.csv", workdir=tmp_path, refit=False)
+    first, *_, last = (record["train"]["loss"] for record in read_log(tmp_path))
+    assert last < first
+    tuned = Trained.open(tmp_path).seeds[0].tuned
+    assert {path.split(".")[2] for path in tuned} == {"adapters"}
+    assert all(np.any(tuned[f"blocks.{n}.adapters.1.up.kernel"]) for n in range(4))
+    assert model.predict_proba(made.files[0]).sum() == pytest.approx(1)
 
 
 @pytest.mark.slow

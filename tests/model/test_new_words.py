@@ -58,7 +58,7 @@ def test_the_probabilities_follow_the_equations(made, tmp_path):
         assert own == pytest.approx(wanted, abs=1e-4)
 
 
-@pytest.mark.parametrize(("noisy", "shares"), [("head", (1.5, 2.5)), ("text", (0, 0.02))])
+@pytest.mark.parametrize(("noisy", "shares"), [("head", (1.5, 2.5)), ("text", (0, 0.05))])
 def test_the_mix_leans_to_the_source_that_is_right(noisy, shares):
     random, pairs = np.random.RandomState(0), np.indices((3, 3)).reshape(2, -1).T
     truth = random.randint(9, size=600)

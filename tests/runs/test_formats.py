@@ -9,14 +9,17 @@ import pytest
 
 from feature_extraction import load_features
 from feature_extraction.store import STORE_FORMAT
-from hidc_tce_jax import evaluate_run, load_config, train_and_evaluate
+from hidc_tce_jax import Model, evaluate_run, load_config, train_and_evaluate
 from hidc_tce_jax.formats import RUN_FORMAT
 from hidc_tce_jax.methods import check_settings
 from hidc_tce_jax.scoring.scorer import Scorer, by_name
 from hidc_tce_jax.settings import flatten
 from hidc_tce_jax.training.epoch import Trainer
 
+from ..feature_extraction.backbones.backbone_cases import write_model
+from ..image_text import CASES
 from ..methods.transcription import TASK, small_config
+from ..released import draw_shop
 from ..support import SAMPLES, contents, read_log, write_toy_benchmark
 
 RUNS = ["run-1-tce", *(f"run-{version}-hidc" for version in range(1, RUN_FORMAT.version + 1))]
@@ -63,3 +66,11 @@ def saved_arrays(method):
 @pytest.mark.parametrize("method", RELEASED_ARRAYS)
 def test_each_method_still_has_the_arrays_that_its_released_checkpoints_hold(method):
     assert saved_arrays(method).split() == RELEASED_ARRAYS[method].split()
+
+
+@pytest.mark.parametrize("name", ["run-5-tuned", "model-3-tuned", "model-3-words"])
+def test_a_released_model_on_an_image_text_backbone_gives_its_answers(name, tmp_path):
+    shop, weights = draw_shop(tmp_path / "shop"), write_model(tmp_path / "m", CASES["siglip"])
+    found = Model.load(SAMPLES / name, weights=weights).predict_proba(shop / "red_hat_0.png")
+    expected = json.loads((SAMPLES / "image-text.json").read_text())[name]
+    np.testing.assert_allclose(found, expected, atol=1e-4)

@@ -100,6 +100,7 @@ def _heading(results: Mapping[str, Any]) -> str:
     if "method" not in results:
         return counts
     weights = results["weights"] or "unrecorded weights"
+    weights += ", fine-tuned" * bool(results.get("finetuned"))
     # Results that an earlier release saved have none.
     labels = f", fingerprint {results['fingerprint'][:12]}" if "fingerprint" in results else ""
     return (

@@ -1,0 +1,32 @@
+r"""The recommended model, with the top of its ResNet-18 fine-tuned.
+
+    python -m hidc_tce_jax.main --config=configs/finetuned.py:ut_zappos \
+        --config.data.root=ut-zap50k
+
+docs/finetuning.md has the settings, and docs/results.md the scores to expect.
+"""
+
+from typing import Any
+
+from hidc_tce_jax.methods.recommended import RecommendedSettings
+from hidc_tce_jax.presets import Changes, make_config
+
+_COMMON: Changes = {
+    "data.default_weights": "microsoft/resnet-18",
+    "data.view": "whole",
+    "data.resolution": 128,
+    "data.arrays": "all",
+    "data.standardize": True,
+    "optimizer.learning_rate": 2e-3,
+    "optimizer.rate_decay": 0.8,
+    "finetune.rates": "stages.2-3=1e-4",
+    "finetune.frozen_epochs": 4,
+    "finetune.smooth_decay": 0.4,
+    "train.batch_size": 64,
+    "train.epochs": 6,
+    "train.checkpoint_seconds": 120.0,
+}
+
+
+def get_config(preset: str = "") -> Any:
+    return make_config(preset, method="recommended", model=RecommendedSettings(), common=_COMMON)

@@ -1,0 +1,157 @@
+"""Patterns, adapters, LoRA, the cache of frozen blocks, and augmentation."""
+
+import functools
+import io
+import shutil
+import types
+
+import jax
+import numpy as np
+import pytest
+from etils import epath
+from PIL import Image
+
+from feature_extraction import InputError, block_cache
+from feature_extraction.encoder import normalised
+from feature_extraction.images import Preprocessing, decode, decode_random_crop
+from feature_extraction.recipes import Options, load_tower, make_recipe
+from feature_extraction.tuning import first_arrays, plan_tuning, with_arrays
+from feature_extraction.weights import find_weights
+
+from ..image_text import CASES
+from ..support import write_images
+from .backbones.backbone_cases import write_model
+
+SIZES = {"adapters": 3, "lora": 2}
+
+
+@pytest.fixture(scope="module")
+def load(tmp_path_factory, random_weights):
+    @functools.cache
+    def loaded(case):
+        is_resnet = case == "resnet"
+        path = (
+            random_weights if is_resnet else write_model(tmp_path_factory.mktemp(case), CASES[case])
+        )
+        recipe = make_recipe(weights := find_weights(str(path)), Options(resolution=32))
+        return recipe, *load_tower(recipe, weights)[:2]
+
+    return loaded
+
+
+@pytest.mark.parametrize(
+    ("case", "patterns", "start", "rates"),
+    [
+        (
+            "resnet",
+            {"stages.3.1.*.*.bias": 1},
+            7,
+            {"stages.3.1.layers.0.bias": 1, "stages.3.1.layers.1.bias": 1},
+        ),
+        ("resnet", {"conv1.kernel": 0, "conv*": 2}, None, {"conv1.bias": 2}),
+        (
+            "vit",
+            {"blocks.3.fc1.bias": 1, "blocks.2-10.fc1.bias": 2},
+            2,
+            {"blocks.2.fc1.bias": 2, "blocks.3.fc1.bias": 1},
+        ),
+        ("vit", {"class_token": 1}, None, {"class_token": 1}),
+        ("siglip", {"class_token": 1}, 4, {"class_token": 1}),  # Its pooling's query.
+    ],
+)
+def test_the_first_pattern_that_matches_gives_the_rate(load, case, patterns, start, rates):
+    plan = plan_tuning(load(case)[1], list(patterns.items()), SIZES)
+    assert (plan.start, dict(plan.rates), plan.additions) == (start, rates, ())
+
+
+@pytest.mark.parametrize(
+    ("case", "patterns", "message"),
+    [
+        ("resnet", {"layer4": 1}, "layer4 matches no array .* stages.0.0 to stages.3.1, and conv1"),
+        ("resnet", {"stages.*.*.lora": 1}, "matches no array"),
+        ("vit", {"blocks": 1, "blocks.3": 2}, "blocks.3 matches .* an earlier pattern"),
+        ("vit", {"blocks": 0}, "nothing to fine-tune"),
+        ("vit", {"blocks.3.lora.0": 0, "blocks.3.lora": 1}, "trained whole"),
+    ],
+)
+def test_a_mistaken_pattern_is_named(load, case, patterns, message):
+    with pytest.raises(InputError, match=message):
+        plan_tuning(load(case)[1], list(patterns.items()), SIZES)
+
+
+def test_adapters_and_lora_start_as_nothing_and_follow_their_equations(load):
+    tower, random = load("vit")[1], np.random.RandomState(0)
+    plan = plan_tuning(tower, [("blocks.3.adapters", 1), ("blocks.2.lora", 1)], SIZES)
+    first, x = first_arrays(tower, plan, jax.random.key(0)), np.float32(random.randn(2, 5, 12))
+    x = jax.device_put(x)
+    for n in (2, 3):
+        np.testing.assert_allclose(
+            with_arrays(tower, first).blocks[n](x), tower.blocks[n](x), atol=1e-6
+        )
+    own = {path: np.float32(random.randn(*array.shape) / 2) for path, array in first.items()}
+    tuned, block = with_arrays(tower, own), tower.blocks[3]
+    assert block.adapters is None
+
+    def adapter(n, y):
+        down, down_bias, up, up_bias = (
+            own[f"blocks.3.adapters.{n}.{layer}.{part}"]
+            for layer in ("down", "up")
+            for part in ("kernel", "bias")
+        )
+        return 0.1 * (np.maximum(np.asarray(y) @ down + down_bias, 0) @ up + up_bias)
+
+    y = x + block.attend(block.norm1(x), block.norm1(x)) + adapter(0, x)
+    np.testing.assert_allclose(tuned.blocks[3](x), block.with_mlp(y) + adapter(1, y), atol=1e-5)
+    merged = {
+        f"blocks.2.{name}.kernel": getattr(tower.blocks[2], name).kernel[...]
+        + own[f"blocks.2.lora.{n}.lora_a"] @ own[f"blocks.2.lora.{n}.lora_b"]
+        for n, name in enumerate(("query", "value"))
+    }
+    np.testing.assert_allclose(
+        tuned.blocks[2](x), with_arrays(tower, merged).blocks[2](x), atol=1e-4
+    )
+
+
+def test_the_cache_resumes_notices_a_change_and_minds_the_disk(load, tmp_path, monkeypatch, caplog):
+    recipe, tower, steps = load("vit")
+    folder = write_images(tmp_path / "images", [f"{n}.png" for n in range(9)])
+    paths = sorted(epath.Path(folder).iterdir())
+
+    def cached():
+        return block_cache.cached_blocks(recipe, tower, steps, 2, paths, batch_size=2)
+
+    def check():
+        pixels = np.stack([decode(path.read_bytes(), steps, "") for path in paths])
+        wanted = tower(normalised(jax.device_put(pixels), steps)).summary
+        np.testing.assert_allclose(
+            tower(jax.device_put(np.float32(cached())), 2).summary, wanted, atol=5e-3
+        )
+
+    with monkeypatch.context() as patch:
+        patch.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(total=9, free=9))
+        with pytest.raises(InputError, match=r"would cache 0.00 GB .* finetune.cache=False"):
+            cached()
+    check()
+    (mark,) = (tmp_path / "cache").rglob("*.rows")
+    whole = (file := mark.with_suffix("")).read_bytes()
+    assert len(whole) == 9 * 17 * 12 * 2
+    mark.write_text("4")  # As after a kill, with rows behind the mark that may be anything.
+    file.write_bytes(whole[: 4 * 17 * 12 * 2] + b"\xff" * 999)
+    check()
+    write_images(folder, ["3.png"], seed=1)
+    check()
+
+
+def test_random_crops_have_the_stated_areas_and_shapes_and_half_are_mirrored():
+    rows, columns = np.indices((200, 250), np.uint8)
+    Image.fromarray(np.dstack([rows, columns, rows])).save(file := io.BytesIO(), "PNG")
+    steps, random = Preprocessing(crop=64, whole=True), np.random.RandomState(0)
+    crops = np.array(
+        [decode_random_crop(file.getvalue(), steps, "", 0.4, random) for _ in range(100)], int
+    )
+    heights = (crops[:, -1, 0, 0] - crops[:, 0, 0, 0]) / 200 * 64 / 63
+    widths = (crops[:, 0, -1, 1] - crops[:, 0, 0, 1]) / 250 * 64 / 63
+    areas, ratios = heights * abs(widths), abs(widths) / heights
+    assert 35 < (widths < 0).sum() < 65
+    assert (areas.min(), areas.max()) == pytest.approx((0.4, 1), abs=0.05)
+    assert (ratios.min(), ratios.max()) == pytest.approx((3 / 4, 4 / 3), abs=0.05)
