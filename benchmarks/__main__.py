@@ -1,6 +1,6 @@
 """Runs every benchmark, or the named ones, and prints Markdown tables.
 
-python -m benchmarks [training] [extraction] [open_world] [scaling]
+python -m benchmarks [training] [extraction] [finetuning] [open_world] [scaling]
 
 Each also runs by itself, with options: python -m benchmarks.training --help
 """
@@ -9,7 +9,7 @@ import importlib.util
 import subprocess
 import sys
 
-_NEED_TORCH = ("training", "extraction")
+_NEED_TORCH = ("training", "extraction", "finetuning")
 _ALL = (*_NEED_TORCH, "open_world", "scaling")
 
 

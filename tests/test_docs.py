@@ -39,9 +39,10 @@ WRITTEN = {
     "development.md": ["mine/nearest.py", "runs/*/run.json"],
     "evaluation.md": ["report.html", "predictions.csv", "metrics.tex"],
     "exporting.md": ["offline/model.json", "model.onnx", "model.stablehlo.json"],
+    "finetuning.md": ["runs/tuned/refit/data/tuned/*.npz"],
     "predicting.md": ["run/refit/run.json", "model/model.json", "tags.csv"],
     "results.md": ["runs/recommended/run.json", "runs/sweep-hidc/sweep.json", "docs/results/*.md"],
-    "text.md": ["zero-shot/model.json", "runs/zero-shot/run.json", "hits.html"],
+    "text.md": ["zero-shot/model.json", "runs/zero-shot/run.json", "hits.html", "more/model.json"],
     "training.md": ["runs/tce/run.json", "runs/margins/sweep.json", "runs/sweep-tce/sweep.json"],
 }
 
@@ -157,6 +158,8 @@ def workspace(tmp_path, monkeypatch, hub):
         changes = {f"model.{key}": 8 for key in config.model if key.endswith("size")}
         changes |= {"train.epochs": 1, "train.batch_size": 64, "num_seeds": 1}
         changes |= {"data.word_vectors": "glove.txt"}
+        if config.finetune.rates:
+            changes |= {"finetune.rates": "blocks.3=1e-3", "finetune.frozen_epochs": 0}
         return override(config, changes)
 
     monkeypatch.setattr(Options, "apply", at_32_pixels)

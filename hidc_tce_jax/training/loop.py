@@ -32,7 +32,7 @@ from hidc_tce_jax.training.devices import check_devices
 from hidc_tce_jax.training.input_cache import InputCache
 from hidc_tce_jax.training.runner import Runner
 from hidc_tce_jax.training.stopping import deferred_signals
-from hidc_tce_jax.training.tuning_data import check_finetune
+from hidc_tce_jax.training.tuning_plan import check_finetune
 
 _LOG = logging.getLogger(__name__)
 

@@ -1,7 +1,6 @@
 """Sets fine-tuning up, and reads its inputs: the frozen blocks' cached output, or the images."""
 
 import dataclasses
-import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -15,24 +14,19 @@ from feature_extraction.block_cache import cached_blocks
 from feature_extraction.common.compiling import tuned_jit
 from feature_extraction.common.cores import usable_cores
 from feature_extraction.common.errors import InputError, name_some
-from feature_extraction.common.folders import as_path, is_remote
-from feature_extraction.common.lists import split_paths
+from feature_extraction.common.folders import is_remote
 from feature_extraction.encoder import Encoder, choose_batch_size
 from feature_extraction.images import decode, decode_random_crop
-from feature_extraction.recipes import load_tower, make_recipe, recorded_weights
-from feature_extraction.store import STORE_FORMAT
-from feature_extraction.tuning import Arrays, Plan, plan_tuning
-from feature_extraction.weights import find_weights
+from feature_extraction.recipes import load_tower, recorded_weights
+from feature_extraction.tuning import Arrays
 from hidc_tce_jax.data.dataset import Dataset
-from hidc_tce_jax.data.extraction import planned_passes
 from hidc_tce_jax.runs.folder import sample_rows
 from hidc_tce_jax.scoring.spec import ModelSpec
-from hidc_tce_jax.settings import FinetuneSettings, RunSettings
 from hidc_tce_jax.training.optimizer import Optimizer
 from hidc_tce_jax.training.tuner import Top, Tuner
+from hidc_tce_jax.training.tuning_plan import plan_for
 
 T = TypeVar("T")
-_LOG = logging.getLogger(__name__)
 _LEAST_BATCH = 32  # For features alone. The top blocks' maps are small, and their weights large.
 
 
@@ -43,43 +37,6 @@ def read_ahead(count: int, load: Callable[[int], T]) -> Iterator[T]:
     threads = min(usable_cores(), 16)
     options = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=threads)
     return iter(grain.MapDataset.range(count).map(load).to_iter_dataset(options))
-
-
-def plan_for(tower: Any, settings: FinetuneSettings) -> Plan:
-    sizes = {"adapters": settings.adapter_size, "lora": settings.lora_rank}
-    return plan_tuning(tower, settings.patterns, sizes)
-
-
-def check_finetune(settings: RunSettings) -> None:
-    """Refuses what cannot be tuned, before any features are extracted."""
-    own, data = settings.finetune, settings.data
-    if not own.rates:
-        if changed := [k for k, v in vars(own).items() if v != getattr(FinetuneSettings, k)]:
-            _LOG.warning("Without config.finetune.rates, finetune.%s has no effect.", changed[0])
-        return
-    if own.frozen_epochs >= settings.train.epochs:
-        raise InputError(
-            f"config.train.epochs counts the {own.frozen_epochs} of finetune.frozen_epochs too, so "
-            f"{settings.train.epochs} leaves none for fine-tuning."
-        )
-    if data.holdout_words:
-        raise InputError("New words need a frozen backbone. Leave out data.holdout_words.")
-    if data.features:
-        store = as_path(split_paths(data.features)[0])
-        if not STORE_FORMAT.is_at(store):
-            raise InputError(
-                f"Fine-tuning must know the backbone, and {store} is no feature store."
-            )
-        recipe = STORE_FORMAT.read(store)["recipe"]
-    else:
-        weights, options = planned_passes(data)[0]
-        recipe = make_recipe(find_weights(weights), options)
-    if "tuned" in recipe or recipe["preprocessing"].get("flip"):
-        raise InputError(
-            "Fine-tuning needs a frozen backbone's features without data.flip. "
-            "finetune.augment mirrors the training images."
-        )
-    plan_for(load_tower(recipe, recorded_weights(recipe))[0], own)
 
 
 class TuningData:
