@@ -19,7 +19,14 @@ _PUBLISHED: Changes = {
     "train.epochs": 20,
 }
 # The text tower is nearly all of a step's cost, whatever the batch. So there are few, large steps.
-_TUNED: Changes = {"optimizer.learning_rate": 1e-2, "train.batch_size": 1024, "train.epochs": 3}
+_TUNED: Changes = {
+    "optimizer.learning_rate": 0.05,
+    "optimizer.rate_decay": 0.8,
+    "train.batch_size": 2048,
+    "train.epochs": 8,
+    "train.validate_every": 2,
+}
+_SMALL_DATA: Changes = {**_TUNED, "train.batch_size": 512}
 
 
 def get_config(preset: str = "") -> Any:
@@ -28,5 +35,5 @@ def get_config(preset: str = "") -> Any:
         method="coop",
         model=PromptSettings(),
         common=_PUBLISHED,
-        tuned=for_every_preset(_TUNED),
+        tuned=for_every_preset(_TUNED) | {"custom": _SMALL_DATA, "demo": _SMALL_DATA},
     )

@@ -24,9 +24,18 @@ _LOG = logging.getLogger(__name__)
 
 def planned_passes(settings: DataSettings) -> list[Pass]:
     """Each of the weights in each view."""
+    names = split_paths(settings.weights or settings.default_weights) or [PAPERS_WEIGHTS]
+    sides = settings.resolutions
+    if settings.resolution or not sides:
+        sides = (settings.resolution,) * len(names)
+    if len(sides) != len(names):
+        raise InputError(
+            f"data.resolutions has {len(sides)} numbers, for {len(names)} weights. Give one for "
+            "each, or one for all as data.resolution."
+        )
     return [
-        (weights, Options(view, settings.resolution, settings.flip, split_names(settings.poolings)))
-        for weights in split_paths(settings.weights or settings.default_weights) or [PAPERS_WEIGHTS]
+        (weights, Options(view, side, settings.flip, split_names(settings.poolings)))
+        for weights, side in zip(names, sides, strict=True)
         for view in split_names(settings.view) or [""]
     ]
 

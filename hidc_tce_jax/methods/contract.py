@@ -42,6 +42,7 @@ class Task:
     attribute_names: tuple[str, ...]
     columns: tuple[Column, ...] = ()
     new_words: NewWords | None = None
+    part_sizes: tuple[int, ...] = ()  # The width of each joined store's features.
     text_size: int = 0  # If the method `uses_text_tower`: that of its output.
 
     @property

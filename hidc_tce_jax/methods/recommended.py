@@ -8,8 +8,10 @@ frequencies p built in, so the network need not learn which attribute goes with 
 additive form is that of Mahajan et al., "Compositional Risk Minimization", 2025.
 """
 
+import collections
 import dataclasses
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +20,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 from optax import softmax_cross_entropy_with_integer_labels as cross_entropy
 
-from hidc_tce_jax.layers import Constant, DropoutMLP
+from hidc_tce_jax.layers import Constant, DropoutMLP, keys
 from hidc_tce_jax.methods._columns import ManyColumns
 from hidc_tce_jax.methods.contract import Batch, Examples, Loss, Method, Task
 from hidc_tce_jax.settings import at_least
@@ -33,6 +35,8 @@ class RecommendedSettings:
     pair_terms: bool = True
     # In scoring alone. With 0, every pair counts as equally common, which favours the rare ones.
     prior_weight: float = at_least(0, default=1.0)
+    # A network for each joined store, trained by itself. Their outputs are averaged.
+    ensemble: bool = False
     # For labels that are not pairs alone.
     components: int = at_least(1, default=128)
     linear_share: float = at_least(0, below=1, default=0.4)
@@ -61,7 +65,13 @@ class Recommended(Method):
         self.seen_pairs = Constant(jnp.asarray(task.seen_pairs))
         self.log_prior = Constant(jnp.zeros(self.shape))
         outputs = sum(self.shape) + len(task.seen_pairs)
-        self.network = DropoutMLP([task.feature_size, settings.hidden_size, outputs], rngs)
+        self.sizes = (
+            task.part_sizes if settings.ensemble and task.part_sizes else (task.feature_size,)
+        )
+        self.network, *others = (
+            DropoutMLP([size, settings.hidden_size, outputs], rngs) for size in self.sizes
+        )
+        self.others = nnx.List(others)
 
     @classmethod
     def fit(
@@ -73,17 +83,18 @@ class Recommended(Method):
         return {"log_prior": np.log(fill_counts(counts) / counts.sum()).astype(np.float32)}
 
     def loss(self, batch: Batch, draws: PRNGKeyArray) -> Loss:
-        evidence = self._evidence(batch.features, draws)
-        composed = self._seen_without_pair_terms(evidence)
-        # The parts must do well alone, since they are all that an unseen pair has.
-        terms = {"parts": cross_entropy(composed, batch.seen_rows)}
-        if self.settings.pair_terms:
-            terms["pairs"] = cross_entropy(composed + evidence.pairs, batch.seen_rows)
-        return Loss(terms, {})
+        terms: dict[str, Any] = collections.defaultdict(int)
+        for evidence in self._evidence(batch.features, draws):
+            composed = self._seen_without_pair_terms(evidence)
+            # The parts must do well alone, since they are all that an unseen pair has.
+            terms["parts"] += cross_entropy(composed, batch.seen_rows)
+            if self.settings.pair_terms:
+                terms["pairs"] += cross_entropy(composed + evidence.pairs, batch.seen_rows)
+        return Loss(dict(terms), {})
 
     def embed_images(self, features: Float[Array, "n feature_size"]) -> Evidence:
         """Shifted, so that the seen pairs' scores are log-probabilities among themselves."""
-        evidence = self._evidence(features, None)
+        evidence = jax.tree.map(lambda *own: sum(own) / len(own), *self._evidence(features, None))
         seen = self._seen_without_pair_terms(evidence) + evidence.pairs
         return evidence._replace(
             attributes=evidence.attributes - jax.nn.logsumexp(seen, axis=1, keepdims=True)
@@ -101,10 +112,14 @@ class Recommended(Method):
 
     def _evidence(
         self, features: Float[Array, "n feature_size"], key: PRNGKeyArray | None
-    ) -> Evidence:
-        outputs = self.network(features, self.settings.dropout, key)
-        attributes, objects, pairs = jnp.split(outputs, np.cumsum(self.shape), axis=1)
-        return Evidence(attributes, objects, pairs * self.settings.pair_terms)
+    ) -> Iterator[Evidence]:
+        """Each network's."""
+        parts = jnp.split(features, np.cumsum(self.sizes)[:-1], axis=1)
+        own_keys = keys(key, len(parts)) if self.others else [key]
+        for network, x, own_key in zip([self.network, *self.others], parts, own_keys, strict=True):
+            outputs = network(x, self.settings.dropout, own_key)
+            attributes, objects, pairs = jnp.split(outputs, np.cumsum(self.shape), axis=1)
+            yield Evidence(attributes, objects, pairs * self.settings.pair_terms)
 
     def _seen_without_pair_terms(self, evidence: Evidence) -> Float[Array, "n seen"]:
         a, o = self.seen_pairs[...].T

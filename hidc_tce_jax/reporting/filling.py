@@ -17,7 +17,8 @@ from hidc_tce_jax.data.readers.choosing import read_listing
 from hidc_tce_jax.model.completing import Completer, known_cells
 from hidc_tce_jax.model.listed_features import listed_features
 from hidc_tce_jax.model.opening import Learnt
-from hidc_tce_jax.reporting.rewriting import Changes, check_rewritable, rewrite_table
+from hidc_tce_jax.reporting.rewriting import Changes, rewrite_table
+from hidc_tce_jax.reporting.tables import check_new_table
 from hidc_tce_jax.settings import DataSettings
 
 _LOG = logging.getLogger(__name__)
@@ -38,7 +39,7 @@ def fill_table(
     if path.is_dir():
         raise InputError(f"--fill takes a table, and {path} is a folder.")
     target = as_path(output) if output else path.with_name(f"{path.stem}.filled{path.suffix}")
-    check_rewritable(path, target)
+    check_new_table(target, also=path.suffix.lower())
     complete, settings = (
         Completer(learnt, unseen_share, precision),
         _settings(learnt, source, reading),

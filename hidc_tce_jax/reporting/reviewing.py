@@ -11,6 +11,7 @@ from hidc_tce_jax.data.sources import Audited, read_labels
 from hidc_tce_jax.methods import check_settings
 from hidc_tce_jax.reporting.inspection import other_columns, summarise
 from hidc_tce_jax.reporting.page.rendering import check_page, render_suspects
+from hidc_tce_jax.reporting.rewriting import joiner
 from hidc_tce_jax.reporting.tables import Cell, check_new_table, write_table
 from hidc_tce_jax.training.config_files import load_config
 from hidc_tce_jax.training.suspects import find_suspects
@@ -32,7 +33,7 @@ def review_labels(overrides: Mapping[str, Any], output: str, report: str) -> dic
     files = dataset.labels.files()
     numbers, between = (
         {row.image: row.number for row in audited.rows},
-        (settings.data.separator or ";")[0],
+        joiner(settings.data.separator),
     )
     suspects = [
         {

@@ -13,14 +13,15 @@ from feature_extraction.common.folders import write_whole
 from hidc_tce_jax.data.listing import Table
 from hidc_tce_jax.data.names import fold
 from hidc_tce_jax.data.readers.parquet import is_parquet, open_parquet
-from hidc_tce_jax.reporting.tables import Cell, as_csv, check_new_table, write_table
+from hidc_tce_jax.reporting.tables import Cell, as_csv, write_table
 
 # By row number and column: a label cell's values, a number, or a new column's title.
 Changes = dict[int, dict[int, list[str] | float | str]]
 
 
-def check_rewritable(source: epath.Path, target: epath.Path) -> None:
-    check_new_table(target, also=source.suffix.lower())
+def joiner(separator: str) -> str:
+    """What goes between a cell's values: the first of the user's separators that is no space."""
+    return (separator.strip() or separator or ";")[0]
 
 
 def rewrite_table(
@@ -29,7 +30,7 @@ def rewrite_table(
     def text(value: Any) -> Any:
         if not isinstance(value, list):
             return value
-        return (separator.strip() or separator or ";")[0].join(value)
+        return joiner(separator).join(value)
 
     texts = {n: {place: text(value) for place, value in own.items()} for n, own in changes.items()}
     if target.suffix.lower() != source.suffix.lower():

@@ -119,6 +119,7 @@ class ModelSpec:
             attribute_names=attributes,
             columns=self.vocabulary.columns,
             new_words=self.new_words,
+            part_sizes=tuple(part.size for part in self.parts),
             text_size=self.text_size,
         )
 

@@ -1,12 +1,18 @@
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from hidc_tce_jax import InputError
+from hidc_tce_jax.data.extraction import planned_passes
+from hidc_tce_jax.methods import check_settings
 from hidc_tce_jax.methods.contract import Examples
 from hidc_tce_jax.methods.recommended import Recommended, RecommendedSettings, fill_counts
+from hidc_tce_jax.scoring.scorer import Scorer
 
-from .transcription import BATCH, ROWS, SEEN, TASK, build, cross_entropy, dense, hinge
+from .transcription import BATCH, ROWS, SEEN, TASK, build, cross_entropy, dense, hinge, small_config
 
 LOG_PRIOR = np.log(np.random.RandomState(1).dirichlet(np.ones(16))).reshape(4, 4).astype("float32")
 ALL = np.indices((4, 4)).reshape(2, -1).T
@@ -44,6 +50,39 @@ def test_losses_and_scores_equal_the_equation(pair_terms):
     total = np.exp(slow(SEEN, pair_terms=pair_terms)).sum(axis=1, keepdims=True)
     expected = slow(ALL, pair_terms=pair_terms, prior_weight=0.5) - np.log(total)
     np.testing.assert_allclose(scores, expected, atol=1e-4)
+
+
+def test_an_ensemble_has_a_loss_for_each_store_and_averages_their_scores():
+    config = small_config("recommended.py:custom,accurate", {"model.dropout": 0.0})
+    model = Scorer.create(check_settings(config), dataclasses.replace(TASK, part_sizes=(3, 4)))
+    weights = model.initial_weights(jax.random.key(0))
+    method = model.bind(
+        weights._replace(buffers=weights.buffers | {"log_prior": jnp.array(LOG_PRIOR)})
+    )
+    params, features = jax.device_get((weights.params, BATCH.features))
+    members = [(params, features[:, :3]), ({"network": params["others"][0]}, features[:, 3:])]
+    slow = np.array(
+        [
+            [[slow_score(own, x, a, o, pair_terms=True) for a, o in ALL] for x in rows]
+            for own, rows in members
+        ]
+    )
+    losses = [list(map(cross_entropy, own[:, SEEN @ [4, 1]], ROWS)) for own in slow]
+    found = method.loss(BATCH, jax.random.key(0)).terms["pairs"]
+    np.testing.assert_allclose(found, np.sum(losses, axis=0), atol=1e-4)
+    scores = method.score(method.embed_images(BATCH.features), method.embed_pairs(jnp.array(ALL)))
+    np.testing.assert_allclose(np.diff(scores), np.diff(slow.mean(axis=0)), atol=1e-4)
+
+
+def test_each_backbone_may_have_its_own_resolution():
+    def passes(**changes):
+        data = check_settings(small_config("recommended.py:custom,accurate", changes)).data
+        return [options.resolution for _, options in planned_passes(data)]
+
+    assert passes(**{"data.resolutions": "(64, 70, 0)"}) == [64, 70, 0]
+    assert passes(**{"data.resolution": 112}) == [112] * 3
+    with pytest.raises(InputError, match="has 3 numbers, for 1 weights"):
+        passes(**{"data.weights": "one/model"})
 
 
 def test_the_prior_of_a_seen_pair_is_its_share_of_the_training_images():
