@@ -9,24 +9,38 @@ docs/finetuning.md has the settings, and docs/results.md the scores to expect.
 from typing import Any
 
 from hidc_tce_jax.methods.recommended import RecommendedSettings
-from hidc_tce_jax.presets import Changes, make_config
+from hidc_tce_jax.presets import THREE_BACKBONES, Changes, make_config
 
 _COMMON: Changes = {
     "data.default_weights": "microsoft/resnet-18",
     "data.view": "whole",
-    "data.resolution": 128,
+    "data.resolutions": (128,),
     "data.arrays": "all",
     "data.standardize": True,
     "optimizer.learning_rate": 2e-3,
     "optimizer.rate_decay": 0.8,
-    "finetune.rates": "stages.2-3=1e-4",
+    "finetune.rates": "stages.2-3=3e-5",
     "finetune.frozen_epochs": 4,
     "finetune.smooth_decay": 0.4,
     "train.batch_size": 64,
     "train.epochs": 6,
     "train.checkpoint_seconds": 120.0,
 }
+_VARIANTS: dict[str, Changes] = {
+    "accurate": {
+        **THREE_BACKBONES,
+        "optimizer.rate_decay": 0.88,
+        "finetune.frozen_epochs": 8,
+        "train.epochs": 10,
+    }
+}
 
 
 def get_config(preset: str = "") -> Any:
-    return make_config(preset, method="recommended", model=RecommendedSettings(), common=_COMMON)
+    return make_config(
+        preset,
+        method="recommended",
+        model=RecommendedSettings(),
+        common=_COMMON,
+        variants=_VARIANTS,
+    )

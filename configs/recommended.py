@@ -8,9 +8,8 @@ docs/methods.md has the scores to expect, and the evidence for each choice.
 
 from typing import Any
 
-from feature_extraction.common.hub import IMAGE_TEXT_WEIGHTS
 from hidc_tce_jax.methods.recommended import RecommendedSettings
-from hidc_tce_jax.presets import Changes, make_config
+from hidc_tce_jax.presets import THREE_BACKBONES, Changes, make_config
 
 _COMMON: Changes = {
     "data.default_weights": "microsoft/resnet-18",
@@ -23,13 +22,7 @@ _COMMON: Changes = {
     "train.epochs": 24,
 }
 _PRESETS: dict[str, Changes] = {"demo": {"train.batch_size": 64}}
-_VARIANTS: dict[str, Changes] = {
-    "accurate": {
-        "data.default_weights": f"microsoft/resnet-18,facebook/dinov2-small,{IMAGE_TEXT_WEIGHTS}",
-        "data.resolutions": (224, 140, 128),
-        "model.ensemble": True,
-    }
-}
+_VARIANTS: dict[str, Changes] = {"accurate": THREE_BACKBONES}
 
 
 def get_config(preset: str = "") -> Any:

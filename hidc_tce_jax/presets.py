@@ -14,6 +14,13 @@ Changes = Mapping[str, Any]
 
 # For a method that needs a text tower. Its demo, too, has other weights than the rest.
 IMAGE_TEXT: Changes = {"data.weights": "", "data.default_weights": IMAGE_TEXT_WEIGHTS}
+# The recommended model's variant `accurate`.
+THREE_BACKBONES: Changes = {
+    "data.weights": "",
+    "data.default_weights": f"microsoft/resnet-18,facebook/dinov2-small,{IMAGE_TEXT_WEIGHTS}",
+    "data.resolutions": (128, 140, 128),
+    "model.ensemble": True,
+}
 # TOMCAT's recipe for UT-Zappos, which is Troika's too.
 ADAPTERS: Changes = {
     **IMAGE_TEXT,

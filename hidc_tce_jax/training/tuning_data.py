@@ -10,6 +10,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Float, Int, Shaped
 
+from feature_extraction.backbones.convolution import with_fast_gradients
 from feature_extraction.block_cache import cached_blocks
 from feature_extraction.common.compiling import tuned_jit
 from feature_extraction.common.cores import usable_cores
@@ -69,7 +70,7 @@ class TuningData:
             batch_size = settings.data.extraction_batch_size or None
             self._cache = cached_blocks(recipe, tower, steps, start, self._paths, batch_size)
 
-        graph, frozen = nnx.split(tower)
+        graph, frozen = nnx.split(with_fast_gradients(tower))
         columns = tuple((name, sizes[name]) for name in arrays)
         images, rates = len(self._places["train"]), dict(plan.rates)
         self.tuner = Tuner(

@@ -12,6 +12,7 @@ from etils import epath
 from PIL import Image
 
 from feature_extraction import InputError, block_cache
+from feature_extraction.backbones.convolution import convolve
 from feature_extraction.encoder import normalised
 from feature_extraction.images import Preprocessing, decode, decode_random_crop
 from feature_extraction.recipes import Options, load_tower, make_recipe
@@ -110,6 +111,25 @@ def test_adapters_and_lora_start_as_nothing_and_follow_their_equations(load):
     np.testing.assert_allclose(
         tuned.blocks[2](x), with_arrays(tower, merged).blocks[2](x), atol=1e-4
     )
+
+
+@pytest.mark.parametrize(
+    ("side", "size", "stride"), [(1, 3, 1), (4, 3, 1), (4, 3, 2), (5, 3, 2), (4, 1, 2), (6, 7, 2)]
+)
+def test_a_convolutions_own_gradients_are_jaxs(side, size, stride):
+    random, how = np.random.RandomState(0), ((stride, stride), [(size // 2, size // 2)] * 2)
+    inputs = np.float32(random.randn(2, side, side, 3)), np.float32(random.randn(size, size, 3, 4))
+
+    def gradients(function):
+        def loss(x, kernel):
+            return (
+                function(x, kernel, *how, dimension_numbers=("NHWC", "HWIO", "NHWC")) ** 2
+            ).sum()
+
+        return jax.jit(jax.grad(loss, (0, 1)))(*inputs)
+
+    for pair in zip(gradients(convolve), gradients(jax.lax.conv_general_dilated), strict=True):
+        np.testing.assert_allclose(*pair, atol=1e-3)
 
 
 def test_the_cache_resumes_notices_a_change_and_minds_the_disk(load, tmp_path, monkeypatch, caplog):
