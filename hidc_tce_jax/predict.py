@@ -67,20 +67,9 @@ def fill(tables: list[str]) -> None:
     from hidc_tce_jax.reporting.filling import fill_table
 
     require({"--workdir=RUN": _WORKDIR.value, "one table to fill": len(tables) == 1})
-    if unused := [
-        f"--{f.name}"
-        for f in (
-            _TOP_K,
-            _CANDIDATES,
-            _BIAS,
-            _ADAPT,
-            _JSON,
-            _ZERO_SHOT,
-            *_PROMPTING,
-            *(flags.FLAGS[name] for name in WORD_FLAGS),
-        )
-        if f.present
-    ]:
+    others: list[Any] = [_TOP_K, _CANDIDATES, _BIAS, _ADAPT, _JSON, _ZERO_SHOT, *_PROMPTING]
+    others += (flags.FLAGS[name] for name in WORD_FLAGS)
+    if unused := [f"--{flag.name}" for flag in others if flag.present]:
         raise InputError(f"--fill does not take {' or '.join(unused)}.")
     learnt = open_model(_WORKDIR.value, _SEED.value, _WEIGHTS.value, _REFIT.value)
     reading = {flag.name: flag.value for flag in _READING}

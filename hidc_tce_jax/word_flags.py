@@ -26,7 +26,7 @@ def given_words() -> dict[str, dict[str, str]]:
     from hidc_tce_jax.data.names import fold
 
     def cut(flag: str) -> list[tuple[str, str]]:
-        texts = flags.FLAGS[flag].value
+        texts = flags.FLAGS[flag].value or []
         if wrong := [text for text in texts if "=" not in text]:
             raise InputError(f"--{flag} needs an equals sign in {wrong[0]!r} (see --help).")
         return [(left.strip(), right) for left, _, right in (t.partition("=") for t in texts)]

@@ -55,7 +55,8 @@ def by_cosine(
     def rank(features: Float[np.ndarray, "images size"]) -> Float[np.ndarray, " images"]:
         wanted, rows = (spec.scaled(x) if spec else x for x in (examples, features))
         direction = (wanted / _lengths(wanted)[:, None]).sum(axis=0, keepdims=True)
-        return rows @ direction[0] / (_lengths(rows) * _lengths(direction))
+        lengths = in_background(_lengths, rows)
+        return np.einsum("ij,j->i", rows, direction[0]) / (lengths.result() * _lengths(direction))
 
     return rank
 

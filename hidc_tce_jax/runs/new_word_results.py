@@ -12,11 +12,14 @@ from hidc_tce_jax.scoring.new_words import extend, with_words
 from hidc_tce_jax.scoring.predictor import Predictor
 from hidc_tce_jax.scoring.text_mix import PairTexts
 
+_CANDIDATES = "with_new_words"
+
 
 def new_word_protocols(
     predictors: Sequence[Predictor], new: NewWordImages, others: Sequence[HeldOut]
-) -> list[Protocol]:
-    """For each seed, with its test set: the pairs' accuracy once the words are added."""
+) -> tuple[list[Protocol], dict[str, int]]:
+    """For each seed, with its test set: the pairs' accuracy once the words are added. Then the
+    number of candidates."""
     trained = predictors[0].fitted.spec
     columns = trained.vocabulary.as_columns
     words = [
@@ -31,7 +34,7 @@ def new_word_protocols(
 
     def accuracy(scores: Float[np.ndarray, "n pairs"], truth: Int[np.ndarray, "n 2"]) -> Metric:
         right = (texts.pairs[scores.argmax(axis=1)] == truth).all(axis=1)
-        return Metric(share_of(right), "with_new_words", 1 / len(texts.pairs))
+        return Metric(share_of(right), _CANDIDATES, 1 / len(texts.pairs))
 
     protocols = []
     for predictor, held in zip(predictors, others, strict=True):
@@ -41,4 +44,4 @@ def new_word_protocols(
             figures[name] = accuracy(scores, truth)
             figures[f"{name}_zero_shot"] = accuracy(texts.logits(features), truth)
         protocols.append(figures)
-    return protocols
+    return protocols, {_CANDIDATES: len(texts.pairs)}

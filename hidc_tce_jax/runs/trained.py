@@ -215,10 +215,13 @@ class Trained:
                     "open_world_bias": bias,
                 }
             )
+        sizes: dict[str, int] = {}
         if split == "test" and run.settings.data.holdout_words:
-            new = new_word_protocols(predictors, read_new_words(self.folder), held)
+            new, sizes = new_word_protocols(predictors, read_new_words(self.folder), held)
             figures = [own | {"new_words": more} for own, more in zip(figures, new, strict=True)]
-        return make_results(summaries[0], figures, about)
+        results = make_results(summaries[0], figures, about)
+        results["candidate_sets"] |= sizes
+        return results
 
 
 def evaluate_run(

@@ -83,7 +83,7 @@ class HostLoader:
             part = np.s_[:, start : start + length]
             wanted = rows[part].reshape(len(rows), -1)
             features = data.scale(data.features[wanted.ravel()]).reshape(*wanted.shape, -1)
-            arrays = features, data.seen_rows[wanted], masks[part], numbers[part]
+            arrays: Any = features, data.seen_rows[wanted], masks[part], numbers[part]
             placed = layout.put((TrainData(*arrays[:2]), *arrays[2:]), seeded=True)
             jax.block_until_ready(sums)  # Or the host would queue the whole epoch's features.
             state, part_sums = _take_steps(trainer, state, seeds, epoch, *placed)
@@ -108,9 +108,8 @@ class TuningLoader:
         if self._next != (before.epoch, before.steps):
             begun, planned = _begin(trainer, state, seeds, epoch, len(self._data.features))
             state = state if before.steps else begun
-            self._batches = self._read(
-                *jax.device_get(layout.collect((seeds, planned))), before.steps
-            )
+            own_seeds, planned = jax.device_get(layout.collect((seeds, planned)))
+            self._batches = self._read(own_seeds, planned, before.steps)
         sums = {name: np.array(values, np.float32) for name, values in before.sums.items()}
         for batch in itertools.islice(self._batches, count):
             state, logs = _take_steps(trainer, state, seeds, epoch, *layout.put(batch, seeded=True))

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 from scipy.special import softmax
 
-from hidc_tce_jax import InputError, Model, evaluate_run
+from hidc_tce_jax import InputError, Model, evaluate_run, export_model
 from hidc_tce_jax.scoring.calibrating import fit_text_mix
 from hidc_tce_jax.scoring.text_mix import TextMix
 
@@ -87,6 +87,25 @@ def test_held_out_words_are_in_no_split_and_are_reported_apart(made):
     assert (
         "With the held-out words added" in run("hidc_tce_jax.evaluate", f"--workdir={made.run}")[0]
     )
+
+
+@pytest.mark.slow
+def test_the_report_has_them_and_onnx_answers_alike(made, tmp_path):
+    run(
+        "hidc_tce_jax.report",
+        made.run,
+        f"--table={tmp_path}/figures.csv",
+        f"--output={tmp_path}/report.html",
+    )
+    assert "known_zero_shot" in (tmp_path / "figures.csv").read_text()
+    pytest.importorskip("jax2onnx")
+    import onnxruntime
+
+    export_model(made.run, tmp_path / "model.onnx", words=WORDS)
+    pixels = np.array(Image.open(made.files[0]).resize((32, 32), Image.Resampling.BICUBIC))[None]
+    found = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, {"pixels": pixels})
+    wanted = made.trained.with_words(WORDS).predict_proba(made.files[0])
+    assert found[0] == pytest.approx(wanted, abs=1e-4)
 
 
 def test_the_commands_take_words_and_the_model_travels(made, tmp_path):

@@ -73,7 +73,7 @@ def _column_tables(results: Mapping[str, Any]) -> list[str]:
 
 def _protocol_tables(results: Mapping[str, Any], only: Sequence[str] | None) -> list[str]:
     values, spreads, chances = flatten(results), flatten(results["std"]), flatten(results["chance"])
-    lines, protocol, sizes = [], None, results["candidate_sets"]
+    lines, protocol = [], None
     for key, candidates in flatten(results["candidates"]).items():
         if values[key] is None or (only is not None and key not in only):
             continue
@@ -86,7 +86,7 @@ def _protocol_tables(results: Mapping[str, Any], only: Sequence[str] | None) -> 
         spread = "" if spreads[key] is None else f" +- {spreads[key]:.2f}"
         chance = "" if chances[key] is None else f"{chances[key]:.2f}"
         sets = ", ".join(
-            part.replace("_", " ") + (f" ({sizes[part]})" if part in sizes else "")
+            f"{part.replace('_', ' ')} ({results['candidate_sets'][part]})"
             for part in candidates.split("+")
         )
         lines.append(f"  {name:<44}{values[key]:6.2f}{spread:<9}{chance:>8}  {sets}")
