@@ -9,6 +9,7 @@ from benchmarks.pytorch.finetuning import stepper
 from benchmarks.timing import alternate, print_table
 from feature_extraction.weights import find_weights
 from hidc_tce_jax import load_config
+from hidc_tce_jax.data.extraction import planned_passes
 from hidc_tce_jax.methods import check_settings
 from hidc_tce_jax.scoring.spec import ModelSpec
 from hidc_tce_jax.training.input_cache import InputCache
@@ -30,7 +31,8 @@ def measure(options: argparse.Namespace, scratch: pathlib.Path) -> None:
     runner.start(inputs.fitted(spec))
     first = min(int(path.split(".")[1]) for path in runner.abstract().tuned)
     tensors = find_weights(options.weights).read()
-    theirs = stepper(tensors, first, settings.data.resolution, size, len(spec.task.seen_pairs))
+    side = planned_passes(settings.data)[0][1].resolution
+    theirs = stepper(tensors, first, side, size, len(spec.task.seen_pairs))
     contenders = {
         "this project": runner.advance,
         "PyTorch": lambda: [theirs() for _ in range(steps)],
