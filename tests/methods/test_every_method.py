@@ -66,7 +66,8 @@ def test_every_preset_and_variant_fits_the_method(method, tmp_path, monkeypatch)
         for name in (preset, *(f"{preset},{variant}" for variant in variants)):
             settings = check_settings(load_config(f"configs/{method}.py:{name}"))
             assert (settings.method, settings.preset) == (method, name)
-            assert settings.data.weights == ("timm/resnet18.a1_in1k" if preset == "demo" else "")
+            is_demo = preset == "demo" and "accurate" not in name  # That has weights of its own.
+            assert settings.data.weights == ("timm/resnet18.a1_in1k" if is_demo else "")
             assert (settings.data.split == "old") == preset.endswith("_old")
             if (groups := tuple(settings.optimizer.group_rates)) not in networks:
                 networks.add(groups)

@@ -82,7 +82,8 @@ def quick_backbone():
     """Building the ResNet takes a second, so the models with one recipe share theirs."""
     built, follow = {}, recipes.follow_recipe
 
-    def once(recipe, weights):
+    def once(recipe, weights, tuned=None):
+        assert not tuned
         key = recipe_identity(recipe), weights.sha256
         return built.get(key) or built.setdefault(key, follow(recipe, weights))
 
