@@ -61,7 +61,7 @@ def made_up_run(like, attributes, objects, seen, unseen, labels, files, *, bias)
     scores[np.arange(len(labels)), rows_of(labels, listed)] += 2
 
     class MadeUp(Trained):
-        def held_out(self, split):
+        def held_out(self, split, seed_index=None):
             return HeldOut(scores, labels, files)
 
         def summaries(self, split, top_k=1):
