@@ -147,7 +147,7 @@ def test_the_choice_among_four_devices(toy, monkeypatch, processes, seeds, wante
 def test_streamed_features_keep_within_their_room(toy, tmp_path, plain, monkeypatch):
     take_steps, sizes = loaders._take_steps, []
     monkeypatch.setattr(
-        loaders, "_take_steps", lambda *a: sizes.append(a[4].nbytes) or take_steps(*a)
+        loaders, "_take_steps", lambda *a: sizes.append(a[4].features.nbytes) or take_steps(*a)
     )
     changes = {
         "num_seeds": 2,
