@@ -21,6 +21,14 @@ THREE_BACKBONES: Changes = {
     "data.resolutions": (128, 140, 128),
     "model.ensemble": True,
 }
+# CSP's published recipe. CoOp shares it.
+SOFT_PROMPTS: Changes = {
+    **IMAGE_TEXT,
+    "optimizer.learning_rate": 5e-5,
+    "optimizer.weight_decay": 1e-5,
+    "train.batch_size": 128,
+    "train.epochs": 20,
+}
 # TOMCAT's recipe for UT-Zappos, which is Troika's too.
 ADAPTERS: Changes = {
     **IMAGE_TEXT,
@@ -71,8 +79,18 @@ _DATA_PRESETS: dict[str, Changes] = {
 }
 
 
-def for_every_preset(changes: Changes) -> dict[str, Changes]:
-    return dict.fromkeys(_DATA_PRESETS, changes)
+def in_large_steps(changes: Changes) -> dict[str, Changes]:
+    """For every preset of a method whose text tower is nearly all of a step's cost."""
+    large = {
+        **changes,
+        "optimizer.learning_rate": 0.05,
+        "optimizer.rate_decay": 0.8,
+        "train.batch_size": 2048,
+        "train.epochs": 8,
+        "train.validate_every": 2,
+    }
+    small = {**large, "train.batch_size": 512}
+    return {name: small if name in ("custom", "demo") else large for name in _DATA_PRESETS}
 
 
 def for_mit_states(changes: Changes) -> dict[str, Changes]:

@@ -36,11 +36,9 @@ class Learnt(NamedTuple):
         columns, names = read_words(words)
         by_place: dict[int, tuple[str, ...]] = {}
         for column in columns:
-            if (
-                by_place.setdefault(read_column(self.fitted.spec, column.name), column.values)
-                is not column.values
-            ):
+            if (place := read_column(self.fitted.spec, column.name)) in by_place:
                 raise InputError(f"The column {column.name} is named twice.")
+            by_place[place] = column.values
         spec = with_words(self.fitted.spec, [by_place.get(n, ()) for n in (0, 1)], names)
         texts = PairTexts(spec, lambda part: self.backbones[part].texts)
         fitted = extend(self.fitted, self.calibration, spec, texts)

@@ -267,11 +267,16 @@ class Trainer:
         return total, ({"loss": total, **terms, **statistics}, weights_of(method).buffers)
 
 
+@jax.jit
+def all_finite(tree: Any) -> Bool[Array, ""]:
+    return jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]).all()
+
+
 def keep_if_finite(
     before: TrainState, after: TrainState, logs: Logs
 ) -> tuple[TrainState, Bool[Array, ""]]:
     """Undoes an epoch for all seeds if it left a NaN or an infinity in any."""
-    finite = jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves((after, logs))]).all()
+    finite = all_finite((after, logs))
     return jax.tree.map(functools.partial(jnp.where, finite), after, before), finite
 
 

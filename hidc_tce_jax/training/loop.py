@@ -100,7 +100,8 @@ def _train(
                 runner.start(inputs.fitted(run))
             # Only now, with every input checked, is anything written.
             if job.is_first:
-                write_manifest(workdir, run, runner.abstract().tuned)
+                tuned = runner.abstract().tuned if settings.finetune.rates else None
+                write_manifest(workdir, run, tuned)
                 if not saved:
                     write_data(workdir, run, dataset)
                 write_sample(workdir, run, dataset)

@@ -24,7 +24,7 @@ from hidc_tce_jax.scoring.fitted import BestEpoch
 from hidc_tce_jax.scoring.scorer import Scorer, of_seed
 from hidc_tce_jax.scoring.spec import ModelSpec
 from hidc_tce_jax.training.devices import Layout, room_for_features
-from hidc_tce_jax.training.epoch import Trainer
+from hidc_tce_jax.training.epoch import Trainer, all_finite
 from hidc_tce_jax.training.layout_trial import LayoutTrial
 from hidc_tce_jax.training.loaders import DeviceLoader, HostData, HostLoader, Outcome, TuningLoader
 from hidc_tce_jax.training.tuning_data import TuningData
@@ -230,7 +230,8 @@ class Runner:
         count = min(_STEPS_A_CALL, self.steps_an_epoch - before.steps)
         after = self._tuning_feed.take_steps(trainer, before, self._placed_seeds, count)
         is_sound = (
-            bool(jax.device_get(_is_finite(after.latest))) and np.isfinite(after.sums["loss"]).all()
+            bool(jax.device_get(all_finite((after.latest.weights, after.latest.tuned))))
+            and np.isfinite(after.sums["loss"]).all()
         )
         if is_sound and after.steps < self.steps_an_epoch:
             return after, (after.latest, 0, {})
@@ -240,9 +241,3 @@ class Runner:
 
     def _settled(self, state: TrainState) -> TrainState:
         return self._trainer.before_scoring(state) if self._texts else state
-
-
-@jax.jit
-def _is_finite(state: TrainState) -> jax.Array:
-    leaves = jax.tree.leaves((state.weights, state.tuned))
-    return jnp.stack([jnp.isfinite(leaf).all() for leaf in leaves]).all()
