@@ -11,7 +11,7 @@ from jaxtyping import Float, UInt8
 
 from feature_extraction.common.cores import usable_cores
 from feature_extraction.common.progress import progress_bar
-from feature_extraction.encoder import Encoder, Pooled, choose_batch_size
+from feature_extraction.encoder import MANY_IMAGES, Encoder, Pooled, choose_batch_size
 from feature_extraction.images import ImageSource, Preprocessing, decode
 from feature_extraction.store import Stamp, read_stamped
 
@@ -42,8 +42,10 @@ def encode_in_batches(
     sources: Sequence[ImageSource],
     batch_size: int | None,
     keep: Callable[[Stamps, Pooled], None],
+    done: int = 0,
 ) -> None:
-    """Hands each finished batch to `keep`, in order."""
+    """Hands each finished batch to `keep`, in order. The first `done` sources are left out."""
+    is_many, sources = len(sources) >= MANY_IMAGES, sources[done:]
     running: collections.deque[tuple[Stamps, Future[Pooled]]] = collections.deque()
 
     def finish_oldest() -> None:
@@ -52,14 +54,13 @@ def encode_in_batches(
         running.popleft()
         keep(stamps, {name: array[: len(stamps)] for name, array in arrays.items()})
 
-    size = encode.fixed_batch_size or choose_batch_size(
-        batch_size, len(sources), encode.preprocessing.crop
-    )
+    size = choose_batch_size(batch_size, done + len(sources), encode.preprocessing.crop)
+    size = size if is_many else encode.fixed_batch_size or size
     batches = _decoded_batches(sources, encode.preprocessing, size)
     with ThreadPoolExecutor(_BATCHES_AT_ONCE) as pool:
         try:
             for stamps, pixels in batches:
-                running.append((stamps, pool.submit(encode, pixels)))
+                running.append((stamps, pool.submit(encode, pixels, is_many)))
                 if len(running) > _BATCHES_AT_ONCE:
                     finish_oldest()
         finally:  # Also after Ctrl-C or a bad image.

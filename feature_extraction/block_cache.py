@@ -107,4 +107,4 @@ def _fill(
                 os.fsync(output.fileno())
                 write_whole(_mark(file), b"%d" % (marked := written))
 
-        encode_in_batches(encoder, paths[done:], batch_size, keep)
+        encode_in_batches(encoder, paths, batch_size, keep, done)

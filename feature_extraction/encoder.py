@@ -1,9 +1,9 @@
 """The backbone as one compiled function, with each batch split over this process's devices."""
 
-import functools
 import inspect
 import logging
 import sys
+import threading
 from typing import Any
 
 import jax
@@ -13,6 +13,7 @@ from flax import nnx
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Float, UInt8
 
+from feature_extraction.backbones.convolution import for_many_images
 from feature_extraction.common.accelerators import is_out_of_memory
 from feature_extraction.common.compiling import tuned_jit
 from feature_extraction.common.errors import InputError
@@ -22,30 +23,32 @@ from feature_extraction.pooling import pool
 Pooled = dict[str, Float[Array | np.ndarray, "batch _"]]
 
 _LOG = logging.getLogger(__name__)
-_CPU_BATCH, _ACCELERATOR_BATCH = 4, 128  # For each device; the second at 224 pixels.
+# From here on the faster program repays the seconds that it takes to prepare.
+MANY_IMAGES = 256
+_CPU_BATCH, _ACCELERATOR_BATCH = 4, 128  # For each device, at 224 pixels.
 
 
 class Encoder:
-    fixed_batch_size: int | None = None  # If set, no number of images compiles it again.
+    fixed_batch_size: int | None = None  # For fewer than `MANY_IMAGES`, so that none compiles.
 
     def __init__(
         self, backbone: nnx.Module, preprocessing: Preprocessing, poolings: tuple[str, ...]
     ) -> None:
         mesh = Mesh(np.array(jax.local_devices()), ("images",), axis_types=(AxisType.Auto,))
         self._split = NamedSharding(mesh, PartitionSpec("images"))
-        graph, state = nnx.split(backbone)
-        self._state = jax.device_put(state, NamedSharding(mesh, PartitionSpec()))
-        self._fixed = graph, preprocessing, poolings
+        self._backbone, self._poolings = backbone, poolings
+        self._placed: dict[bool, tuple[Any, Any]] = {}  # By whether it is for many images.
+        self._placing = threading.Lock()
         self.preprocessing, self._largest = preprocessing, sys.maxsize
         one = jax.ShapeDtypeStruct((1, preprocessing.crop, preprocessing.crop, 3), np.uint8)
-        arrays = jax.eval_shape(functools.partial(inspect.unwrap(encode), *self._fixed), state, one)
+        arrays = jax.eval_shape(self.trace, one)
         self.sizes: dict[str, int] = {name: array.shape[1] for name, array in arrays.items()}
 
-    def __call__(self, pixels: UInt8[np.ndarray, "batch size size 3"]) -> Pooled:
+    def __call__(self, pixels: UInt8[np.ndarray, "batch size size 3"], is_many: bool = False) -> Pooled:
         """The batch is a multiple of the number of devices. It is halved until it fits them."""
         devices, size = jax.local_device_count(), min(len(pixels), self._largest)
         try:
-            parts = [self._run(pixels[at : at + size]) for at in range(0, len(pixels), size)]
+            parts = [self._run(pixels[at : at + size], is_many) for at in range(0, len(pixels), size)]
         except jax.errors.JaxRuntimeError as error:
             if not is_out_of_memory(error):
                 raise
@@ -56,16 +59,22 @@ class Encoder:
                 ) from error
             self._largest = min(self._largest, devices * (size // devices // 2))
             _LOG.info("%d images do not fit in the device's memory; trying half.", size)
-            return self(pixels)
+            return self(pixels, is_many)
         return {name: np.concatenate([part[name] for part in parts]) for name in self.sizes}
 
     def trace(self, pixels: UInt8[Array, "batch size size 3"]) -> Pooled:
         """For a larger program, such as an export, in which the weights are constants."""
-        return inspect.unwrap(encode)(*self._fixed, jax.device_get(self._state), pixels)
+        graph, state = nnx.split(self._backbone)
+        return inspect.unwrap(encode)(graph, self.preprocessing, self._poolings, state, pixels)
 
-    def _run(self, pixels: UInt8[np.ndarray, "batch size size 3"]) -> Pooled:
-        placed = jax.device_put(pixels, self._split)
-        return jax.device_get(encode(*self._fixed, self._state, placed))
+    def _run(self, pixels: UInt8[np.ndarray, "batch size size 3"], is_many: bool) -> Pooled:
+        with self._placing:
+            if is_many not in self._placed:
+                graph, state = nnx.split(for_many_images(self._backbone) if is_many else self._backbone)
+                everywhere = self._split.update(spec=PartitionSpec())
+                self._placed[is_many] = graph, jax.device_put(state, everywhere)
+        (graph, state), placed = self._placed[is_many], jax.device_put(pixels, self._split)
+        return jax.device_get(encode(graph, self.preprocessing, self._poolings, state, placed))
 
 
 @tuned_jit(static_argnames=("graph", "preprocessing", "poolings"))
@@ -99,7 +108,8 @@ def choose_batch_size(wanted: int | None, images: int, side: int) -> int:
     if wanted:
         each = -(-wanted // devices)
     elif jax.default_backend() == "cpu":
-        each = _CPU_BATCH
+        # A larger batch's maps would leave the processor's cache.
+        each = min(max(_CPU_BATCH, round(_CPU_BATCH * 224**2 / side**2)), 4 * _CPU_BATCH)
     else:
         each = min(max(1, _ACCELERATOR_BATCH * 224**2 // side**2), _ACCELERATOR_BATCH)
     needed = 1

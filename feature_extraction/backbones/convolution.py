@@ -1,4 +1,4 @@
-"""A convolution whose gradients are fast on a CPU, also inside a compiled loop.
+"""A ResNet's convolutions as a CPU does them fastest. An accelerator's library chooses its own.
 
 XLA's fast kernels take one order of axes. It reorders a gradient's convolutions for them only
 outside loops, and inside one is then over ten times slower. Matrix products need no reordering.
@@ -14,8 +14,11 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 
-from feature_extraction.backbones.resnet import ResNet
+from feature_extraction.backbones import winograd
+from feature_extraction.backbones.resnet import Block, ResNet
 from feature_extraction.backbones.tower import ImageTower
+
+_CELLS_WORTH_A_TRANSFORM = 512  # In a batch. A kernel that learns is transformed in every step.
 
 
 def with_fast_gradients(tower: ImageTower) -> ImageTower:
@@ -27,6 +30,26 @@ def with_fast_gradients(tower: ImageTower) -> ImageTower:
     return tower
 
 
+class _Transformed(nnx.Module):
+    def __init__(self, layer: nnx.Conv) -> None:
+        self.kernel = nnx.Param(winograd.transformed(np.asarray(layer.kernel[...])))
+        self.bias = layer.bias
+
+    def __call__(self, x: Float[Array, "batch h w inputs"]) -> Float[Array, "batch h w outputs"]:
+        return winograd.convolve(x, self.kernel[...]) + self.bias[None, None, None]
+
+
+def for_many_images(network: nnx.Module) -> nnx.Module:
+    """A copy that is twice as fast, but has four times the weights, and cannot be trained."""
+    copy = nnx.clone(network)
+    blocks = [block for _, block in nnx.iter_modules(copy) if isinstance(block, Block)]
+    for block in blocks if jax.default_backend() == "cpu" else []:
+        for place, layer in enumerate(block.layers):
+            if layer.kernel_size == (3, 3) and layer.strides == 1:
+                block.layers[place] = _Transformed(layer)
+    return copy
+
+
 def convolve(
     x: Float[Array, "batch h w inputs"],
     kernel: Float[Array, "size size inputs outputs"],
@@ -35,6 +58,9 @@ def convolve(
     **_: Any,
 ) -> Float[Array, "batch _ _ outputs"]:
     """For `nnx.Conv`, with a square kernel, and equal strides and padding all round."""
+    is_large = min(x.shape[1:3]) > 2 and x.size // x.shape[3] >= _CELLS_WORTH_A_TRANSFORM
+    if is_large and (len(kernel), strides[0], padding[0][0]) == (3, 1, 1):
+        return winograd.convolve(x, winograd.transformed(kernel))
     return _with_gradient(x, kernel, strides[0], padding[0][0])
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -21,6 +22,9 @@ from hidc_tce_jax.training.tuning_data import TuningData, read_ahead
 Outcome = tuple[TrainState, int, dict[str, Float[np.ndarray, "epochs seeds"]]]
 # Larger parts are no faster.
 _MOST_BYTES_PER_PART = 2**24
+# In fine-tuning. A signal waits for as many, but on a CPU each call must claim its memory anew,
+# which takes a quarter as long as a step.
+STEPS_A_CALL = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,7 +96,7 @@ class HostLoader:
 
 
 class TuningLoader:
-    """Feeds a fine-tuned epoch a step at a time, so that it can be saved and resumed anywhere."""
+    """Feeds a fine-tuned epoch a few steps at a time, so that it can be saved and resumed anywhere."""
 
     def __init__(self, data: HostData, tuning: TuningData) -> None:
         self._data, self._tuning = data, tuning
@@ -111,10 +115,13 @@ class TuningLoader:
             own_seeds, planned = jax.device_get(layout.collect((seeds, planned)))
             self._batches = self._read(own_seeds, planned, before.steps)
         sums = {name: np.array(values, np.float32) for name, values in before.sums.items()}
-        for batch in itertools.islice(self._batches, count):
-            state, logs = _take_steps(trainer, state, seeds, epoch, *layout.put(batch, seeded=True))
-            for name, values in jax.device_get(layout.collect(logs)).items():
-                sums[name] = sums.get(name, 0) + values[: len(before.choices)]
+        batches = list(itertools.islice(self._batches, count))
+        batches += batches[-1:] * (STEPS_A_CALL - count)  # Not taken: one shape, one program.
+        stacked = jax.tree.map(lambda *steps: np.stack(steps, axis=1), *batches)
+        taken = layout.put(np.int32(count), seeded=False)
+        state, logs = _tune(trainer, state, seeds, epoch, taken, *layout.put(stacked, seeded=True))
+        for name, values in jax.device_get(layout.collect(logs)).items():
+            sums[name] = sums.get(name, 0) + values[: len(before.choices)]
         self._next = before.epoch, before.steps + count
         listed = {name: values.tolist() for name, values in sums.items()}
         return dataclasses.replace(before, latest=state, steps=self._next[1], sums=listed)
@@ -163,6 +170,30 @@ def _take_steps(
         return trainer.take_steps(state, seed, epoch, Steps(in_order, mask, number), data)
 
     return trainer.each_seed(one_seed, state, seeds, data, masks, numbers)
+
+
+@tuned_jit(large_products=True, donate_argnames="state")
+def _tune(
+    trainer: Trainer,
+    state: TrainState,
+    seeds: Int[Array, " seeds"],
+    epoch: Int[Array, ""],
+    count: Int[Array, ""],
+    *batches: Any,
+) -> tuple[TrainState, Logs]:
+    """The first `count` of the batches, which have an axis of steps after that of the seeds."""
+
+    @jax.jit  # So that it is traced once, for its shapes and for the loop.
+    def take(step: Array, state: TrainState) -> tuple[TrainState, Logs]:
+        batch = jax.tree.map(lambda x: x[:, step], batches)
+        return inspect.unwrap(_take_steps)(trainer, state, seeds, epoch, *batch)
+
+    def add_step(step: Array, so_far: tuple[TrainState, Logs]) -> tuple[TrainState, Logs]:
+        state, logs = take(step, so_far[0])
+        return state, _add(so_far[1], logs)
+
+    sums = jax.tree.map(jnp.zeros_like, jax.eval_shape(take, count, state)[1])
+    return jax.lax.fori_loop(0, count, add_step, (state, sums))
 
 
 @jax.jit

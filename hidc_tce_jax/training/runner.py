@@ -26,12 +26,11 @@ from hidc_tce_jax.scoring.spec import ModelSpec
 from hidc_tce_jax.training.devices import Layout, room_for_features
 from hidc_tce_jax.training.epoch import Trainer, all_finite
 from hidc_tce_jax.training.layout_trial import LayoutTrial
-from hidc_tce_jax.training.loaders import DeviceLoader, HostData, HostLoader, Outcome, TuningLoader
+from hidc_tce_jax.training.loaders import STEPS_A_CALL, DeviceLoader, HostData, HostLoader, Outcome, TuningLoader
 from hidc_tce_jax.training.tuning_data import TuningData
 from hidc_tce_jax.training.validation import Scores, Validator
 
 _LOG = logging.getLogger(__name__)
-_STEPS_A_CALL = 4  # In fine-tuning. A signal and a checkpoint wait for as many.
 
 
 class Runner:
@@ -227,7 +226,7 @@ class Runner:
         """There are no logs while the epoch goes on."""
         assert self._tuning_feed
         trainer = dataclasses.replace(self._trainer, tuner=self._placed_tuner)
-        count = min(_STEPS_A_CALL, self.steps_an_epoch - before.steps)
+        count = min(STEPS_A_CALL, self.steps_an_epoch - before.steps)
         after = self._tuning_feed.take_steps(trainer, before, self._placed_seeds, count)
         is_sound = (
             bool(jax.device_get(all_finite((after.latest.weights, after.latest.tuned))))

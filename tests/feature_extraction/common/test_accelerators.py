@@ -42,11 +42,11 @@ def test_a_batch_that_does_not_fit_is_halved(random_weights, monkeypatch):
     pixels = np.random.RandomState(0).randint(0, 256, (8, 32, 32, 3), np.uint8)
     expected, real, room, tried = encoder(pixels)["features"], Encoder._run, 3, []
 
-    def limited(self, part):
+    def limited(self, part, is_many):
         tried.append(len(part))
         if len(part) > room:
             raise FULL
-        return real(self, part)
+        return real(self, part, is_many)
 
     monkeypatch.setattr(Encoder, "_run", limited)
     for _ in range(2):
