@@ -1,6 +1,7 @@
 """Runs every benchmark, or the named ones, and prints Markdown tables.
 
-python -m benchmarks [training] [extraction] [finetuning] [open_world] [scaling]
+python -m benchmarks [training] [extraction] [finetuning] [first_answer] [open_world] [scaling]
+    [search] [compiling]
 
 Each also runs by itself, with options: python -m benchmarks.training --help
 """
@@ -9,8 +10,8 @@ import importlib.util
 import subprocess
 import sys
 
-_NEED_TORCH = ("training", "extraction", "finetuning")
-_ALL = (*_NEED_TORCH, "open_world", "scaling")
+_NEED_TORCH = ("training", "extraction", "finetuning", "first_answer")
+_ALL = (*_NEED_TORCH, "open_world", "scaling", "search", "compiling")
 
 
 def main(names: list[str]) -> None:

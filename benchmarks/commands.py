@@ -8,6 +8,8 @@ import time
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from huggingface_hub import constants
+
 # A process inherits its parent's peak memory as its own, so a small one stands between.
 _GO_BETWEEN = """
 import resource, subprocess, sys
@@ -22,9 +24,14 @@ class Cost(NamedTuple):
     compiled: int  # How many programs were added to the cache.
 
 
+def own_cache(folder: pathlib.Path) -> dict[str, str]:
+    """Variables that give the project an empty cache, but leave the hub's downloads in place."""
+    return {"XDG_CACHE_HOME": str(folder), "HF_HUB_CACHE": constants.HF_HUB_CACHE}
+
+
 def run(cache: pathlib.Path, module: str, *flags: str) -> Cost:
     """`cache` stands in for the user's cache folder."""
-    variables = {**os.environ, "XDG_CACHE_HOME": str(cache)}
+    variables = os.environ | own_cache(cache)
     variables.pop("JAX_COMPILATION_CACHE_DIR", None)
     command = [sys.executable, "-c", _GO_BETWEEN, sys.executable, "-m", module, *flags]
     before, start = set(cache.rglob("*-cache")), time.perf_counter()

@@ -1,64 +1,76 @@
-"""JPEG files to stored features: the project beside PyTorch, on the same weights."""
+"""JPEGs to stored features: the project beside PyTorch and ONNX Runtime, on the same weights."""
 
 import argparse
 import contextlib
 import functools
 import io
-import os
+import itertools
 import pathlib
 import shutil
 import tempfile
 from collections.abc import Callable
 
 import numpy as np
-from PIL import Image
 
+from benchmarks.pictures import draw_large_pictures, draw_pictures
 from benchmarks.pytorch import DEVICE
-from benchmarks.pytorch.resnet import extractor
+from benchmarks.pytorch.resnet import ResNet18, extractor, in_bfloat16, in_onnx_runtime
 from benchmarks.timing import alternate, print_table
 from feature_extraction import extract_features, load_features
+from feature_extraction.common.cores import usable_cores
 from feature_extraction.common.folders import as_path
 from feature_extraction.walking import find_images
 from feature_extraction.weights import find_weights
+from hidc_tce_jax.checking.machine import describe
 
 _OURS = "this project"
 
 
-def draw_pictures(folder: pathlib.Path, count: int) -> pathlib.Path:
-    """Smooth blotches, of the size of UT-Zappos's photos."""
-    random = np.random.default_rng(0)
-    folder.mkdir()
-    for number in range(count):
-        blotches = Image.fromarray(random.integers(0, 256, (12, 16, 3), np.uint8))
-        blotches.resize((136, 102), Image.Resampling.BICUBIC).save(folder / f"{number:06d}.jpg")
-    return folder
-
-
 def measure(options: argparse.Namespace, scratch: pathlib.Path) -> None:
-    folder = options.images or draw_pictures(scratch / "images", options.count)
-    names = find_images(as_path(folder))[: options.count]
-    store, output = scratch / "store", scratch / "features.npy"
+    count = options.count or (48 if options.large else 512)
+    draw = draw_large_pictures if options.large else draw_pictures
+    folder = options.images or draw(scratch / "images", count)
+    names = find_images(as_path(folder))[:count]
+    contenders: dict[str, Callable[[], object]] = {}
+    outputs: dict[str, pathlib.Path] = {}
 
-    def ours() -> None:
+    def ours(store: pathlib.Path, draft: bool) -> None:
         shutil.rmtree(store, ignore_errors=True)
         with contextlib.redirect_stderr(io.StringIO()):  # The progress bar.
-            extract_features(folder, store, weights=options.weights, files=names)
+            extract_features(folder, store, weights=options.weights, files=names, draft=draft)
 
-    contenders: dict[str, Callable[[], object]] = {_OURS: ours}
-    tensors, paths = find_weights(options.weights).read(), [folder / name for name in names]
-    # PyTorch's best choice depends on the machine, so several compete.
-    choices = [(8, 0), (16, 0), (8, 1)] if DEVICE.type == "cpu" else [(128, os.cpu_count() or 1)]
-    for batch_size, workers in choices:
-        extract = extractor(tensors, paths, batch_size, workers)
-        label = f"PyTorch, batch {batch_size}, workers {workers}"
-        contenders[label] = functools.partial(extract, output)
+    for label, draft in [(_OURS, False), (f"{_OURS}, --draft", True)][: 1 + options.large]:
+        outputs[label] = scratch / f"store-{draft}"
+        contenders[label] = functools.partial(ours, outputs[label], draft)
+    model, paths = ResNet18(find_weights(options.weights).read()), [folder / n for n in names]
+    networks = {"PyTorch": model.forward}
+    if options.bfloat16:
+        networks["PyTorch in bfloat16"] = in_bfloat16(model)
+    if DEVICE.type == "cpu" and not options.large:
+        networks["ONNX Runtime"] = in_onnx_runtime(model, scratch / "resnet.onnx")
+    # A peer's best choice depends on the machine, so several compete.
+    choices = [(8, 0), (8, usable_cores())] if DEVICE.type == "cpu" else [(128, usable_cores())]
+    for (name, network), (batch_size, workers) in itertools.product(networks.items(), choices):
+        label = f"{name}, batch {batch_size}, workers {workers}"
+        outputs[label] = scratch / f"{len(outputs)}.npy"
+        contenders[label] = functools.partial(
+            extractor(network, paths, batch_size, workers), outputs[label]
+        )
     timings = alternate(contenders, options.rounds)
-    features, expected = load_features(store).features, np.load(output)
-    error = np.abs(features - expected).max() / np.abs(expected).max()
-    if not error < 1e-4:
-        raise SystemExit(f"The features differ from PyTorch's by {error:.1e} of the largest.")
+    found = {
+        label: load_features(path).features if path.is_dir() else np.load(path)
+        for label, path in outputs.items()
+    }
+    lengths = np.linalg.norm(found[_OURS], axis=1)
+    errors = {
+        k: (np.linalg.norm(x - found[_OURS], axis=1) / lengths).max() for k, x in found.items()
+    }
+    for label, error in errors.items():
+        if not (error < 1e-4 or "draft" in label or "bfloat16" in label):
+            raise SystemExit(f"The features differ from those of {label} by {error:.1e}.")
+    size = np.mean([path.stat().st_size for path in paths]) / 1e3
     print_table(
-        f"Extraction of {len(names)} images: the features agree within {error:.0e}",
+        f"Extraction of {len(names)} images of {size:,.0f} kB",
         [
             {
                 "Contender": label,
@@ -66,6 +78,7 @@ def measure(options: argparse.Namespace, scratch: pathlib.Path) -> None:
                 "Images a second": f"{len(names) / timing.median:.1f}",
                 "Time, relative": f"{timing.median / timings[_OURS].median:.2f}",
                 "Start-up, s": f"{timing.start_up:.1f}",
+                "Largest difference": f"{errors[label]:.0e}",
             }
             for label, timing in timings.items()
         ],
@@ -75,7 +88,14 @@ def measure(options: argparse.Namespace, scratch: pathlib.Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--images", type=pathlib.Path, help="default: made-up JPEGs")
-    parser.add_argument("--count", type=int, default=512)
+    parser.add_argument("--large", action="store_true", help="of 12 megapixels, with --draft too")
+    parser.add_argument("--count", type=int, help="default: 512, or 48 large ones")
+    parser.add_argument(
+        "--bfloat16",
+        action=argparse.BooleanOptionalAction,
+        default=DEVICE.type == "cuda" or "bf16" in describe(),
+        help="default: where the device has such products",
+    )
     parser.add_argument("--weights", default="timm/resnet18.a1_in1k")
     parser.add_argument("--rounds", type=int, default=3)
     with tempfile.TemporaryDirectory() as scratch:

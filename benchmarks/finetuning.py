@@ -4,7 +4,7 @@ import argparse
 import pathlib
 import tempfile
 
-from benchmarks.extraction import draw_pictures
+from benchmarks.pictures import draw_pictures
 from benchmarks.pytorch.finetuning import stepper
 from benchmarks.timing import alternate, print_table
 from feature_extraction.weights import find_weights
@@ -13,6 +13,7 @@ from hidc_tce_jax.data.extraction import planned_passes
 from hidc_tce_jax.methods import check_settings
 from hidc_tce_jax.scoring.spec import ModelSpec
 from hidc_tce_jax.training.input_cache import InputCache
+from hidc_tce_jax.training.loaders import STEPS_A_CALL
 from hidc_tce_jax.training.runner import Runner
 
 
@@ -21,7 +22,7 @@ def measure(options: argparse.Namespace, scratch: pathlib.Path) -> None:
     changes |= {"finetune.frozen_epochs": 0, "train.epochs": 1000}
     settings = check_settings(load_config("finetuned", changes))
     # Without a validation set, a call of the runner is an epoch's steps and nothing else.
-    steps, size = 4, settings.train.batch_size
+    steps, size = STEPS_A_CALL, settings.train.batch_size
     files = sorted(draw_pictures(scratch / "images", steps * size).iterdir())
     rows = (f"{file},a{n % 16},o{n % 13},train\n" for n, file in enumerate(files))
     (scratch / "labels.csv").write_text("image,attribute,object,split\n" + "".join(rows))

@@ -31,6 +31,7 @@ CASES = (
     "tce:ut_zappos",
     "tce:mit_states",
     "attr_as_op:ut_zappos",
+    "attr_as_op:mit_states",
 )
 # The PyTorch baselines have one form of each model: the papers' widths, and one drawn negative.
 _MODELS: dict[str, tuple[str, dict[str, Any]]] = {

@@ -15,12 +15,13 @@ _OUTPUT = flags.DEFINE_string("output", "", "The feature store to make, resume o
 _WEIGHTS = flags.DEFINE_string(
     "weights",
     "",
-    "A ResNet, ViT, DINOv2 or CLIP: a hub name, file or folder. Default: the papers'.",
+    "A ResNet, ViT, DINOv2, CLIP or SigLIP: a hub name, file or folder. Default: the papers'.",
 )
 _VIEW = flags.DEFINE_string("view", "", "crop or whole. Default: the backbone's own.")
 _RESOLUTION = flags.DEFINE_integer("resolution", 0, "In pixels. Default: the backbone's own.")
 _FLIP = flags.DEFINE_bool("flip", False, "Average each picture's features with its mirror image's.")
 _POOLINGS = flags.DEFINE_list("poolings", [], "Besides the mean: std, grid or covariance.")
+_DRAFT = flags.DEFINE_bool("draft", False, "Decode large JPEGs faster, at a smaller size.")
 _BATCH_SIZE = flags.DEFINE_integer("batch_size", None, "Default: chosen for the device.")
 
 
@@ -42,6 +43,7 @@ def main() -> None:
         resolution=_RESOLUTION.value,
         flip=_FLIP.value,
         poolings=_POOLINGS.value,
+        draft=_DRAFT.value,
     )
     if job.is_first:
         print(_OUTPUT.value)

@@ -44,11 +44,15 @@ class Encoder:
         arrays = jax.eval_shape(self.trace, one)
         self.sizes: dict[str, int] = {name: array.shape[1] for name, array in arrays.items()}
 
-    def __call__(self, pixels: UInt8[np.ndarray, "batch size size 3"], is_many: bool = False) -> Pooled:
+    def __call__(
+        self, pixels: UInt8[np.ndarray, "batch size size 3"], is_many: bool = False
+    ) -> Pooled:
         """The batch is a multiple of the number of devices. It is halved until it fits them."""
         devices, size = jax.local_device_count(), min(len(pixels), self._largest)
         try:
-            parts = [self._run(pixels[at : at + size], is_many) for at in range(0, len(pixels), size)]
+            parts = [
+                self._run(pixels[at : at + size], is_many) for at in range(0, len(pixels), size)
+            ]
         except jax.errors.JaxRuntimeError as error:
             if not is_out_of_memory(error):
                 raise
@@ -70,7 +74,9 @@ class Encoder:
     def _run(self, pixels: UInt8[np.ndarray, "batch size size 3"], is_many: bool) -> Pooled:
         with self._placing:
             if is_many not in self._placed:
-                graph, state = nnx.split(for_many_images(self._backbone) if is_many else self._backbone)
+                graph, state = nnx.split(
+                    for_many_images(self._backbone) if is_many else self._backbone
+                )
                 everywhere = self._split.update(spec=PartitionSpec())
                 self._placed[is_many] = graph, jax.device_put(state, everywhere)
         (graph, state), placed = self._placed[is_many], jax.device_put(pixels, self._split)

@@ -45,6 +45,7 @@ def extract_features(
     resolution: int = 0,
     flip: bool = False,
     poolings: Sequence[str] = (),
+    draft: bool = False,
 ) -> None:
     """Brings the store `output` up to date with the folder `images`.
 
@@ -63,13 +64,14 @@ def extract_features(
         resolution: The square's side in pixels. By default, the backbone's own.
         flip: Averages the features of the picture and of its mirror image, in twice the time.
         poolings: What to store of each stage besides its mean, such as "std".
+        draft: Decodes large JPEGs at a fraction of their size, so their features differ a little.
     """
     job = hosts.everyone() if across_hosts else hosts.ALONE
     with job.in_step():
         folder, store = as_path(images), as_path(output)
         if batch_size is not None and batch_size < 1:
             raise InputError(f"The batch size must be at least 1, not {batch_size}.")
-        options = Options(view, resolution, flip, split_names(poolings))
+        options = Options(view, resolution, flip, split_names(poolings), draft)
         names = _list_images(folder, files)
         STORE_FORMAT.check_usable(store)
         found = find_weights(os.fspath(weights))

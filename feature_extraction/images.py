@@ -28,6 +28,8 @@ _MAX_PIXELS = 500_000_000
 # Larger images take turns, so that memory does not grow with the number of threads.
 _LARGE_PIXELS = 64_000_000
 _LARGE_IMAGE_TURN = threading.Lock()
+# A draft is rougher than a resized picture, so the resizing is left this factor to smooth it.
+_DRAFT_MARGIN = 1.4
 
 # Pillow has one limit for the process, and its default refuses a phone's largest photos. A limit
 # that the application chose stays. Up to twice the limit, Pillow would only warn.
@@ -54,6 +56,7 @@ class Preprocessing:
     whole: bool = False  # Both sides are resized, so that nothing is cut off.
     flip: bool = False  # The features are the mean of the picture's and its mirror image's.
     crop_rounds_down: bool = False  # As Transformers does with an odd margin.
+    draft: bool = False  # A large JPEG is decoded at down to an eighth of its size.
 
 
 def decode(
@@ -61,16 +64,12 @@ def decode(
 ) -> UInt8[np.ndarray, "size size 3"]:
     """Decodes, resizes and crops, with torchvision's rounding at each step."""
     resampling = Image.Resampling[preprocessing.interpolation.upper()]
-    try:
-        with _opened(io.BytesIO(content) if isinstance(content, bytes) else content) as opened:
-            upright = Upright(opened)
-            if preprocessing.whole:
-                return np.asarray(upright.resize((preprocessing.crop,) * 2, resampling))
-            shorter = min(upright.size)
-            width, height = (int(preprocessing.resize * side / shorter) for side in upright.size)
-            image = upright.resize((width, height), resampling)
-    except BadImageError as error:
-        raise InputError(f"{name} {error}. Replace or remove it.") from error
+    with _upright(content, name, preprocessing.draft * preprocessing.resize) as upright:
+        if preprocessing.whole:
+            return np.asarray(upright.resize((preprocessing.crop,) * 2, resampling))
+        shorter = min(upright.size)
+        width, height = (int(preprocessing.resize * side / shorter) for side in upright.size)
+        image = upright.resize((width, height), resampling)
     to_pixels = math.floor if preprocessing.crop_rounds_down else round
     left, top = (to_pixels((side - preprocessing.crop) / 2) for side in image.size)
     return np.asarray(image.crop((left, top, left + preprocessing.crop, top + preprocessing.crop)))
@@ -88,19 +87,28 @@ def decode_random_crop(
         (smallest, math.log(3 / 4), 0, 0, 0), (1, math.log(4 / 3), 1, 1, 1)
     )
     resampling = Image.Resampling[preprocessing.interpolation.upper()]
+    needed = math.ceil(preprocessing.draft * preprocessing.resize / math.sqrt(smallest))
+    with _upright(content, name, needed) as upright:
+        whole = np.array(upright.size, float)
+        # The whole view squeezes a picture into the square, so its crops keep that shape.
+        shape = whole if preprocessing.whole else np.sqrt(whole.prod())
+        size = np.minimum(shape * np.sqrt(area * np.exp([log_ratio, -log_ratio])), whole)
+        corner = (whole - size) * (left, top)
+        box: Any = (*corner.tolist(), *np.minimum(corner + size, whole).tolist())
+        pixels = np.asarray(upright.resize((preprocessing.crop,) * 2, resampling, box))
+    return pixels[:, ::-1] if side < 0.5 else pixels
+
+
+@contextlib.contextmanager
+def _upright(content: bytes | Image.Image, name: str, draft_side: int) -> Iterator[Upright]:
+    """With a `draft_side`, a JPEG's bytes may give fewer pixels, but enough for that side."""
     try:
-        with _opened(io.BytesIO(content)) as opened:
-            upright = Upright(opened)
-            whole = np.array(upright.size, float)
-            # The whole view squeezes a picture into the square, so its crops keep that shape.
-            shape = whole if preprocessing.whole else np.sqrt(whole.prod())
-            size = np.minimum(shape * np.sqrt(area * np.exp([log_ratio, -log_ratio])), whole)
-            corner = (whole - size) * (left, top)
-            box: Any = (*corner.tolist(), *np.minimum(corner + size, whole).tolist())
-            pixels = np.asarray(upright.resize((preprocessing.crop,) * 2, resampling, box))
+        with _opened(io.BytesIO(content) if isinstance(content, bytes) else content) as opened:
+            if draft_side and isinstance(content, bytes):  # A user's own image is not changed.
+                opened.draft(None, (round(_DRAFT_MARGIN * draft_side),) * 2)
+            yield Upright(opened)
     except BadImageError as error:
         raise InputError(f"{name} {error}. Replace or remove it.") from error
-    return pixels[:, ::-1] if side < 0.5 else pixels
 
 
 def shrink(path: epath.Path, side: int, squeezes: bool = False) -> Image.Image:

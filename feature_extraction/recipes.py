@@ -27,6 +27,7 @@ class Options:
     resolution: int = 0
     flip: bool = False
     poolings: tuple[str, ...] = ()
+    draft: bool = False
 
     def __post_init__(self) -> None:
         if self.view and self.view not in _VIEWS:
@@ -49,6 +50,7 @@ class Options:
             crop=crop,
             whole=whole,
             flip=self.flip,
+            draft=self.draft,
             crop_rounds_down=usual.crop_rounds_down and not whole,
         )
 
@@ -117,6 +119,7 @@ def describe(recipe: Mapping[str, Any]) -> str:
         f"sha256 {recipe['weights_sha256'][:8]}",
         f"{'whole' if steps.get('whole') else 'crop'} at {steps['crop']}",
         *["flipped too"] * steps.get("flip", False),
+        *["from drafts"] * steps.get("draft", False),
         *recipe.get("poolings", ()),
         *["fine-tuned"] * ("tuned" in recipe),
     ]

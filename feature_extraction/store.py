@@ -69,7 +69,7 @@ def recipe_identity(recipe: Mapping[str, Any]) -> str:
 def read_stamps(store: epath.Path) -> dict[str, Stamp]:
     """The newest stamp of each file that has a row in a shard."""
     stamps: dict[str, Stamp] = {}
-    for shard in _read_shards(store, _STAMP_ARRAYS):
+    for shard in _read_shards(shard_paths(store), _STAMP_ARRAYS):
         columns = (shard[name].tolist() for name in _STAMP_ARRAYS)
         stamps.update(zip(shard["files"].tolist(), map(Stamp, *columns), strict=True))
     return stamps
@@ -97,7 +97,7 @@ def read_store(store: epath.Path, wanted: Sequence[str]) -> Features:
     rows = {name: row for row, name in enumerate(manifest["files"])}
     features = np.empty((len(rows), sum(manifest["arrays"][name] for name in arrays)), np.float32)
     missing = set(rows)
-    for shard in _read_shards(store, arrays):
+    for shard in _read_shards(shard_paths(store), arrays):
         joined = np.concatenate([shard[name] for name in arrays], axis=1)
         for name, values in zip(shard["files"].tolist(), joined, strict=True):
             if name in rows:
@@ -106,6 +106,33 @@ def read_store(store: epath.Path, wanted: Sequence[str]) -> Features:
     if missing:
         raise InputError(f"{store} has lost the rows of {name_some(sorted(missing), 3)}. {hint}")
     return Features(features, manifest["files"], manifest["recipe"], arrays)
+
+
+def read_in_blocks(
+    store: epath.Path, wanted: Sequence[str], files: Sequence[str], size: int
+) -> Iterator[Float[np.ndarray, "_ size"]]:
+    """The rows of `files`, in their order, for a store that need not fit in memory."""
+    widths, paths = STORE_FORMAT.read(store)["arrays"], shard_paths(store)
+    arrays, rows = choose_arrays(widths, wanted, str(store)), {n: r for r, n in enumerate(files)}
+    places = np.full((len(files) + 1, 2), -1)  # Each one's shard and row. The last is for others.
+    for number, shard in enumerate(_read_shards(paths, ())):
+        for place, name in enumerate(shard["files"].tolist()):
+            places[rows.get(name, -1)] = number, place
+    if missing := [files[row] for row in np.flatnonzero(places[:-1, 0] < 0)]:
+        raise InputError(f"{store} has no rows for {name_some(missing, 3)}. Extract them.")
+    for start in range(0, len(files), size):
+        numbers, own = places[:-1][start : start + size].T
+        block = np.empty((len(own), sum(widths[name] for name in arrays)), np.float32)
+        for number in np.unique(numbers):
+            (shard,), taken = _read_shards([paths[number]], arrays), numbers == number
+            block[taken] = np.hstack([shard[name][own[taken]] for name in arrays])
+        if broken := [
+            files[start + row] for row in np.flatnonzero(~np.isfinite(block).all(axis=1))
+        ]:
+            raise InputError(
+                f"{store} has NaN or infinite features for {name_some(broken)}. Extract them again."
+            )
+        yield block
 
 
 def choose_arrays(held: Collection[str], wanted: Sequence[str], source: str) -> tuple[str, ...]:
@@ -124,8 +151,10 @@ def shard_paths(store: epath.Path) -> list[epath.Path]:
     return sorted(paths, key=lambda path: int(path.stem))
 
 
-def _read_shards(store: epath.Path, names: Sequence[str]) -> Iterator[dict[str, np.ndarray]]:
-    for path in shard_paths(store):
+def _read_shards(
+    paths: Sequence[epath.Path], names: Sequence[str]
+) -> Iterator[dict[str, np.ndarray]]:
+    for path in paths:
         try:
             yield read_arrays(path, ["files", *names])
         except InputError as error:

@@ -1,6 +1,9 @@
 """Finds the images below a folder, and accounts for everything else that is there."""
 
+import array
 import collections
+import contextlib
+import hashlib
 import logging
 import os
 import posixpath
@@ -75,6 +78,27 @@ def walk_images(folder: epath.Path) -> Walk:
         has = f" It has {name_some(walk.describe_others(), 3, '; ')}." if others else ""
         raise InputError(f"{folder} holds no images ({', '.join(_SUFFIXES)}).{has}")
     return walk
+
+
+def folder_state(*folders: epath.Path) -> str:
+    """A digest of the path, the size and the times of every entry below them."""
+    digest, waiting, visited = hashlib.sha256(), list(map(os.fspath, folders)), set()
+    while waiting:
+        names, numbers = [waiting.pop()], array.array("q")
+        with contextlib.suppress(OSError), os.scandir(names[0]) as entries:
+            for entry in entries:
+                names.append(entry.name)
+                try:
+                    status = entry.stat()
+                except OSError:  # A link that leads nowhere.
+                    continue
+                if not entry.is_dir():
+                    numbers.extend((status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+                elif entry.name[0] != "." and (status.st_dev, status.st_ino) not in visited:
+                    visited.add((status.st_dev, status.st_ino))
+                    waiting.append(entry.path)
+        digest.update(os.fsencode("\0".join(names)) + numbers.tobytes())
+    return digest.hexdigest()
 
 
 def _is_hidden(name: str) -> bool:

@@ -37,7 +37,7 @@ _TYPES = {
     "I32": "<i4",
     "BF16": ml_dtypes.bfloat16,
 }
-_BYTES_WORTH_A_RECORD = 10**8
+_BYTES_WORTH_A_RECORD = 10**7
 
 
 @dataclasses.dataclass(frozen=True)

@@ -62,8 +62,13 @@ def zero_shot_model() -> Any:
     return Model("zero_shot", {k: v for k, v in overrides.items() if v}, vocabulary=vocabulary)
 
 
-def fill(tables: list[str]) -> None:
+def opened() -> Any:
     from hidc_tce_jax.model.opening import open_model
+
+    return open_model(_WORKDIR.value, _SEED.value, _WEIGHTS.value, _REFIT.value, is_kept=True)
+
+
+def fill(tables: list[str]) -> None:
     from hidc_tce_jax.reporting.filling import fill_table
 
     require({"--workdir=RUN": _WORKDIR.value, "one table to fill": len(tables) == 1})
@@ -71,7 +76,7 @@ def fill(tables: list[str]) -> None:
     others += (flags.FLAGS[name] for name in WORD_FLAGS)
     if unused := [f"--{flag.name}" for flag in others if flag.present]:
         raise InputError(f"--fill does not take {' or '.join(unused)}.")
-    learnt = open_model(_WORKDIR.value, _SEED.value, _WEIGHTS.value, _REFIT.value)
+    learnt = opened()
     reading = {flag.name: flag.value for flag in _READING}
     with naming_flags():
         options = {"unseen_share": _SHARE.value, "precision": _PRECISION.value}
@@ -99,8 +104,7 @@ def main(images: list[str]) -> None:
         raise InputError(f"Only --fill takes {' and '.join(unused)}.")
     if output:
         check_table_name(output)
-    options: Any = {"seed": _SEED.value, "weights": _WEIGHTS.value, "refit": _REFIT.value}
-    model = zero_shot_model() if _ZERO_SHOT.value else Model.load(_WORKDIR.value, **options)
+    model = zero_shot_model() if _ZERO_SHOT.value else Model._of(opened())
     if _WORKDIR.value and (words := given_words()):
         model = model.with_words(words)
     spec = model._learnt.fitted.spec

@@ -4,6 +4,8 @@ Usage: hidc-tce search --workdir=RUN --query="ATTRIBUTE OBJECT" [FLAGS] DIR
        hidc-tce search --workdir=RUN --where=COLUMN=VALUE,... [FLAGS] DIR
        hidc-tce search [--workdir=RUN] --query=SENTENCE|--like=PHOTO [FLAGS] DIR
 
+In place of DIR it takes a feature store, whose images need not be at hand.
+
 Example: hidc-tce search --query="red suede ankle boots" --output=hits.html photos/
 """
 
@@ -47,6 +49,7 @@ def main(images: list[str]) -> None:
     from feature_extraction.common.folders import as_path, write_whole
     from hidc_tce_jax import Model
     from hidc_tce_jax.data.conditions import read_conditions
+    from hidc_tce_jax.model.opening import open_model
     from hidc_tce_jax.reporting.tables import check_replaceable, write_table
     from hidc_tce_jax.reporting.terminal import answers
 
@@ -76,7 +79,7 @@ def main(images: list[str]) -> None:
     elif output:
         check_replaceable(output, answers.MATCH_COLUMNS)
     if _WORKDIR.value:
-        model = Model.load(_WORKDIR.value, seed=_SEED.value, weights=_WEIGHTS.value)
+        model = Model._of(open_model(_WORKDIR.value, _SEED.value, _WEIGHTS.value, is_kept=True))
         model = model.with_words(new) if (new := given_words()) else model
     else:
         model = Model(

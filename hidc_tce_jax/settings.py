@@ -61,6 +61,7 @@ class DataSettings:
     resolutions: tuple[int, ...] = at_least(0, default=())  # Without that: one for each weights.
     flip: bool = False
     poolings: str = ""
+    draft: bool = False
     extraction_batch_size: int = at_least(0, default=0)  # 0 fits it to the device.
     standardize: bool = False
     word_vectors: str = ""

@@ -201,3 +201,12 @@ def write_images(folder, names, seed=0):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(random.randint(0, 256, (9, 12, 3), np.uint8)).save(folder / name)
     return folder
+
+
+def slow_retrieval_scores(fitted, features, pairs):
+    """Each image's scores, standardised by those that it gives the listed pairs."""
+    wanted, listed = (
+        np.float64(np.concatenate(list(fitted.score_chunks(features, own))))
+        for own in (pairs, fitted.spec.task.listed_pairs)
+    )
+    return (wanted - listed.mean(axis=1, keepdims=True)) / listed.std(axis=1, keepdims=True)

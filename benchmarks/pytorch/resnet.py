@@ -2,7 +2,7 @@
 
 import functools
 import pathlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,8 +15,10 @@ from torch.nn.utils import fuse_conv_bn_eval
 from torch.utils.data import DataLoader, Dataset
 
 from benchmarks.pytorch import DEVICE
+from feature_extraction.common.cores import usable_cores
 from feature_extraction.images import Preprocessing
 
+Network = Callable[[Tensor], Tensor]
 _STEPS = Preprocessing()
 
 
@@ -59,6 +61,14 @@ class ResNet18(nn.Module):
         return self.blocks(max_pool2d(self.stem(x).relu_(), 3, 2, 1)).mean((2, 3))
 
 
+def pixels_of(path: pathlib.Path) -> UInt8[np.ndarray, "h w 3"]:
+    image = Image.open(path).convert("RGB")
+    width, height = (int(_STEPS.resize * side / min(image.size)) for side in image.size)
+    left, top = (round((side - _STEPS.crop) / 2) for side in (width, height))
+    image = image.resize((width, height), Image.Resampling.BILINEAR)
+    return np.array(image.crop((left, top, left + _STEPS.crop, top + _STEPS.crop)))
+
+
 class _Pictures(Dataset):
     def __init__(self, paths: Sequence[pathlib.Path]) -> None:
         self._paths = paths
@@ -67,15 +77,27 @@ class _Pictures(Dataset):
         return len(self._paths)
 
     def __getitem__(self, row: int) -> UInt8[np.ndarray, "h w 3"]:
-        image = Image.open(self._paths[row]).convert("RGB")
-        width, height = (int(_STEPS.resize * side / min(image.size)) for side in image.size)
-        left, top = (round((side - _STEPS.crop) / 2) for side in (width, height))
-        image = image.resize((width, height), Image.Resampling.BILINEAR)
-        return np.array(image.crop((left, top, left + _STEPS.crop, top + _STEPS.crop)))
+        return pixels_of(self._paths[row])
+
+
+def in_bfloat16(model: ResNet18) -> Network:
+    return torch.autocast(DEVICE.type, torch.bfloat16)(model.forward)
+
+
+def in_onnx_runtime(model: ResNet18, file: pathlib.Path) -> Network:
+    import onnxruntime
+
+    example = torch.zeros(2, _STEPS.crop, _STEPS.crop, 3, dtype=torch.uint8)
+    shapes = [{0: torch.export.Dim.DYNAMIC}]
+    torch.onnx.export(model.eval(), (example,), file, dynamic_shapes=shapes, verbose=False)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = usable_cores()
+    session = onnxruntime.InferenceSession(file, options)
+    return lambda pixels: torch.from_numpy(session.run(None, {"pixels": pixels.numpy()})[0])
 
 
 def extractor(
-    tensors: Mapping[str, np.ndarray], paths: Sequence[pathlib.Path], batch_size: int, workers: int
+    network: Network, paths: Sequence[pathlib.Path], batch_size: int, workers: int
 ) -> functools.partial[None]:
     """A function that writes the pictures' features to the `.npy` file that it is given."""
     loader = DataLoader(
@@ -85,9 +107,10 @@ def extractor(
         persistent_workers=workers > 0,
         multiprocessing_context="spawn" if workers else None,  # JAX's threads forbid a fork.
     )
-    return functools.partial(_extract, ResNet18(tensors), loader)
+    return functools.partial(_extract, network, loader)
 
 
 @torch.inference_mode()
-def _extract(model: ResNet18, loader: DataLoader, output: pathlib.Path) -> None:
-    np.save(output, torch.cat([model(pixels.to(DEVICE)) for pixels in loader]).cpu().numpy())
+def _extract(network: Network, loader: DataLoader, output: pathlib.Path) -> None:
+    features = torch.cat([network(pixels.to(DEVICE)) for pixels in loader])
+    np.save(output, features.float().cpu().numpy())

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from feature_extraction.backbones.convolution import Convolution
 from feature_extraction.backbones.tower import ImageTower
 
 
@@ -24,11 +25,6 @@ RESNETS = {
 _WIDTHS = (64, 128, 256, 512)
 
 
-def _convolution(inputs: int, outputs: int, size: int, stride: int, rngs: nnx.Rngs) -> nnx.Conv:
-    # "SAME" pads a strided convolution on one side only, which PyTorch's weights do not expect.
-    return nnx.Conv(inputs, outputs, (size, size), stride, padding=size // 2, rngs=rngs)
-
-
 def _max_pool(x: Float[Array, "batch h w c"]) -> Float[Array, "batch h2 w2 c"]:
     # The converter to ONNX needs the padding apart, and the keywords. XLA joins the two again.
     padded = jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)), constant_values=-jnp.inf)
@@ -36,9 +32,7 @@ def _max_pool(x: Float[Array, "batch h w c"]) -> Float[Array, "batch h2 w2 c"]:
 
 
 class Block(nnx.Module):
-    def __init__(
-        self, inputs: int, width: int, stride: int, bottleneck: bool, rngs: nnx.Rngs
-    ) -> None:
+    def __init__(self, inputs: int, width: int, stride: int, bottleneck: bool) -> None:
         self.outputs = 4 * width if bottleneck else width
         # As in torchvision, a bottleneck's stride is in its 3 x 3 convolution.
         shapes = (
@@ -46,9 +40,9 @@ class Block(nnx.Module):
             if bottleneck
             else [(inputs, width, 3, stride), (width, width, 3, 1)]
         )
-        self.layers = nnx.List(_convolution(*shape, rngs) for shape in shapes)
+        self.layers = nnx.List(Convolution(*shape) for shape in shapes)
         self.downsample = (
-            _convolution(inputs, self.outputs, 1, stride, rngs) if inputs != self.outputs else None
+            Convolution(inputs, self.outputs, 1, stride) if inputs != self.outputs else None
         )
 
     def __call__(
@@ -62,14 +56,14 @@ class Block(nnx.Module):
 
 
 class ResNet(ImageTower):
-    def __init__(self, config: ResNetConfig, rngs: nnx.Rngs) -> None:
+    def __init__(self, config: ResNetConfig) -> None:
         inputs, stages = _WIDTHS[0], []
-        self.conv1 = _convolution(3, inputs, 7, 2, rngs)
+        self.conv1 = Convolution(3, inputs, 7, 2)
         for number, (width, count) in enumerate(zip(_WIDTHS, config.blocks, strict=True)):
             blocks = []
             for position in range(count):
                 stride = 2 if number and not position else 1
-                blocks.append(Block(inputs, width, stride, config.bottleneck, rngs))
+                blocks.append(Block(inputs, width, stride, config.bottleneck))
                 inputs = blocks[-1].outputs
             stages.append(nnx.List(blocks))
         self.stages = nnx.List(stages)

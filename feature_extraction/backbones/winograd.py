@@ -28,7 +28,9 @@ _FOR_KERNELS = np.kron(_powers(3), _powers(3)).astype(np.float32)
 _FOR_OUTPUTS = _powers(_STEP).T
 
 
-def transformed(kernel: Float[Array, "3 3 inputs outputs"]) -> Float[Array, "36 inputs outputs"]:
+def transformed(
+    kernel: Float[Array | np.ndarray, "3 3 inputs outputs"],
+) -> Float[Array | np.ndarray, "36 inputs outputs"]:
     return (_FOR_KERNELS @ kernel.reshape(9, -1)).reshape(-1, *kernel.shape[2:])
 
 
@@ -93,7 +95,9 @@ def _overlapped(cells: Sequence[Array], axis: int) -> Array:
     """Lays tiles along an axis, without the margin. Their ends are added to their neighbours."""
 
     def shifted(x: Array, by: int) -> Array:
-        return jax.lax.pad(x, 0.0, [(by, -by, 0) if a == axis else (0, 0, 0) for a in range(x.ndim)])
+        return jax.lax.pad(
+            x, 0.0, [(by, -by, 0) if a == axis else (0, 0, 0) for a in range(x.ndim)]
+        )
 
     before, first, *middle, last, after = cells
     if first.shape[axis] > 1:

@@ -82,15 +82,16 @@ def list_folder(folder: epath.Path) -> list[epath.Path]:
     return list(folder.iterdir()) if folder.exists() else []
 
 
-def write_whole(path: epath.Path, content: bytes) -> None:
+def write_whole(path: epath.Path, content: bytes | Iterable[bytes]) -> None:
     """Writes so that a reader, even after a kill, sees all of the old file or all of the new."""
+    parts = [content] if isinstance(content, bytes) else content
     if is_remote(path):
-        path.write_bytes(content)
+        path.write_bytes(b"".join(parts))
         return
     partial = path.with_name(path.name + _PARTIAL)
     try:
         with open(partial, "wb") as file:
-            file.write(content)
+            file.writelines(parts)
             file.flush()
             os.fsync(file.fileno())
         os.replace(partial, path)

@@ -11,7 +11,6 @@ import re
 import huggingface_hub
 from etils import epath
 from huggingface_hub import constants
-from huggingface_hub.errors import RemoteEntryNotFoundError
 
 from feature_extraction.common.errors import InputError, first_line
 from feature_extraction.common.folders import cache_folder, write_whole
@@ -79,16 +78,16 @@ def _cached(repository: str, revision: str, filenames: list[str]) -> str | None:
     commits = [snapshot.name for snapshot in newest]
     usable = [revision] * (revision in commits)
     if not revision:
-        usable = [*filter(None, [_kept_revision(repository)]), "main", *commits]
-    paths = (
-        huggingface_hub.try_to_load_from_cache(repository, filename, revision=commit)
-        for commit in usable
-        for filename in filenames
-    )
-    return next((path for path in paths if isinstance(path, str)), None)
+        main = [reference.read_text() for reference in folder.glob("refs/main")]
+        usable = [*filter(None, [_kept_revision(repository)]), *main, *commits]
+    paths = (folder / "snapshots" / commit / name for commit in usable for name in filenames)
+    # The client's own function for this takes longer to import than a photo does to name.
+    return next((str(path) for path in paths if path.is_file()), None)
 
 
 def _download(repository: str, revision: str, filenames: list[str]) -> str:
+    from huggingface_hub.errors import RemoteEntryNotFoundError  # It imports the HTTP library.
+
     *first, last = filenames
     for filename in first:
         with contextlib.suppress(RemoteEntryNotFoundError):

@@ -34,14 +34,19 @@ def planned_passes(settings: DataSettings) -> list[Pass]:
             "each, or one for all as data.resolution."
         )
     return [
-        (weights, Options(view, side, settings.flip, split_names(settings.poolings)))
+        (
+            weights,
+            Options(view, side, settings.flip, split_names(settings.poolings), settings.draft),
+        )
         for weights, side in zip(names, sides, strict=True)
         for view in split_names(settings.view) or [""]
     ]
 
 
 def cached_store(images: epath.Path, weights: str, options: Options) -> epath.Path:
-    changes = "" if options == Options() else repr(dataclasses.astuple(options))
+    # Without a draft, the key is the one that earlier releases gave.
+    fields = dataclasses.astuple(options)[: None if options.draft else -1]
+    changes = "" if options == Options() else repr(fields)
     key = hashlib.sha256(os.fsencode(images) + f"{find_weights(weights).sha256}{changes}".encode())
     return cache_folder() / "features" / key.hexdigest()[:16]
 

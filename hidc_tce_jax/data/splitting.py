@@ -1,9 +1,9 @@
 """Makes a compositional split: some pairs are unseen, and every attribute and object is seen."""
 
 import itertools
+from typing import Any
 
 import numpy as np
-import scipy.sparse
 from jaxtyping import Int
 
 from feature_extraction.common.errors import InputError
@@ -28,7 +28,9 @@ def make_split(
     # RandomState's stream is frozen, so a seed means the same split under every NumPy version.
     random = np.random.RandomState(seed)
     pairs, pair_of = np.unique(labels, axis=0, return_inverse=True)
-    counts = scipy.sparse.csr_array((np.ones(len(labels), int), (groups, pair_of.ravel())))
+    from scipy.sparse import csr_array  # Slow to import, and answering does without.
+
+    counts = csr_array((np.ones(len(labels), int), (groups, pair_of.ravel())))
     order = random.permutation(len(pairs))
     split = _Split(pairs, counts)
     for pair, side in itertools.product(order.tolist(), (TEST, VAL)):
@@ -43,7 +45,7 @@ def make_split(
 class _Split:
     """Groups leave training one at a time. `counts` is each group's images of each pair."""
 
-    def __init__(self, pairs: Int[np.ndarray, "pairs 2"], counts: scipy.sparse.csr_array) -> None:
+    def __init__(self, pairs: Int[np.ndarray, "pairs 2"], counts: Any) -> None:
         self._counts, self._by_pair = counts, counts.tocsc()
         # Attributes and objects in one numbering.
         self._words = pairs + np.array([[0, pairs[:, 0].max() + 1]])
@@ -120,7 +122,7 @@ def _sums(
 
 def _smallest_split(
     pairs: Int[np.ndarray, "pairs 2"],
-    counts: scipy.sparse.csr_array,
+    counts: Any,
     order: Int[np.ndarray, " pairs"],
 ) -> _Split:
     """One unseen pair for test and, if any choice of that allows it, one for validation."""

@@ -24,8 +24,8 @@ from feature_extraction.store import STORE_FORMAT, Features, read_stamps, recipe
 from feature_extraction.walking import find_images
 from hidc_tce_jax.data.extraction import cached_store, planned_passes
 from hidc_tce_jax.model.backbone import Backbone
-from hidc_tce_jax.model.folder_index import indexed
 from hidc_tce_jax.model.images import local_path, screen
+from hidc_tce_jax.model.index import Index, folder_index
 from hidc_tce_jax.scoring.spec import ModelSpec
 
 Rows = dict[str, np.ndarray]  # By path, relative to the folder.
@@ -39,15 +39,15 @@ def folder_features(
     backbones: Sequence[Backbone],
     given: PathLike | None,
     skip_bad: bool,
-) -> Features:
+) -> Index:
     def gather() -> Features:
         return _gathered(images, run, backbones, given, skip_bad)
 
     # An index would hide the images that are skipped, and what is said of a file of features.
     is_file = any(map(os.path.isfile, split_paths(os.fspath(given or ""))))
     if skip_bad or is_file or not all(backbone.is_recorded for backbone in backbones):
-        return gather()
-    return indexed(local_path(images), backbones, given, gather)
+        return Index((found := gather()).features, found.files)
+    return folder_index(local_path(images), backbones, given, gather)
 
 
 def _gathered(

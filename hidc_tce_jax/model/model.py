@@ -17,12 +17,12 @@ from feature_extraction.store import Features
 from hidc_tce_jax.model import answering
 from hidc_tce_jax.model.backbone import Backbone
 from hidc_tce_jax.model.column_answering import describe_columns, value_probabilities
-from hidc_tce_jax.model.folder_features import folder_features
-from hidc_tce_jax.model.images import ImageLike, gather, local_path
+from hidc_tce_jax.model.images import ImageLike, gather
 from hidc_tce_jax.model.listed_features import listed_features
 from hidc_tce_jax.model.opening import CandidatesLike, Learnt, open_model
 from hidc_tce_jax.model.saving import write_model
-from hidc_tce_jax.model.searching import Query, by_cosine, plan_search
+from hidc_tce_jax.model.searched import open_searched
+from hidc_tce_jax.model.searching import Query, best_first, by_cosine, plan_search
 from hidc_tce_jax.model.untrained import bare_backbone, untrained
 from hidc_tce_jax.model.words import Words, read_column
 from hidc_tce_jax.scoring.predictor import Predictor
@@ -115,7 +115,10 @@ class Model:
                 have commas between them.
             refit: Takes a run's model on every row, if it has one, and not the measured one.
         """
-        learnt = open_model(path, seed, weights, refit)
+        return cls._of(open_model(path, seed, weights, refit))
+
+    @classmethod
+    def _of(cls, learnt: Learnt) -> Self:
         settings, best = learnt.fitted.spec.settings, learnt.fitted.best
         _LOG.info("Model: %s, seed %d, epoch %d", settings.method, best.seed, best.epoch)
         model = cls(dataclasses.asdict(settings))
@@ -249,8 +252,8 @@ class Model:
         """The images that fit a query best, each with `image` and `score`; the best first.
 
         Args:
-            images: A folder, whose features are kept in a cache for the next search; or anything
-                else that `predict` takes.
+            images: A folder, whose features are kept in a cache for the next search; a feature
+                store, or several with commas between; or anything else that `predict` takes.
             query: Any columns' values, as {"colour": "red", "type": ["hat", "cap"]} or
                 "colour=red,type!=boot"; or a pair, as "red hat" or ("red", "hat"). Case and spacing
                 do not matter, and the combination need not be seen or listed. With an image-text
@@ -271,22 +274,16 @@ class Model:
             raise InputError("Search by a query or by example images, not by both.")
         else:
             rank = by_cosine(listed_features(gather(like), backbones, False).features, spec)
-        if isinstance(images, str | os.PathLike) and not local_path(images).is_file():
-            found, start = (
-                folder_features(images, spec, backbones, features, skip_bad_images),
-                images,
-            )
-        elif features:
-            raise InputError("Stored features can be used only to search one folder.")
-        else:
-            found, start = listed_features(gather(images), backbones, skip_bad_images), ""
-        scores = rank(found.features)
+        index, start = open_searched(images, spec, backbones, features, skip_bad_images)
+        scores = rank(index)
         if ruled_out := int((scores == -np.inf).sum()):
             _LOG.warning("The model rules this pair out for %d of the images.", ruled_out)
-        best = np.argsort(-scores, kind="stable")[: len(scores) - ruled_out][:top_k]
         return [
-            {"image": os.path.join(start, found.files[row]), "score": float(scores[row])}
-            for row in best
+            {
+                "image": os.path.join(start, os.fsdecode(index.files[row])),
+                "score": float(scores[row]),
+            }
+            for row in best_first(scores, top_k)
         ]
 
     def retrieve(

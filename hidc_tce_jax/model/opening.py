@@ -1,5 +1,6 @@
 """Opens a saved model or a run folder as all that is needed to answer."""
 
+import functools
 import logging
 import os
 from collections.abc import Iterable, Sequence
@@ -12,6 +13,7 @@ from feature_extraction.common.folders import PathLike, as_path
 from hidc_tce_jax.data.labels import PairIds
 from hidc_tce_jax.formats import RUN_FORMAT
 from hidc_tce_jax.model.backbone import Backbone, backbones_of
+from hidc_tce_jax.model.run_cache import Opened, remembered
 from hidc_tce_jax.model.saving import MODEL_FORMAT, read_model
 from hidc_tce_jax.model.words import read_candidates, read_column, read_words
 from hidc_tce_jax.runs.folder import REFIT
@@ -77,35 +79,46 @@ class Learnt(NamedTuple):
 
 
 def open_model(
-    path: PathLike, seed: int | None = None, weights: PathLike | None = None, refit: bool = True
+    path: PathLike,
+    seed: int | None = None,
+    weights: PathLike | None = None,
+    refit: bool = True,
+    is_kept: bool = False,
 ) -> Learnt:
+    """With `is_kept` a run opens faster the next time, but must not change while it is in use."""
     folder = as_path(path)
     if MODEL_FORMAT.is_at(folder):
         fitted, calibration = read_model(folder)
         _choose_seed(folder, [fitted], seed)
+    elif RUN_FORMAT.is_at(folder):
+        open_run = functools.partial(_open_run, folder, seed, refit)
+        opened = remembered(folder, (seed, refit), open_run) if is_kept else open_run()
+        fitted, calibration = opened.fitted, opened.calibration
+        if opened.is_refit:
+            _LOG.info("This is the model that was refit on every row.")
+        elif refit and RUN_FORMAT.is_at(folder / REFIT):
+            _LOG.warning(
+                "The run's refit is unfinished or out of date, so the model that was trained on "
+                "the split answers. Train again with --refit."
+            )
     else:
-        fitted, calibration = _open_run(folder, seed, refit)
+        reason = "it has no model.json or run.json" if folder.exists() else "it does not exist"
+        raise InputError(f"{folder} is neither a saved model nor a run folder: {reason}.")
     backbones = backbones_of(fitted, str(folder), os.fspath(weights or ""))
     return Learnt(fitted, backbones, calibration)
 
 
-def _open_run(folder: epath.Path, seed: int | None, refit: bool) -> tuple[Fitted, Calibration]:
+def _open_run(folder: epath.Path, seed: int | None, refit: bool) -> Opened:
     from hidc_tce_jax.runs.trained import Trained  # It imports Orbax.
 
-    if not RUN_FORMAT.is_at(folder):
-        reason = "it has no model.json or run.json" if folder.exists() else "it does not exist"
-        raise InputError(f"{folder} is neither a saved model nor a run folder: {reason}.")
     trained = Trained.open(folder)
     index = trained.best_seed_index if seed is None else _choose_seed(folder, trained.seeds, seed)
     deployed = (trained.refit if refit else None) or trained
-    if deployed is not trained:
-        _LOG.info("This is the model that was refit on every row.")
-    elif refit and RUN_FORMAT.is_at(folder / REFIT):
-        _LOG.warning(
-            "The run's refit is unfinished or out of date, so the model that was trained on the "
-            "split answers. Train again with --refit."
-        )
-    return deployed.seeds[index], trained.calibration(index, deployed)
+    calibration, is_finished = (
+        trained.calibration(index, deployed),
+        trained.epochs >= trained.spec.settings.train.epochs,
+    )
+    return Opened(deployed.seeds[index], calibration, deployed is not trained, is_finished)
 
 
 def _choose_seed(folder: epath.Path, held: Sequence[Fitted], seed: int | None) -> int:

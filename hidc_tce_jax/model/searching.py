@@ -1,26 +1,37 @@
 """Reads a query, and scores images for it."""
 
+import functools
 import logging
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from feature_extraction.common.background import in_background
+from feature_extraction.common.cores import usable_cores
 from feature_extraction.common.errors import InputError, shown
+from feature_extraction.tuning import digest_of
 from hidc_tce_jax.data.conditions import Condition, read_conditions
 from hidc_tce_jax.data.labels import Column, Vocabulary
 from hidc_tce_jax.data.names import fold
 from hidc_tce_jax.model.backbone import Backbone
+from hidc_tce_jax.model.index import Index
 from hidc_tce_jax.model.opening import Learnt
 from hidc_tce_jax.model.words import find_value, read_column, read_pair
-from hidc_tce_jax.scoring.column_scores import log_probability_among
 from hidc_tce_jax.scoring.fitted import Fitted
+from hidc_tce_jax.scoring.retrieval import (
+    embedded,
+    for_retrieval,
+    log_probability_of_cells,
+    log_probability_of_pairs,
+    pair_scores,
+)
 from hidc_tce_jax.scoring.spec import ModelSpec
 
 Query = str | Mapping[str, str | Sequence[str]] | Sequence[str]
-Ranking = Callable[[Float[np.ndarray, "images size"]], Float[np.ndarray, " images"]]
+Ranking = Callable[[Index], Float[np.ndarray, " images"]]
 
 _LOG = logging.getLogger(__name__)
 
@@ -44,7 +55,7 @@ def plan_search(learnt: Learnt | None, backbones: list[Backbone], query: Query) 
         raise InputError("Without labels, a query is a sentence, such as 'red suede ankle boots'.")
     reader = (readers or backbones)[0].own_output
     sentence = in_background(reader.texts, [query])  # While the folder is looked through.
-    return Search([reader], lambda features: by_cosine(sentence.result())(features))
+    return Search([reader], lambda index: by_cosine(sentence.result())(index))
 
 
 def by_cosine(
@@ -52,13 +63,28 @@ def by_cosine(
 ) -> Ranking:
     """With the examples' mean direction, among features as that model takes them."""
 
-    def rank(features: Float[np.ndarray, "images size"]) -> Float[np.ndarray, " images"]:
-        wanted, rows = (spec.scaled(x) if spec else x for x in (examples, features))
+    def scaled(rows: Float[np.ndarray, "n size"]) -> Float[np.ndarray, "n size"]:
+        return spec.scaled(rows) if spec else rows
+
+    def rank(index: Index) -> Float[np.ndarray, " images"]:
+        wanted, ends = scaled(examples), np.zeros_like(examples[:1])
         direction = (wanted / _lengths(wanted)[:, None]).sum(axis=0, keepdims=True)
-        lengths = in_background(_lengths, rows)
-        return np.einsum("ij,j->i", rows, direction[0]) / (lengths.result() * _lengths(direction))
+        direction = (direction / _lengths(direction))[0]
+        # Scaling is x * slopes + origin, so the rows are read once, and not copied.
+        origin = scaled(ends)[0]
+        slopes = 1 / spec.feature_scale if spec and spec.settings.data.standardize else 1 + ends[0]
+        key = functools.partial(digest_of, {"origin": origin, "slopes": slopes})
+        lengths = index.derived(key, lambda rows: _lengths(scaled(rows)))
+        return (_products(index.features, direction * slopes) + origin @ direction) / lengths
 
     return rank
+
+
+def _products(rows: Float[np.ndarray, "n size"], x: Float[np.ndarray, " size"]) -> np.ndarray:
+    """Not `rows @ x`, whose rounding depends on a row's place: copies of an image must tie."""
+    with ThreadPoolExecutor(cores := usable_cores()) as pool:
+        parts = pool.map(lambda part: np.vecdot(part, x), np.array_split(rows, cores))
+        return np.concatenate(list(parts))
 
 
 def _lengths(rows: Float[np.ndarray, "n size"]) -> Float[np.ndarray, " n"]:
@@ -81,24 +107,28 @@ def _ranking_for(learnt: Learnt, query: Query) -> Ranking:
         if not allowed[place].any():
             raise InputError(f"No value of {columns[place].name} meets the query.")
     if vocabulary.columns:
-        return lambda features: log_probability_among(fitted, features, allowed)
+        return lambda index: log_probability_of_cells(fitted, _embedded(fitted, index), allowed)
     if all(cells.sum() == 1 for cells in allowed):
         return _for_pair(fitted, np.array([[cells.argmax() for cells in allowed]], np.int32))
     predictor = learnt.predictor("all", None, None)
     wanted = np.outer(*allowed).ravel()
-
-    def rank(features: Float[np.ndarray, "images size"]) -> Float[np.ndarray, " images"]:
-        chunks = map(predictor.probabilities, predictor.score_chunks(features))
-        with np.errstate(divide="ignore"):
-            return np.log(np.concatenate([chunk @ wanted for chunk in chunks]))
-
-    return rank
+    return lambda index: log_probability_of_pairs(predictor, _embedded(fitted, index), wanted)
 
 
 def _for_pair(fitted: Fitted, pair: Int[np.ndarray, "1 2"]) -> Ranking:
-    if fitted.spec.new_words:  # Its scores are log-probabilities.
-        return lambda features: np.concatenate(list(fitted.score_chunks(features, pair)))[:, 0]
-    return lambda features: fitted.retrieval_scores(features, pair)[:, 0]
+    ranker = for_retrieval(fitted)
+    return lambda index: pair_scores(ranker, _embedded(ranker, index), pair)[:, 0]
+
+
+def _embedded(fitted: Fitted, index: Index) -> Float[np.ndarray, "images width"]:
+    return index.derived(lambda: fitted.digest, functools.partial(embedded, fitted))
+
+
+def best_first(scores: Float[np.ndarray, " n"], top_k: int | None) -> Int[np.ndarray, " k"]:
+    """Without those that are ruled out. Equal scores keep their order."""
+    last = min(top_k or len(scores), len(scores))
+    near = np.flatnonzero((scores >= np.partition(scores, -last)[-last]) & (scores > -np.inf))
+    return near[np.argsort(-scores[near], kind="stable")][:top_k]
 
 
 def _conditions(vocabulary: Vocabulary, query: Query) -> list[Condition] | None:

@@ -59,22 +59,9 @@ def find_beams(fitted: Fitted, features: Float[np.ndarray, "images size"]) -> Be
     return Beams(cells, scores, rows.reshape(scores.shape) < 0)
 
 
-def log_probability_among(
-    fitted: Fitted,
-    features: Float[np.ndarray, "images size"],
-    allowed: list[Bool[np.ndarray, " _"]],
-) -> Float[np.ndarray, " images"]:
-    rows = [fitted.spec.scaled(features)]
-    return np.concatenate(list(fitted.scorer.in_blocks(_among, fitted.weights, rows, allowed)))
-
-
 def marginals(method: Method, features: Float[Array, "n size"], given: Any = None) -> list[Array]:
     return method.embed_images(features).marginals(given)
 
 
 def _likeliest(method: Method, features: Float[Array, "n size"]) -> tuple[Array, Array]:
     return method.embed_images(features).likeliest(_BEAM_WIDTH)
-
-
-def _among(method: Method, features: Float[Array, "n size"], *allowed: Array) -> Float[Array, " n"]:
-    return method.embed_images(features).log_probability_among(allowed)

@@ -1,16 +1,17 @@
 """One seed's trained model. It has no optimiser state and no held-out images."""
 
 import dataclasses
+import functools
+import inspect
+import os
 from collections.abc import Iterator
-from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Int
 
 from feature_extraction.tuning import Arrays, digest_of
 from hidc_tce_jax.evaluation.summary import NonFiniteScoresError
-from hidc_tce_jax.scoring.scorer import Scorer, Weights
+from hidc_tce_jax.scoring.scorer import Scorer, Weights, by_name
 from hidc_tce_jax.scoring.spec import ModelSpec
 
 
@@ -44,6 +45,15 @@ class Fitted:
     def tuned_digest(self) -> str:
         return (self.spec.parts[0].recipe or {}).get("tuned", "")
 
+    @functools.cached_property
+    def digest(self) -> str:
+        """Of all that its scores depend on, with the time at which its method was installed."""
+        spec, network = self.spec, self.scorer.network
+        code = os.stat(inspect.getfile(network.kind)).st_mtime_ns
+        numbers = self.weights, self.scorer.numbers, spec.task.listed_pairs, spec.task.seen_pairs
+        arrays = by_name([*numbers, spec.feature_mean, spec.feature_scale])
+        return digest_of(arrays | {f"{network.settings!r} {code}": np.zeros(1)})
+
     def score_chunks(
         self, features: Float[np.ndarray, "n size"], pairs: Int[np.ndarray, "p 2"]
     ) -> Iterator[Float[np.ndarray, "_ p"]]:
@@ -54,26 +64,3 @@ class Fitted:
                 raise NonFiniteScoresError(start + int(is_sound.argmin()))
             start += len(scores)
             yield scores
-
-    def retrieval_scores(
-        self, features: Float[np.ndarray, "n size"], pairs: Int[np.ndarray, "p 2"]
-    ) -> Float[np.ndarray, "n p"]:
-        """Each column ranks the images for one pair; higher is better.
-
-        An image may be near to all pairs or far from all, so its scores are standardised by those
-        that it gives the listed pairs.
-        """
-        changes = {k: jnp.float32(v) for k, v in self.scorer.network.kind.for_retrieval.items()}
-        changed = dataclasses.replace(self.scorer, numbers=self.scorer.numbers | changes)
-        ranker, every = (
-            dataclasses.replace(self, scorer=changed),
-            [pairs, self.spec.task.listed_pairs],
-        )
-        parts = []
-        for scores in ranker.score_chunks(features, np.concatenate(every)):
-            wanted, others = np.split(scores, [len(pairs)], axis=1)
-            options: Any = {"axis": 1, "keepdims": True, "where": np.isfinite(others)}
-            mean = others.mean(dtype=np.float64, **options)
-            spread = others.std(dtype=np.float64, **options)
-            parts.append(((wanted - mean) / np.where(spread > 0, spread, 1)).astype(np.float32))
-        return np.concatenate(parts)

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int, PRNGKeyArray
@@ -106,7 +105,7 @@ class Scorer:
         kind, model_settings = method_of(settings, task)
         return cls(
             Network(kind, model_settings, task),
-            jax.tree.map(jnp.float32, hyperparameters(model_settings)),
+            jax.device_put(jax.tree.map(np.float32, hyperparameters(model_settings))),
         )
 
     def initial_weights(self, key: PRNGKeyArray) -> Weights:
@@ -124,6 +123,9 @@ class Scorer:
             method.read_prompts = texts.__call__  # Not the tree, whose arrays would be saved.
         return method
 
+    def embed_pairs(self, weights: Weights, pairs: Int[np.ndarray, "pairs 2"]) -> Any:
+        return _infer(_embed_pairs, self, weights, pairs)
+
     def summarise(
         self,
         weights: Weights,
@@ -133,7 +135,7 @@ class Scorer:
         k: int,
     ) -> Summary:
         """Scores the images against the candidates, never holding the whole matrix."""
-        embedded = _infer(_embed_pairs, self, weights, candidates.pairs)
+        embedded = self.embed_pairs(weights, candidates.pairs)
         columns, count = rows_of(labels, candidates.pairs), len(features)
         # A call takes many chunks, which then share their memory. All have the same size.
         step = rows_per_chunk(min(count, _ROWS_PER_CALL), len(candidates.pairs))
@@ -156,7 +158,7 @@ class Scorer:
         pairs: Int[np.ndarray, "pairs 2"],
     ) -> Iterator[Float[np.ndarray, "_ pairs"]]:
         """The rows of the score matrix. The calls have one size, so they are compiled once."""
-        embedded = _infer(_embed_pairs, self, weights, pairs)
+        embedded = self.embed_pairs(weights, pairs)
         step = rows_per_chunk(_ROWS_PER_BLOCK, len(pairs))
         return self.in_blocks(_score, weights, [features], [embedded], step)
 
@@ -171,7 +173,9 @@ class Scorer:
         """`function(method, *rows, *shared)` on the host, for `step` rows at a time."""
         count = len(rows[0])
         for start in range(0, count, step):
-            block = [array[np.arange(start, start + step) % count] for array in rows]
+            end = start + step
+            taken = slice(start, end) if end <= count else np.arange(start, end) % count
+            block = [array[taken] for array in rows]
             found = jax.device_get(_infer(function, self, weights, *block, *shared))
             yield jax.tree.map(operator.itemgetter(slice(count - start)), found)
 
@@ -183,7 +187,7 @@ class Scorer:
         self, weights: Weights, pairs: Int[np.ndarray, "pairs 2"]
     ) -> Callable[[Float[Array, "n size"]], Float[Array, "n pairs"]]:
         """From features to scores, in the same way."""
-        embedded = _infer(_embed_pairs, self, weights, pairs)
+        embedded = self.embed_pairs(weights, pairs)
         return lambda features: self.traced(_score, weights)(features, embedded)
 
 

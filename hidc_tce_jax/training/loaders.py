@@ -96,7 +96,7 @@ class HostLoader:
 
 
 class TuningLoader:
-    """Feeds a fine-tuned epoch a few steps at a time, so that it can be saved and resumed anywhere."""
+    """Feeds a fine-tuned epoch a few steps at a time, so that it can be saved within one."""
 
     def __init__(self, data: HostData, tuning: TuningData) -> None:
         self._data, self._tuning = data, tuning

@@ -26,7 +26,14 @@ from hidc_tce_jax.scoring.spec import ModelSpec
 from hidc_tce_jax.training.devices import Layout, room_for_features
 from hidc_tce_jax.training.epoch import Trainer, all_finite
 from hidc_tce_jax.training.layout_trial import LayoutTrial
-from hidc_tce_jax.training.loaders import STEPS_A_CALL, DeviceLoader, HostData, HostLoader, Outcome, TuningLoader
+from hidc_tce_jax.training.loaders import (
+    STEPS_A_CALL,
+    DeviceLoader,
+    HostData,
+    HostLoader,
+    Outcome,
+    TuningLoader,
+)
 from hidc_tce_jax.training.tuning_data import TuningData
 from hidc_tce_jax.training.validation import Scores, Validator
 

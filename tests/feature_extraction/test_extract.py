@@ -10,7 +10,7 @@ from safetensors.numpy import save_file
 from feature_extraction import InputError, batches, extract_features, load_features
 from feature_extraction.encoder import Encoder
 from feature_extraction.images import Preprocessing
-from feature_extraction.store import STORE_FORMAT
+from feature_extraction.store import STORE_FORMAT, read_in_blocks
 from hidc_tce_jax.checking.inputs import random_resnet18
 
 from ..support import AWKWARD_NAME, contents, run, start, wait_for, write_images
@@ -82,10 +82,10 @@ def test_a_corrupt_image_is_named_and_earlier_work_is_kept(fill, images, store):
 def test_a_fault_in_the_network_keeps_the_batches_before_it(fill, monkeypatch):
     encode = Encoder.__call__
 
-    def fail_on_the_last(self, pixels):
+    def fail_on_the_last(self, pixels, is_many):
         if not pixels[-1].any():  # Only the last batch is filled up.
             raise MemoryError
-        return encode(self, pixels)
+        return encode(self, pixels, is_many)
 
     with monkeypatch.context() as patch:
         patch.setattr(Encoder, "__call__", fail_on_the_last)
@@ -151,3 +151,20 @@ def test_a_killed_command_resumes(tmp_path, store, random_weights):
     np.testing.assert_allclose(
         resumed.features[::319], load_features(tmp_path / "ends").features, **ROUNDING
     )
+
+
+def test_drafts_are_another_recipe(fill, images, store, random_weights):
+    fill()
+    with pytest.raises(InputError, match=r"other weights or preprocessing .* from drafts"):
+        extract_features(images, store, weights=random_weights, draft=True)
+
+
+def test_blocks_have_each_files_newest_row(fill, images, store):
+    fill()
+    write_images(images, NAMES[1:2], seed=1)
+    fill()
+    whole, order = load_features(store, array="stage1,features"), [4, 1, 0]
+    blocks = read_in_blocks(epath.Path(store), whole.arrays, [NAMES[n] for n in order], 2)
+    np.testing.assert_array_equal(np.concatenate(list(blocks)), whole.features[order])
+    with pytest.raises(InputError, match=r"has no rows for d\.png"):
+        next(read_in_blocks(epath.Path(store), ["features"], ["c.png", "d.png"], 2))

@@ -244,3 +244,22 @@ def test_decoding_takes_the_memory_that_the_limits_state(tmp_path):
     paths = [tmp_path / name for name in ("plain.jpg", "turned.jpg", "alpha.png")]
     used = subprocess.check_output([sys.executable, "-c", MEASURE, *paths]).split()
     assert [int(own) / 24e6 for own in used] == pytest.approx([4.5, 8.5, 8.5], abs=0.9)
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_a_draft_is_near_the_whole_jpeg_and_leaves_other_images_alone(whole):
+    blotches = Image.fromarray(np.random.RandomState(0).randint(0, 256, (6, 9, 3), np.uint8))
+    large, turned = blotches.resize((900, 600), Image.Resampling.BICUBIC), Image.Exif()
+    turned[0x0112] = 6
+    plain, draft = (Preprocessing(48, 48, whole=whole, draft=draft) for draft in (False, True))
+
+    def difference(content):
+        return np.abs(np.int16(decode(content, draft, "")) - decode(content, plain, "")).mean()
+
+    jpeg = encoded(large, "JPEG", exif=turned, subsampling=0)
+    assert 0 < difference(jpeg) < 2
+    assert difference(encoded(large)) == difference(encoded(large.resize((136, 102)), "JPEG")) == 0
+    assert difference(own := Image.open(io.BytesIO(jpeg))) == 0
+    assert own.size == (900, 600)
+    with pytest.raises(InputError, match=r"a\.jpg is cut short"):
+        decode(jpeg[: len(jpeg) // 2], draft, "a.jpg")

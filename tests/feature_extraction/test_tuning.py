@@ -114,22 +114,29 @@ def test_adapters_and_lora_start_as_nothing_and_follow_their_equations(load):
 
 
 @pytest.mark.parametrize(
-    ("side", "size", "stride"), [(1, 3, 1), (4, 3, 1), (4, 3, 2), (5, 3, 2), (4, 1, 2), (6, 7, 2)]
+    ("batch", "side", "size", "stride"),
+    [
+        *((2, *how) for how in [(1, 3, 1), (4, 3, 1), (4, 3, 2), (5, 3, 2), (4, 1, 2), (6, 7, 2)]),
+        # Winograd's: part of a tile, one, and several with a rest.
+        *((64, side, 3, 1) for side in (3, 4, 9)),
+    ],
 )
-def test_a_convolutions_own_gradients_are_jaxs(side, size, stride):
-    random, how = np.random.RandomState(0), ((stride, stride), [(size // 2, size // 2)] * 2)
-    inputs = np.float32(random.randn(2, side, side, 3)), np.float32(random.randn(size, size, 3, 4))
+def test_a_convolutions_own_gradients_are_jaxs(batch, side, size, stride):
+    random = np.random.RandomState(0)
+    shapes = (batch, side, side, 3), (size, size, 3, 4)
+    inputs = [np.float32(random.randn(*shape)) for shape in shapes]
+
+    def jaxs(x, kernel, stride):
+        how = (stride, stride), [(size // 2, size // 2)] * 2
+        return jax.lax.conv_general_dilated(
+            x, kernel, *how, dimension_numbers=("NHWC", "HWIO", "NHWC")
+        )
 
     def gradients(function):
-        def loss(x, kernel):
-            return (
-                function(x, kernel, *how, dimension_numbers=("NHWC", "HWIO", "NHWC")) ** 2
-            ).sum()
+        return jax.jit(jax.grad(lambda *x: (function(*x, stride) ** 2).sum(), (0, 1)))(*inputs)
 
-        return jax.jit(jax.grad(loss, (0, 1)))(*inputs)
-
-    for pair in zip(gradients(convolve), gradients(jax.lax.conv_general_dilated), strict=True):
-        np.testing.assert_allclose(*pair, atol=1e-3)
+    for found, wanted in zip(gradients(convolve), gradients(jaxs), strict=True):
+        np.testing.assert_allclose(found, wanted, atol=1e-5 * abs(wanted).max())
 
 
 def test_the_cache_resumes_notices_a_change_and_minds_the_disk(load, tmp_path, monkeypatch, caplog):

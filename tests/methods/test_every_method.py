@@ -18,14 +18,16 @@ from hidc_tce_jax.methods import check_settings, find_method, method_names
 from hidc_tce_jax.methods.contract import Task
 from hidc_tce_jax.runs import checkpoints
 from hidc_tce_jax.runs.folder import read_run
+from hidc_tce_jax.runs.trained import Trained
 from hidc_tce_jax.scoring import scorer
+from hidc_tce_jax.scoring.retrieval import retrieval_scores
 from hidc_tce_jax.scoring.scorer import Scorer
 from hidc_tce_jax.settings import OptimizerSettings
 from hidc_tce_jax.training.epoch import TrainData, Trainer
 from hidc_tce_jax.training.input_cache import InputCache
 from hidc_tce_jax.training.optimizer import Optimizer
 
-from ..support import read_log, small_sizes, toy_config, write_toy_benchmark
+from ..support import read_log, slow_retrieval_scores, small_sizes, toy_config, write_toy_benchmark
 from .transcription import BATCH, TASK, build
 
 PRESETS = ["demo", "custom", "ut_zappos", "ut_zappos_old", "mit_states", "mit_states_old"]
@@ -102,9 +104,16 @@ def test_it_learns_unseen_pairs_survives_a_checkpoint_and_is_fixed_by_its_seed(
     # What was restored scores what the weights in memory scored.
     logged = [record["val"]["standard.auc"] for record in read_log(tmp_path / "resumed")]
     assert validation["standard"]["auc"] == pytest.approx(max(logged))
+    check_retrieval(Trained.open(tmp_path / "resumed"))
     results = evaluate_run(tmp_path / "resumed")
     assert results["hidc"]["closed"] > 2.5 * results["chance"]["hidc"]["closed"]
     assert results["standard"]["auc"] > 25 * results["chance"]["standard"]["auc"]
+
+
+def check_retrieval(trained):
+    """From embeddings that were flattened to rows, as an index keeps them."""
+    inputs = trained.seeds[0], trained.held_out("val").features, trained.spec.task.listed_pairs[:1]
+    np.testing.assert_allclose(retrieval_scores(*inputs), slow_retrieval_scores(*inputs), atol=2e-3)
 
 
 def check_seeds_together(run, trainer, alone):

@@ -85,7 +85,7 @@ def encoded(monkeypatch):
     """The pictures that reach the backbone. A batch is filled up with black ones."""
     counts, call = [], Encoder.__call__
 
-    def counting(self, pixels):
+    def counting(self, pixels, is_many):
         counts.append(int(pixels.any(axis=(1, 2, 3)).sum()))
         return call(self, pixels)
 

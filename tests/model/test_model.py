@@ -26,7 +26,7 @@ from hidc_tce_jax import (
     write_report,
 )
 from hidc_tce_jax.checking.inputs import random_resnet18
-from hidc_tce_jax.model import backbone
+from hidc_tce_jax.model import backbone, index, opening, searching
 from hidc_tce_jax.runs.trained import Trained
 
 from ..feature_extraction.backbones.backbone_cases import RECORDED, write_model
@@ -36,6 +36,7 @@ from ..support import (
     SAMPLES,
     contents,
     run,
+    slow_retrieval_scores,
     toy_config,
     write_images,
     write_toy_benchmark,
@@ -374,7 +375,7 @@ def test_a_run_on_joined_backbones_and_views_predicts_and_searches_with_them_all
     computed()
     found = {own["image"]: own["score"] for own in model.retrieve(folder, "dry", "bag")}
     assert computed() == ["new.png"] * 4
-    expected = trained.seeds[0].retrieval_scores(held.features[:1], np.array([[0, 0]]))
+    expected = slow_retrieval_scores(trained.seeds[0], held.features[:1], np.array([[0, 0]]))
     assert found[str(folder / "old.png")] == pytest.approx(expected.item(), abs=1e-4)
 
 
@@ -450,3 +451,63 @@ def test_a_run_finds_the_revision_that_it_was_trained_with(made, hub, tmp_path, 
     with pytest.raises(InputError, match="trained with other weights") as caught:
         load_model(workdir, weights="owner/model@main").predict(path)
     assert "--weights" not in str(caught.value)
+
+
+@pytest.mark.parametrize("query", ["dry bag", "attribute=dry", ""])
+def test_a_store_is_searched_from_an_index_without_its_images(
+    made, tmp_path, random_weights, monkeypatch, query
+):
+    monkeypatch.setattr(index, "_FEWEST_IMAGES", 2)
+    monkeypatch.setattr(index, "_ROWS_AT_ONCE", 3)
+    folder, store = tmp_path / "photos", tmp_path / "store"
+    options = {"top_k": None, "like": None if query else made.images / "dry_bag/0.png"}
+    for names in (["a.png", "b/é.png", "c.png", "d.png"], ["c.png", "e.png"]):
+        extract_features(
+            write_images(folder, names, seed=len(names)), store, weights=random_weights
+        )
+        expected = [
+            {
+                "image": str(pathlib.Path(hit["image"]).relative_to(folder)),
+                "score": pytest.approx(hit["score"], abs=1e-4),
+            }
+            for hit in made.model.search(sorted(folder.rglob("*.png")), query, **options)
+        ]
+        away = folder.rename(tmp_path / "away")
+        assert made.model.search(store, query, **options) == expected
+        with monkeypatch.context() as patch:  # Neither the store nor the network is needed again.
+            patch.setattr(index, "read_in_blocks", None)
+            patch.setattr(searching, "embedded", functools.partial(pytest.fail, "Embedded again."))
+            assert made.model.search(store, query, **options) == expected
+        away.rename(folder)
+    other = load_model(made.run, seed=1 - made.model.seed)
+    assert (other.search(store, query, **options) != expected) == bool(query)
+
+
+def test_a_store_of_other_features_is_not_searched(made, tmp_path, random_weights):
+    folder = write_images(tmp_path / "photos", ["a.png"])
+    extract_features(folder, tmp_path / "store", weights=random_weights, view="whole")
+    with pytest.raises(InputError, match=r"needs features of .* crop at .*, but .* whole at "):
+        made.model.search(tmp_path / "store", "dry bag")
+    (folder / "store.json").write_text("{}")  # A shop's own.
+    assert len(made.model.search(folder, "dry bag")) == 1
+
+
+def test_a_command_opens_a_run_from_the_cache_until_it_changes(made, tmp_path, monkeypatch):
+    folder, opened, real = shutil.copytree(made.run, tmp_path / "run"), [], opening._open_run
+    monkeypatch.setattr(opening, "_open_run", lambda *given: opened.append(1) or real(*given))
+    photo = made.images / "dry_bag/0.png"
+
+    def answers(*flags):
+        opened.clear()
+        out, _ = run("hidc_tce_jax.predict", f"--workdir={folder}", "--json", *flags, photo)
+        return json.loads(out), len(opened)
+
+    usual = made.model.predict(photo)
+    assert [answers(), answers()] == [(usual, 1), (usual, 0)]
+    assert answers("--candidates=all") == (made.model.predict(photo, candidates="all"), 1)
+    assert answers(f"--seed={1 - made.model.seed}")[0] != usual
+    for kept in (tmp_path / "cache/hidc_tce_jax/runs").iterdir():
+        kept.write_bytes(kept.read_bytes()[:999])
+    assert [answers(), answers()] == [(usual, 1), (usual, 0)]
+    (folder / "data/val.npz").touch()
+    assert answers() == (usual, 1)

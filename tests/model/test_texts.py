@@ -11,7 +11,7 @@ from feature_extraction.weights import find_weights
 from hidc_tce_jax import InputError, Model, evaluate_run
 from hidc_tce_jax.data.prompts import plain_names
 from hidc_tce_jax.data.word_vectors import load_word_vectors
-from hidc_tce_jax.model import folder_features, folder_index
+from hidc_tce_jax.model import folder_features, index
 
 from ..feature_extraction.backbones.backbone_cases import TEXTS, write_model
 from ..image_text import CASES, COLOURS, TYPES, Made
@@ -98,7 +98,7 @@ def test_search_by_sentence_and_by_example(made, tmp_path):
 
 
 def test_a_large_folder_is_indexed_until_a_file_changes(made, tmp_path, monkeypatch):
-    monkeypatch.setattr(folder_index, "_FEWEST_IMAGES", 2)
+    monkeypatch.setattr(index, "_FEWEST_IMAGES", 2)
     folder, model = write_images(tmp_path / "photos", ["a.png", "sub/b.png"]), made.model()
     first = model.search(folder, "red")
     with monkeypatch.context() as patch:

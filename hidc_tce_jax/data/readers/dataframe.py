@@ -11,7 +11,6 @@ import os
 from collections.abc import Callable, Container, Iterable, Mapping, Sized
 from typing import Any
 
-import narwhals
 from etils import epath
 from PIL import Image
 
@@ -30,10 +29,14 @@ from hidc_tce_jax.settings import DataSettings
 
 
 def is_dataframe(data: Any) -> bool:
+    import narwhals  # Slow to import, and answering does without.
+
     return narwhals.dependencies.is_into_dataframe(data)
 
 
 def read_dataframe(data: Any, settings: DataSettings) -> Listing:
+    import narwhals
+
     try:
         frame = narwhals.from_native(data, eager_only=True)
     except narwhals.exceptions.DuplicateError as error:

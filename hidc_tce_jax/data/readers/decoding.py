@@ -7,8 +7,6 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import IO, cast
 
-import chardet
-
 from feature_extraction.common.errors import InputError, name_some
 from feature_extraction.common.folders import BinaryFile
 from hidc_tce_jax.data.names import normalise
@@ -34,6 +32,8 @@ def guess_encoding(file: BinaryFile, most_lines: int | None = None) -> str:
         words = re.findall(rb"[0-9?-\xff]+", b" ".join(itertools.islice(lines, _LINES_OF_EVIDENCE)))
         sample = b" ".join(word for word in dict.fromkeys(words) if not word.isascii())
         file.seek(0)
+    import chardet  # Slow to import, and seldom needed.
+
     guesses = chardet.detect_all(sample, ignore_threshold=True, include_encodings=_ENCODINGS)
     best = max(guesses, key=lambda g: g["confidence"] + _HEAD_START.get(g["encoding"] or "", 0))
     return best["encoding"] or "utf-8"

@@ -22,6 +22,7 @@ from hidc_tce_jax.reporting.page.rendering import LIMITS, check_page, render_col
 from hidc_tce_jax.reporting.page.run_report import Query, RunBasics, RunReport
 from hidc_tce_jax.runs.logs import read_records
 from hidc_tce_jax.runs.trained import Trained
+from hidc_tce_jax.scoring.retrieval import retrieval_scores
 from hidc_tce_jax.scoring.spec import ModelSpec
 
 _LOG = logging.getLogger(__name__)
@@ -112,7 +113,7 @@ def examine(trained: Trained, name: str, split: str, image_folder: epath.Path | 
 
     queries = []
     if len(pairs := outcomes.commonest_unseen(LIMITS["queries"])):
-        scores = trained.seeds[seed_index].retrieval_scores(held.features, pairs)
+        scores = retrieval_scores(trained.seeds[seed_index], held.features, pairs)
         for pair, column in zip(pairs.tolist(), scores.T, strict=True):
             best = np.argsort(-column, kind="stable")[: LIMITS["retrieved"]].tolist()
             queries.append(Query(tuple(pair), int((held.labels == pair).all(axis=1).sum()), best))

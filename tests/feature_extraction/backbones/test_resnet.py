@@ -7,7 +7,8 @@ import pytest
 from flax import nnx
 from numpy.lib.stride_tricks import sliding_window_view
 
-from feature_extraction import InputError, extract_features, load_features
+from feature_extraction import InputError, batches, extract_features, load_features
+from feature_extraction.backbones.convolution import for_many_images
 from feature_extraction.backbones.resnet import RESNETS, ResNet
 from feature_extraction.backbones.resnet_weights import convert_resnet
 from feature_extraction.encoder import encode
@@ -47,9 +48,11 @@ def slow_resnet18(tensors, image):
     return pooled
 
 
-def test_every_stage_equals_a_slow_transcription():
+@pytest.mark.parametrize("prepare", [lambda model: model, for_many_images])
+def test_every_stage_equals_a_slow_transcription(prepare):
     tensors, image = random_resnet18(seed=1), np.random.RandomState(0).randn(3, 64, 48)
-    model = convert_resnet(tensors, "resnet18", "random")
+    model = prepare(convert_resnet(tensors, "resnet18", "random"))
+    assert (model.stages[3][1].layers[0].kernel.ndim == 3) == (prepare is for_many_images)
     with jax.default_matmul_precision("highest"):
         pooled = jax.jit(lambda m, x: pool(m(x), ()))(
             model, np.float32(image.transpose(1, 2, 0)[None])
@@ -60,7 +63,7 @@ def test_every_stage_equals_a_slow_transcription():
 
 
 def test_the_network_lowers_for_gpu_and_tpu_at_full_precision():
-    graph, state = nnx.split(nnx.eval_shape(lambda: ResNet(RESNETS["resnet18"], nnx.Rngs(0))))
+    graph, state = nnx.split(ResNet(RESNETS["resnet18"]))
     call = jax.jit(functools.partial(encode.__wrapped__, graph, Preprocessing(), ()))
     pixels = jax.ShapeDtypeStruct((128, 224, 224, 3), np.uint8)
     exported = jax.export.export(call, platforms=["cuda", "tpu"])(state, pixels)
@@ -72,7 +75,8 @@ def test_the_network_lowers_for_gpu_and_tpu_at_full_precision():
 
 
 @pytest.mark.hub
-def test_real_photos_equal_pytorch(reference_data, ut_zappos, tmp_path):
+def test_real_photos_equal_pytorch(reference_data, ut_zappos, tmp_path, monkeypatch):
+    monkeypatch.setattr(batches, "MANY_IMAGES", 1)
     with np.load(reference_data / "ut-zap50k/resnet18_a1_parity.npz") as saved:
         files, expected = saved["files"].tolist(), saved["stages"]
     store = tmp_path / "store"

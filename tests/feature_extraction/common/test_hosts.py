@@ -17,7 +17,8 @@ from feature_extraction.common.command import run_command, split_overrides
 from ...support import read_log, start, train_arguments, wait_for, write_images
 from ...training.test_devices import ABOVE_TESTS, COMMON, CPU, METHOD, assert_same_run, train
 
-NAMES = [f"{number}.png" for number in range(5)]  # Neither processes nor devices share them evenly.
+NAMES = [f"{number}.png" for number in range(7)]
+DONE = 2  # Before the job. Neither processes nor devices share the rest evenly.
 
 
 @pytest.fixture(scope="module")
@@ -25,6 +26,9 @@ def job(toy, random_weights, tmp_path_factory):
     """Runs `_several_commands`, and sends SIGTERM to the second process alone."""
     folder = tmp_path_factory.mktemp("job")
     images = write_images(folder / "images", NAMES)
+    extract_features(
+        images, folder / "store", weights=random_weights, files=NAMES[:DONE], batch_size=2
+    )
     with socket.create_server(("127.0.0.1", 0)) as unused:
         port = unused.getsockname()[1]
     endless = COMMON | {"train.epochs": 100000, "train.across_devices": "batches"}
@@ -81,12 +85,12 @@ def test_processes_that_differ_all_say_so(job):
 
 
 @pytest.mark.slow
-def test_two_processes_extract_what_one_does(job, random_weights, tmp_path):
+def test_two_processes_resume_a_store_and_extract_what_one_does(job, random_weights, tmp_path):
     store = job.folder / "store"
     assert job.outs[0].startswith(f"{store}\n")
     assert str(store) not in job.outs[1]
     shards = [dict(np.load(path))["files"].tolist() for path in sorted(store.glob("shards/*"))]
-    assert shards == [NAMES[0::2], NAMES[1::2]]
+    assert shards == [NAMES[:DONE], NAMES[DONE::2], NAMES[DONE + 1 :: 2]]
     extract_features(
         job.folder / "images", tmp_path / "alone", weights=random_weights, batch_size=2
     )

@@ -72,7 +72,7 @@ def made_up_run(like, attributes, objects, seen, unseen, labels, files, *, bias)
         def score_chunks(self, features, pairs):
             yield features[:, rows_of(pairs, listed)]
 
-        def retrieval_scores(self, features, pairs):
+        def retrieved(self, features, pairs):
             return features[:, rows_of(pairs, listed)]
 
     run = dataclasses.replace(

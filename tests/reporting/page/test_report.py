@@ -17,17 +17,35 @@ from PIL import Image
 from feature_extraction.common.folders import as_path
 from hidc_tce_jax import InputError, write_report
 from hidc_tce_jax.reporting import plots
-from hidc_tce_jax.reporting.page import charts, exports
+from hidc_tce_jax.reporting.page import charts, exports, reports
 from hidc_tce_jax.reporting.page.rendering import LIMITS, render_page
 from hidc_tce_jax.reporting.page.reports import examine, find_image_folder
 from hidc_tce_jax.reporting.tables import write_table
 from hidc_tce_jax.runs.trained import Trained
 from hidc_tce_jax.settings import flatten
 
-from ...support import AWKWARD_NAME, SAMPLES, contents, read_log, run, write_images
+from ...support import (
+    AWKWARD_NAME,
+    SAMPLES,
+    contents,
+    read_log,
+    run,
+    slow_retrieval_scores,
+    write_images,
+)
 from .pages import made_up_run, notices, parse, section, text
 
 SAMPLE = SAMPLES / "run-1-hidc"
+
+
+@pytest.fixture(autouse=True)
+def made_up_runs_need_no_network(monkeypatch):
+    real = reports.retrieval_scores
+    monkeypatch.setattr(
+        reports,
+        "retrieval_scores",
+        lambda f, *inputs: getattr(type(f), "retrieved", real)(f, *inputs),
+    )
 
 
 @pytest.fixture(scope="module")
@@ -196,11 +214,11 @@ def test_retrieval_shows_the_best_photos(report, counted, trained):
     pairs = [labels_in(query.find("h4")) for query in queries]
     assert sorted(pairs) == sorted({x.true for x in counted if not x.is_seen})
     inputs = trained.held_out("test").features, trained.spec.vocabulary.encode(pairs)
-    scores = trained.seeds[trained.best_seed_index].retrieval_scores(*inputs)
+    scores = slow_retrieval_scores(trained.seeds[trained.best_seed_index], *inputs)
     for query, pair, column in zip(queries, pairs, scores.T, strict=True):
         figures = query.findall(".//figure")
         rows = list(map(row_shown, figures))
-        assert column[rows].tolist() == sorted(column, reverse=True)[:6]
+        assert column[rows] == pytest.approx(sorted(column, reverse=True)[:6], abs=1e-5)
         for figure, row in zip(figures, rows, strict=True):
             expected = ("✓", ()) if counted[row].true == pair else ("✗", counted[row].true)
             assert (figure.find("span").text, labels_in(figure)) == expected

@@ -1,0 +1,63 @@
+"""Each method's steps on a CPU, under both compiler options and both ways of taking seeds."""
+
+import argparse
+import dataclasses
+import functools
+import inspect
+import itertools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from benchmarks.problems import SIZES, make_problem
+from benchmarks.timing import alternate, print_table
+from feature_extraction.common.compiling import compiler_options, keep_compiled_programs
+from hidc_tce_jax import load_config
+from hidc_tce_jax.methods import check_settings, find_method, method_names
+from hidc_tce_jax.scoring.scorer import Scorer
+from hidc_tce_jax.training.epoch import TrainData, Trainer
+
+
+def steps(method: str, preset: str, seeds: int, **how: bool) -> Callable[[], object] | None:
+    """An epoch of 4,096 images for each seed. None for a method without gradients."""
+    settings = check_settings(load_config(f"{method}:{preset}"))
+    problem = make_problem(SIZES[preset]._replace(images=4096))
+    trainer = Trainer.create(Scorer.create(settings, problem.task), settings)
+    trainer, numbers = dataclasses.replace(trainer, together=how["together"]), jnp.arange(seeds)
+    if not trainer.optimizer.rates:
+        return None
+    options = compiler_options(how["large_products"])
+    epoch = jax.jit(inspect.unwrap(Trainer.run_epochs), compiler_options=options)
+    data = TrainData(jnp.asarray(problem.features), jnp.asarray(problem.seen_rows))
+    call = functools.partial(epoch, trainer, trainer.start(numbers, {}), numbers, 0, 1, data)
+    return lambda: jax.block_until_ready(call())
+
+
+def main() -> None:
+    trained = [n for n in method_names() if n != "zero_shot" and not find_method(n).uses_text_tower]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--methods", nargs="+", choices=trained, default=trained)
+    parser.add_argument("--preset", choices=["ut_zappos", "mit_states"], default="ut_zappos")
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args()
+    keep_compiled_programs()
+    rows = []
+    for method in options.methods:
+        contenders = {
+            f"{'YNNPACK' if large else 'XLA'}, {'together' if together else 'in turn'}": own
+            for together, large in itertools.product((False, True), repeat=2)
+            if (
+                own := steps(
+                    method, options.preset, options.seeds, together=together, large_products=large
+                )
+            )
+        }
+        if contenders:
+            rows.append({"Method": method, **alternate(contenders, options.rounds)})
+    print_table(f"Seconds for 4,096 images and {options.seeds} seeds", rows)
+
+
+if __name__ == "__main__":
+    main()

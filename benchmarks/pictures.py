@@ -1,0 +1,44 @@
+"""Made-up JPEGs, and a run that was trained on some."""
+
+import pathlib
+import shutil
+
+import numpy as np
+from PIL import Image
+
+from hidc_tce_jax import Model
+
+
+def draw_pictures(folder: pathlib.Path, count: int) -> pathlib.Path:
+    """Smooth blotches, of the size of UT-Zappos's photos."""
+    random = np.random.default_rng(0)
+    folder.mkdir()
+    for number in range(count):
+        blotches = Image.fromarray(random.integers(0, 256, (12, 16, 3), np.uint8))
+        blotches.resize((136, 102), Image.Resampling.BICUBIC).save(folder / f"{number:06d}.jpg")
+    return folder
+
+
+def draw_large_pictures(folder: pathlib.Path, count: int) -> pathlib.Path:
+    """12 megapixels, with detail at every scale and a phone's 3 to 4 MB. Eight, over and over."""
+    random = np.random.default_rng(0)
+    folder.mkdir()
+    for number in range(min(count, 8)):
+        picture = Image.new("RGB", (4, 3), "grey")
+        for width in (16, 64, 256, 1024, 4000):
+            smooth = np.asarray(picture.resize((width, width * 3 // 4), Image.Resampling.BICUBIC))
+            detail = random.standard_normal(smooth.shape, np.float32) * 120 / width**0.38
+            picture = Image.fromarray((smooth + detail).clip(0, 255).astype(np.uint8))
+        picture.save(folder / f"{number:06d}.jpg", quality=92)
+    for number in range(8, count):
+        shutil.copy(folder / f"{number % 8:06d}.jpg", folder / f"{number:06d}.jpg")
+    return folder
+
+
+def train_run(scratch: pathlib.Path, weights: str) -> pathlib.Path:
+    """The recommended model, on made-up pictures of 16 attributes and 12 objects."""
+    files = sorted(draw_pictures(scratch / "images", 464).iterdir())
+    pairs = [(f"a{n % 16}", f"o{(n + n // 48) % 12}") for n in range(116)] * 4
+    model = Model("recommended", {"data.weights": weights, "train.epochs": 2})
+    model.fit(files, pairs, workdir=scratch / "run", refit=False)
+    return scratch / "run"

@@ -1,0 +1,47 @@
+"""A matrix that is slow to make, kept in the cache as one mapped file."""
+
+import contextlib
+import itertools
+import json
+import logging
+from collections.abc import Callable, Iterable
+
+import filelock
+import numpy as np
+from etils import epath
+from jaxtyping import Shaped
+
+from feature_extraction.common.folders import write_whole
+
+Blocks = Callable[[], Iterable[Shaped[np.ndarray, "_ ..."]]]
+
+_LOG = logging.getLogger(__name__)
+_HEADER_BYTES = 256  # A multiple of 64, so that JAX takes the rows without a copy.
+
+
+def read_mapped(path: epath.Path, state: str) -> Shaped[np.ndarray, "rows ..."] | None:
+    """None unless it was written for this `state` of its sources, which is a short digest."""
+    with contextlib.suppress(OSError, ValueError), path.open("rb") as file:
+        written_for, dtype, shape = json.loads(file.read(_HEADER_BYTES))
+        if written_for == state:
+            return np.asarray(np.memmap(file, dtype, "r", _HEADER_BYTES, tuple(shape)))
+    return None
+
+
+def mapped(
+    path: epath.Path, state: str, rows: int, blocks: Blocks
+) -> Shaped[np.ndarray, "rows ..."]:
+    """The blocks, one below the other. Only one is in memory at a time, unless the disk is full."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(f"{path}.lock"):
+            if read_mapped(path, state) is None:
+                first = next(others := iter(blocks()))
+                header = json.dumps([state, first.dtype.str, [rows, *first.shape[1:]]])
+                content = (block.tobytes() for block in itertools.chain([first], others))
+                write_whole(path, itertools.chain([header.encode().ljust(_HEADER_BYTES)], content))
+            if (found := read_mapped(path, state)) is not None:
+                return found
+    except OSError as error:
+        _LOG.warning("An index cannot be kept for the next search: %s", error)
+    return np.concatenate(list(blocks()))

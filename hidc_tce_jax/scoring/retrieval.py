@@ -1,0 +1,139 @@
+"""Scores many images for one query, from what the network makes of each whatever the query is."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Array, Bool, Float, Int
+
+from hidc_tce_jax.evaluation.summary import NonFiniteScoresError, rows_per_chunk
+from hidc_tce_jax.methods.contract import Method
+from hidc_tce_jax.scoring.fitted import Fitted
+from hidc_tce_jax.scoring.predictor import Predictor
+
+# Each size of block is compiled, so there are two.
+_FEW_ROWS, _MANY_ROWS = 64, 2048
+
+
+def for_retrieval(fitted: Fitted) -> Fitted:
+    changes = {k: jnp.float32(v) for k, v in fitted.scorer.network.kind.for_retrieval.items()}
+    if not changes:
+        return fitted
+    scorer = dataclasses.replace(fitted.scorer, numbers=fitted.scorer.numbers | changes)
+    return dataclasses.replace(fitted, scorer=scorer)
+
+
+def embedded(fitted: Fitted, features: Float[np.ndarray, "n size"]) -> Float[np.ndarray, "n width"]:
+    """For pairs, a row starts with the mean and the spread of its scores for the listed ones."""
+    spec, scaled = fitted.spec, fitted.spec.scaled(features)
+    if spec.vocabulary.columns:
+        rows = _in_blocks(_evidence, fitted, scaled)
+        is_sound = (rows < np.inf).all(axis=1)
+    else:
+        rows = _in_blocks(_embed, fitted, scaled, spec.task.listed_pairs)
+        is_sound = np.isfinite(rows[:, 0])
+    if not is_sound.all():
+        raise NonFiniteScoresError(int(is_sound.argmin()))
+    return rows
+
+
+def pair_scores(
+    fitted: Fitted, rows: Float[np.ndarray, "n width"], pairs: Int[np.ndarray, "p 2"]
+) -> Float[np.ndarray, "n p"]:
+    """Each column ranks the images for one pair; higher is better.
+
+    An image may be near to all pairs or far from all, so its scores are standardised by those that
+    it gives the listed pairs. With new words they are log-probabilities, which need no such help.
+    """
+    function = _scores if fitted.spec.new_words else _standardised
+    return _in_blocks(function, fitted, rows, pairs, [_blank(fitted)])
+
+
+def retrieval_scores(
+    fitted: Fitted, features: Float[np.ndarray, "n size"], pairs: Int[np.ndarray, "p 2"]
+) -> Float[np.ndarray, "n p"]:
+    ranker = for_retrieval(fitted)
+    return pair_scores(ranker, embedded(ranker, features), pairs)
+
+
+def log_probability_of_pairs(
+    predictor: Predictor, rows: Float[np.ndarray, "n width"], wanted: Bool[np.ndarray, " pairs"]
+) -> Float[np.ndarray, " n"]:
+    offsets = np.float32(predictor.bias) * predictor.is_unseen
+    temperature = np.float32(predictor.calibration.temperature)
+    shared = _blank(predictor.fitted), offsets, temperature, wanted
+    return _in_blocks(_among_pairs, predictor.fitted, rows, predictor.pairs, shared)
+
+
+def log_probability_of_cells(
+    fitted: Fitted, rows: Float[np.ndarray, "n width"], allowed: list[Bool[np.ndarray, " _"]]
+) -> Float[np.ndarray, " n"]:
+    return _in_blocks(_among_cells, fitted, rows, None, [_blank(fitted), *allowed])
+
+
+def _blank(fitted: Fitted) -> Float[np.ndarray, "1 size"]:
+    """An image whose embedding shows how a row is taken apart again."""
+    return np.zeros((1, len(fitted.spec.feature_mean)), np.float32)
+
+
+def _in_blocks(
+    function: Callable[..., Array],
+    fitted: Fitted,
+    rows: Float[np.ndarray, "n size"],
+    pairs: Int[np.ndarray, "p 2"] | None = None,
+    shared: Sequence[Any] = (),
+) -> np.ndarray:
+    scorer, step = fitted.scorer, _FEW_ROWS if len(rows) < _MANY_ROWS else _MANY_ROWS
+    if pairs is not None:
+        shared = scorer.embed_pairs(fitted.weights, pairs), *shared
+        step = rows_per_chunk(step, len(pairs))
+    return np.concatenate(list(scorer.in_blocks(function, fitted.weights, [rows], shared, step)))
+
+
+def _embed(method: Method, features: Float[Array, "n size"], listed: Any) -> Float[Array, "n _"]:
+    def one(x: Float[Array, " size"]) -> Float[Array, " width"]:
+        scores = method.score(image := method.embed_images(x[None]), listed)
+        counts = scores != -jnp.inf
+        mean, spread = scores.mean(where=counts), scores.std(where=counts)
+        start = jnp.where(counts.any(), mean, 0), jnp.where(spread > 0, spread, 1)
+        return ravel_pytree((start, image))[0]
+
+    return jax.vmap(one)(features)
+
+
+def _scores(method: Method, rows: Array, pairs: Any, blank: Array) -> Float[Array, "n p"]:
+    _, unravel = ravel_pytree(method.embed_images(blank))
+    return jax.vmap(lambda row: method.score(unravel(row[2:]), pairs)[0])(rows)
+
+
+def _standardised(method: Method, rows: Array, pairs: Any, blank: Array) -> Float[Array, "n p"]:
+    return (_scores(method, rows, pairs, blank) - rows[:, :1]) / rows[:, 1:2]
+
+
+def _among_pairs(
+    method: Method,
+    rows: Float[Array, "n width"],
+    pairs: Any,
+    blank: Array,
+    offsets: Float[Array, " p"],
+    temperature: Array,
+    wanted: Bool[Array, " p"],
+) -> Float[Array, " n"]:
+    """From the odds, which still tell the surest images apart in single precision."""
+    logits = (_scores(method, rows, pairs, blank) + offsets[None]) / temperature
+    masses = jnp.exp(logits - logits.max(axis=1, keepdims=True))
+    own, others = (masses @ jnp.stack([wanted, ~wanted], axis=1).astype(masses.dtype)).T
+    return jnp.where(own > 0, -jnp.logaddexp(0, jnp.log(others) - jnp.log(own)), -jnp.inf)
+
+
+def _evidence(method: Method, features: Float[Array, "n size"]) -> Float[Array, "n cells"]:
+    return jnp.concatenate(method.embed_images(features).evidence, axis=1)
+
+
+def _among_cells(method: Method, rows: Array, blank: Array, *allowed: Array) -> Float[Array, " n"]:
+    evidence = jnp.split(rows, np.cumsum([len(cells) for cells in allowed])[:-1], axis=1)
+    return method.embed_images(blank)._replace(evidence=evidence).log_probability_among(allowed)
