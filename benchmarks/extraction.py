@@ -14,7 +14,7 @@ import numpy as np
 
 from benchmarks.pictures import draw_large_pictures, draw_pictures
 from benchmarks.pytorch import DEVICE
-from benchmarks.pytorch.resnet import ResNet18, extractor, in_bfloat16, in_onnx_runtime
+from benchmarks.pytorch.resnet import Network, ResNet18, extractor, in_bfloat16, in_onnx_runtime
 from benchmarks.timing import alternate, print_table
 from feature_extraction import extract_features, load_features
 from feature_extraction.common.cores import usable_cores
@@ -43,7 +43,7 @@ def measure(options: argparse.Namespace, scratch: pathlib.Path) -> None:
         outputs[label] = scratch / f"store-{draft}"
         contenders[label] = functools.partial(ours, outputs[label], draft)
     model, paths = ResNet18(find_weights(options.weights).read()), [folder / n for n in names]
-    networks = {"PyTorch": model.forward}
+    networks: dict[str, Network] = {"PyTorch": model.forward}
     if options.bfloat16:
         networks["PyTorch in bfloat16"] = in_bfloat16(model)
     if DEVICE.type == "cpu" and not options.large:

@@ -1,4 +1,4 @@
-r"""The recommended model, with the top of its ResNet-18 fine-tuned.
+r"""The recommended model, on ResNet-18 twice: fine-tuned at 128 pixels, and frozen at 224.
 
     python -m hidc_tce_jax.main --config=configs/finetuned.py:ut_zappos \
         --config.data.root=ut-zap50k
@@ -14,25 +14,26 @@ from hidc_tce_jax.presets import THREE_BACKBONES, Changes, make_config
 _COMMON: Changes = {
     "data.default_weights": "microsoft/resnet-18",
     "data.view": "whole",
-    "data.resolutions": (128,),
+    "data.resolutions": (128, 224),
     "data.arrays": "all",
     "data.standardize": True,
+    "model.ensemble": True,
     "optimizer.learning_rate": 2e-3,
     "optimizer.rate_decay": 0.8,
-    "finetune.rates": "stages.2-3=3e-5",
+    "finetune.rates": "stages.2-3=1.5e-4",
     "finetune.frozen_epochs": 4,
     "finetune.smooth_decay": 0.4,
     "train.batch_size": 64,
-    "train.epochs": 6,
+    "train.epochs": 7,
     "train.checkpoint_seconds": 120.0,
 }
 _VARIANTS: dict[str, Changes] = {
-    "accurate": {
+    "accurate": THREE_BACKBONES,
+    "record": {
         **THREE_BACKBONES,
-        "optimizer.rate_decay": 0.88,
-        "finetune.frozen_epochs": 8,
-        "train.epochs": 10,
-    }
+        "data.default_weights": THREE_BACKBONES["data.default_weights"] + ",microsoft/resnet-18",
+        "data.resolutions": (*THREE_BACKBONES["data.resolutions"], 224),
+    },
 }
 
 

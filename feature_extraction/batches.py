@@ -1,10 +1,11 @@
-"""Keeps the network busy: threads decode ahead of it, and two batches run at once."""
+"""Keeps the network busy: threads decode ahead of it, and several batches run at once."""
 
 import collections
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
+import jax
 import numpy as np
 from etils import epath
 from jaxtyping import Float, UInt8
@@ -18,7 +19,7 @@ from feature_extraction.store import Stamp, read_stamped
 Stamps = dict[int, Any]  # Each picture's Stamp, by its position. None if it is not a file.
 
 # A second batch fills the gaps of the first: a transfer, or a core that waits for another.
-_BATCHES_AT_ONCE = 2
+_BATCHES_AT_ONCE, _MOST_AT_ONCE = 2, 16
 _FEWEST_FOR_A_BAR = 100
 
 
@@ -57,11 +58,14 @@ def encode_in_batches(
     size = choose_batch_size(batch_size, done + len(sources), encode.preprocessing.crop)
     size = size if is_many else encode.fixed_batch_size or size
     batches = _decoded_batches(sources, encode.preprocessing, size)
-    with ThreadPoolExecutor(_BATCHES_AT_ONCE) as pool:
+    # A CPU shares out the small products of one batch badly, so each core gets a batch.
+    cores = usable_cores() if is_many and jax.default_backend() == "cpu" else 0
+    at_once = min(max(_BATCHES_AT_ONCE, cores), _MOST_AT_ONCE)
+    with ThreadPoolExecutor(at_once) as pool:
         try:
             for stamps, pixels in batches:
                 running.append((stamps, pool.submit(encode, pixels, is_many)))
-                if len(running) > _BATCHES_AT_ONCE:
+                if len(running) > at_once:
                     finish_oldest()
         finally:  # Also after Ctrl-C or a bad image.
             while running:

@@ -6,7 +6,7 @@ import logging
 import math
 import os
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import filelock
@@ -14,7 +14,7 @@ import jax
 import numpy as np
 from etils import epath
 from flax import nnx
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from feature_extraction.backbones.tower import ImageTower, Outputs
 from feature_extraction.batches import Stamps, encode_in_batches
@@ -44,8 +44,8 @@ def cached_blocks(
     stop: int,
     paths: Sequence[epath.Path],
     batch_size: int | None = None,
-) -> Float[np.ndarray, "images ..."]:
-    """For each image, the input of block `stop`, in half precision. It resumes after a kill."""
+) -> Callable[[Int[np.ndarray, " n"]], Float[np.ndarray, "n ..."]]:
+    """Gives some images' input of block `stop`, in half precision. It resumes after a kill."""
     stamps = [(path, (status := os.stat(path)).st_size, status.st_mtime_ns) for path in paths]
     key = hashlib.sha256(repr((recipe_identity(recipe), stop, stamps)).encode()).hexdigest()[:16]
     file = cache_folder() / "blocks" / key
@@ -61,7 +61,8 @@ def cached_blocks(
             _check_room(file, len(paths) * row_bytes)
             encoder = Encoder(_Below(tower, stop), steps, ())
             _fill(file, row_bytes, encoder, paths, done, batch_size)
-    return np.asarray(np.memmap(file, np.float16, "r", shape=shape))
+    # Mapped anew each time, or every page that was ever read would count as this process's memory.
+    return lambda rows: np.asarray(np.memmap(file, np.float16, "r", shape=shape)[rows])
 
 
 def _mark(file: epath.Path) -> epath.Path:

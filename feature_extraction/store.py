@@ -3,6 +3,7 @@
 import dataclasses
 import fnmatch
 import hashlib
+import itertools
 import json
 import os
 import re
@@ -118,7 +119,7 @@ def read_in_blocks(
     for number, shard in enumerate(_read_shards(paths, ())):
         for place, name in enumerate(shard["files"].tolist()):
             places[rows.get(name, -1)] = number, place
-    if missing := [files[row] for row in np.flatnonzero(places[:-1, 0] < 0)]:
+    if missing := [files[row] for row in np.flatnonzero(places[:-1, 0] < 0).tolist()]:
         raise InputError(f"{store} has no rows for {name_some(missing, 3)}. Extract them.")
     for start in range(0, len(files), size):
         numbers, own = places[:-1][start : start + size].T
@@ -126,9 +127,8 @@ def read_in_blocks(
         for number in np.unique(numbers):
             (shard,), taken = _read_shards([paths[number]], arrays), numbers == number
             block[taken] = np.hstack([shard[name][own[taken]] for name in arrays])
-        if broken := [
-            files[start + row] for row in np.flatnonzero(~np.isfinite(block).all(axis=1))
-        ]:
+        if not (is_finite := np.isfinite(block).all(axis=1)).all():
+            broken = itertools.compress(files[start:], ~is_finite)
             raise InputError(
                 f"{store} has NaN or infinite features for {name_some(broken)}. Extract them again."
             )

@@ -58,7 +58,7 @@ class DataSettings:
     default_weights: str = ""  # In place of the papers'. Given features need not match these.
     view: str = ""
     resolution: int = at_least(0, default=0)
-    resolutions: tuple[int, ...] = at_least(0, default=())  # Without that: one for each weights.
+    resolutions: tuple[int, ...] = at_least(0, default=())  # Without that: each weights' own.
     flip: bool = False
     poolings: str = ""
     draft: bool = False

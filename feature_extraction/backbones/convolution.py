@@ -21,6 +21,9 @@ _CELLS_WORTH_A_TRANSFORM = 512  # In a batch. A kernel that learns is transforme
 class Convolution(nnx.Module):
     """Padded on all sides, as in PyTorch. Its weights are only shapes until they are loaded."""
 
+    kernel: Any  # With three axes, it is transformed for Winograd's method.
+    bias: Any
+
     def __init__(self, inputs: int, outputs: int, size: int, stride: int) -> None:
         shapes = (size, size, inputs, outputs), (outputs,)
         self.kernel, self.bias = (nnx.Param(jax.ShapeDtypeStruct(s, np.float32)) for s in shapes)

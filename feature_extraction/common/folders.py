@@ -82,16 +82,22 @@ def list_folder(folder: epath.Path) -> list[epath.Path]:
     return list(folder.iterdir()) if folder.exists() else []
 
 
-def write_whole(path: epath.Path, content: bytes | Iterable[bytes]) -> None:
+def write_whole(path: epath.Path, content: bytes) -> None:
+    with whole_file(path) as file:
+        file.write(content)
+
+
+@contextlib.contextmanager
+def whole_file(path: epath.Path) -> Iterator[IO[bytes]]:
     """Writes so that a reader, even after a kill, sees all of the old file or all of the new."""
-    parts = [content] if isinstance(content, bytes) else content
     if is_remote(path):
-        path.write_bytes(b"".join(parts))
+        yield (buffer := io.BytesIO())
+        path.write_bytes(buffer.getvalue())
         return
     partial = path.with_name(path.name + _PARTIAL)
     try:
         with open(partial, "wb") as file:
-            file.writelines(parts)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         os.replace(partial, path)
@@ -104,9 +110,8 @@ def write_whole(path: epath.Path, content: bytes | Iterable[bytes]) -> None:
 
 
 def write_arrays(path: epath.Path, arrays: Mapping[str, Any]) -> None:
-    buffer = io.BytesIO()
-    np.savez(buffer, allow_pickle=False, **arrays)
-    write_whole(path, buffer.getvalue())
+    with whole_file(path) as file:
+        np.savez(file, allow_pickle=False, **arrays)
 
 
 def read_arrays(path: epath.Path, names: Iterable[str]) -> dict[str, np.ndarray]:

@@ -11,7 +11,7 @@ import numpy as np
 from etils import epath
 from jaxtyping import Shaped
 
-from feature_extraction.common.folders import write_whole
+from feature_extraction.common.folders import whole_file
 
 Blocks = Callable[[], Iterable[Shaped[np.ndarray, "_ ..."]]]
 
@@ -38,8 +38,9 @@ def mapped(
             if read_mapped(path, state) is None:
                 first = next(others := iter(blocks()))
                 header = json.dumps([state, first.dtype.str, [rows, *first.shape[1:]]])
-                content = (block.tobytes() for block in itertools.chain([first], others))
-                write_whole(path, itertools.chain([header.encode().ljust(_HEADER_BYTES)], content))
+                with whole_file(path) as file:
+                    file.write(header.encode().ljust(_HEADER_BYTES))
+                    file.writelines(x.tobytes() for x in itertools.chain([first], others))
             if (found := read_mapped(path, state)) is not None:
                 return found
     except OSError as error:

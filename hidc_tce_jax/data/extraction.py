@@ -24,10 +24,12 @@ _LOG = logging.getLogger(__name__)
 
 def planned_passes(settings: DataSettings) -> list[Pass]:
     """Each of the weights in each view."""
-    names = split_paths(settings.weights or settings.default_weights) or [PAPERS_WEIGHTS]
+    names = split_paths(settings.weights or settings.default_weights) or (PAPERS_WEIGHTS,)
     sides = settings.resolutions
     if settings.resolution or not sides:
         sides = (settings.resolution,) * len(names)
+    if len(names) == 1:
+        names *= len(sides)
     if len(sides) != len(names):
         raise InputError(
             f"data.resolutions has {len(sides)} numbers, for {len(names)} weights. Give one for "

@@ -54,12 +54,18 @@ def name_weights(parts: Sequence[FeatureSource]) -> str:
     return "" if "" in names else ",".join(names)
 
 
-def text_part(parts: Sequence[FeatureSource]) -> int:
+def find_text_part(parts: Sequence[FeatureSource]) -> int | None:
     """The first whose columns start with an image-text backbone's own output."""
     for number, (recipe, arrays, _) in enumerate(parts):
         is_frozen = recipe and "tuned" not in recipe and arrays[0] == "features"
         if recipe and is_frozen and FAMILIES[recipe["backbone"]].text_tower:
             return number
+    return None
+
+
+def text_part(parts: Sequence[FeatureSource]) -> int:
+    if (number := find_text_part(parts)) is not None:
+        return number
     raise InputError(
         f"New words need a model that was trained on a frozen image-text backbone, such as "
         f"data.weights={IMAGE_TEXT_WEIGHTS}, with features as the first of data.arrays."

@@ -1,8 +1,8 @@
 """A saved model: `model.json`, and `weights.safetensors`. See docs/reference.md."""
 
-import contextlib
 import dataclasses
 import hashlib
+import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,7 +14,7 @@ from etils import epath
 from feature_extraction.common.errors import InputError, first_line
 from feature_extraction.common.folders import FolderFormat, write_whole
 from feature_extraction.common.hub import is_hub_name
-from hidc_tce_jax.data.image_features import FeatureSource, text_part
+from hidc_tce_jax.data.image_features import FeatureSource, find_text_part
 from hidc_tce_jax.data.word_vectors import GLOVE_NAMES
 from hidc_tce_jax.model.backbone import Backbone
 from hidc_tce_jax.scoring.calibration import WORLDS, Calibration, World
@@ -26,6 +26,7 @@ from hidc_tce_jax.scoring.sides import Sides
 from hidc_tce_jax.scoring.spec import SPEC_ARRAYS, ModelSpec
 from hidc_tce_jax.scoring.text_mix import PairTexts, TextMix
 
+_LOG = logging.getLogger(__name__)
 MODEL_FORMAT = FolderFormat("saved model", "model.json", version=3)
 _WEIGHTS = "weights.safetensors"
 _CALIBRATION = "calibration"
@@ -59,9 +60,12 @@ def write_model(
         "open_world_bias": calibration.stored_bias("all"),
         "temperature": calibration.temperature,
     }
-    with contextlib.suppress(InputError):  # Most models have no text tower.
-        reader = backbones[text_part(spec.parts)]
-        manifest["text_mix"] = calibration.text_mix(PairTexts(spec, lambda _: reader.texts))
+    if (part := find_text_part(spec.parts)) is not None:
+        reader = backbones[part]
+        try:
+            manifest["text_mix"] = calibration.text_mix(PairTexts(spec, lambda _: reader.texts))
+        except InputError as error:
+            _LOG.warning("The model is saved without what new words need: %s", error)
         if reader.weights.path in copies.values():
             copies |= {name: path for name in _TEXT_FILES if (path := reader.weights.beside(name))}
     manifest["weights_sha256"] = hashlib.sha256(content).hexdigest()

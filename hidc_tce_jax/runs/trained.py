@@ -110,7 +110,7 @@ class Trained:
     def _summary(self, seed_index: int, split: str, top_k: int) -> Summary:
         spec, held, fitted = self.spec, self.held_out(split, seed_index), self.seeds[seed_index]
         candidates = Candidates.for_split(spec.vocabulary, spec.pairs, split, open_world=True)
-        inputs = spec.scaled(held.features), held.labels, candidates, top_k
+        inputs = held.features, held.labels, candidates, top_k, spec.scaled
         return fitted.scorer.summarise(fitted.weights, *inputs)
 
     def calibration(self, seed_index: int, deployed: "Trained") -> Calibration:

@@ -59,7 +59,7 @@ class Fitted:
     ) -> Iterator[Float[np.ndarray, "_ p"]]:
         """The rows of the score matrix, without a bias, for features as the backbone gave them."""
         start = 0
-        for scores in self.scorer.score_chunks(self.weights, self.spec.scaled(features), pairs):
+        for scores in self.scorer.score_chunks(self.weights, features, pairs, self.spec.scaled):
             if not (is_sound := (scores < np.inf).all(axis=1)).all():
                 raise NonFiniteScoresError(start + int(is_sound.argmin()))
             start += len(scores)

@@ -23,8 +23,14 @@ from hidc_tce_jax.methods.contract import Method, Task
 from hidc_tce_jax.settings import RunSettings, hyperparameters, with_hyperparameters
 
 T = TypeVar("T")
-_ROWS_PER_CALL = 2**14
+_ROWS_PER_CALL = 2**13
 _ROWS_PER_BLOCK = 64
+# From the backbone's features to the model's. It is applied in parts, to spare a copy of all.
+Scale = Callable[[Any], Any]
+
+
+def _as_given(features: Any) -> Any:
+    return features
 
 
 class Weights(NamedTuple):
@@ -133,6 +139,7 @@ class Scorer:
         labels: Int[np.ndarray, "images 2"],
         candidates: Candidates,
         k: int,
+        scale: Scale = _as_given,
     ) -> Summary:
         """Scores the images against the candidates, never holding the whole matrix."""
         embedded = self.embed_pairs(weights, candidates.pairs)
@@ -146,7 +153,7 @@ class Scorer:
         for rows in np.arange(math.prod(shape)).reshape(shape):
             wanted = rows.ravel() % count
             taken = features if rows.size == count else features[wanted]
-            inputs = taken, columns[wanted].reshape(rows.shape), embedded
+            inputs = scale(taken), columns[wanted].reshape(rows.shape), embedded
             best = _infer(_find_best, self, weights, *inputs, fixed=(candidates.sizes, k))
             parts.append(Best(*(part[rows < count] for part in jax.device_get(best))))
         return join(parts, columns, candidates)
@@ -156,11 +163,14 @@ class Scorer:
         weights: Weights,
         features: Float[Array | np.ndarray, "images size"],
         pairs: Int[np.ndarray, "pairs 2"],
+        scale: Scale = _as_given,
     ) -> Iterator[Float[np.ndarray, "_ pairs"]]:
         """The rows of the score matrix. The calls have one size, so they are compiled once."""
         embedded = self.embed_pairs(weights, pairs)
         step = rows_per_chunk(_ROWS_PER_BLOCK, len(pairs))
-        return self.in_blocks(_score, weights, [features], [embedded], step)
+        for start in range(0, len(features), most := 64 * step):
+            rows = [scale(features[start : start + most])]
+            yield from self.in_blocks(_score, weights, rows, [embedded], step)
 
     def in_blocks(
         self,

@@ -89,7 +89,7 @@ class TuningData:
         """`draw` seeds the augmentation. Without it there is none."""
         places = self._places[split][rows]
         if self._cache is not None:
-            return self._cache[places]
+            return self._cache(places)
         paths = [self._paths[place] for place in places]
         if not (draw and self._smallest_crop):
             return np.stack([decode(path.read_bytes(), self._steps, str(path)) for path in paths])

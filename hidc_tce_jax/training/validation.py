@@ -8,7 +8,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
 
 from feature_extraction.common.errors import InputError, suggest
 from hidc_tce_jax.data.dataset import Dataset
@@ -48,14 +47,15 @@ class Validator:
             self.select_by, run.vocabulary, run.pairs["train"], self._split.labels
         )
         self._spec = run
-        self._features: Any = self._as_taken(dataset.features["val"])
+        self._features: Any = dataset.features["val"]
         if run.vocabulary.columns:
             self._check_figure([COLUMN_ACCURACY])
             return
         if self.select_by != run.settings.train.select_by:
             _LOG.info("This validation set has no AUC, so %s picks the epoch.", self.select_by)
         if self._features.nbytes <= room // 4:
-            self._features, self.placed_bytes = jnp.asarray(self._features), self._features.nbytes
+            self._features = jnp.asarray(run.scaled(self._features))
+            self.placed_bytes = self._features.nbytes
         self._open_world = self.select_by.startswith("open_world.")
         self._candidates = Candidates.for_split(
             run.vocabulary, run.pairs, "val", open_world=self._open_world
@@ -94,11 +94,7 @@ class Validator:
                 if not self._last_epochs or epoch <= self._last_epochs[seed_index]:
                     choice = dataclasses.replace(choice, epoch=epoch)
             else:
-                own = (
-                    self._as_taken(features(of_seed(tuned, seed_index)))
-                    if features
-                    else self._features
-                )
+                own = features(of_seed(tuned, seed_index)) if features else self._features
                 figures, bias = self._measure(of_seed(latest, seed_index), own, self._split.labels)
                 score = figures[self.select_by] or 0.0
                 # The columns' first values may all be right long before their sets are.
@@ -111,9 +107,6 @@ class Validator:
         best, best_tuned = _select(improved, (latest, tuned), (before.best, before.best_tuned))
         return Checkpoint(epoch, before.latest, best, choices, best_tuned), scores
 
-    def _as_taken(self, features: Float[np.ndarray, "n size"]) -> Float[np.ndarray, "n size"]:
-        return features if self._spec.vocabulary.columns else self._spec.scaled(features)
-
     def _measure(
         self, weights: Weights, features: Any, labels: LabelIds
     ) -> tuple[Scores, float | None]:
@@ -121,7 +114,9 @@ class Validator:
         if columns := self._spec.vocabulary.columns:
             best = best_answers(Fitted(self._spec, self._model, weights, BestEpoch(0)), features)
             return {COLUMN_ACCURACY: percent(column_accuracy(columns, best, labels))}, None
-        summary = self._model.summarise(weights, features, labels, self._candidates, 1)
+        # Those on the device are scaled already.
+        scale = [self._spec.scaled] * isinstance(features, np.ndarray)
+        summary = self._model.summarise(weights, features, labels, self._candidates, 1, *scale)
         return self._scores(summary), best_bias(summary, "closed_world")
 
     def _scores(self, summary: Summary) -> Scores:

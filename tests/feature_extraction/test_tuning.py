@@ -145,7 +145,7 @@ def test_the_cache_resumes_notices_a_change_and_minds_the_disk(load, tmp_path, m
     paths = sorted(epath.Path(folder).iterdir())
 
     def cached():
-        return block_cache.cached_blocks(recipe, tower, steps, 2, paths, batch_size=2)
+        return block_cache.cached_blocks(recipe, tower, steps, 2, paths, batch_size=2)(np.arange(9))
 
     def check():
         pixels = np.stack([decode(path.read_bytes(), steps, "") for path in paths])

@@ -1,6 +1,7 @@
 """A trained model with words that had no photo, against the equations of docs/text.md."""
 
 import json
+import shutil
 
 import jax.export
 import numpy as np
@@ -144,3 +145,11 @@ def test_mistakes_are_named(made, tmp_path, random_weights):
     ]:
         with pytest.raises(InputError, match=message):
             call()
+
+
+def test_saving_without_a_usable_tokenizer_says_what_is_lost(made, tmp_path, caplog):
+    weights = shutil.copytree(made.weights, tmp_path / "weights")
+    (weights / "tokenizer.json").write_text("{")
+    Model.load(made.run, weights=weights).save(tmp_path / "model")
+    assert "without what new words need" in caplog.text
+    assert "tokenizer cannot be read" in caplog.text
