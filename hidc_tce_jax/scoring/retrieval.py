@@ -7,7 +7,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Bool, Float, Int
 
 from hidc_tce_jax.evaluation.summary import NonFiniteScoresError, rows_per_chunk
@@ -28,14 +27,11 @@ def for_retrieval(fitted: Fitted) -> Fitted:
 
 
 def embedded(fitted: Fitted, features: Float[np.ndarray, "n size"]) -> Float[np.ndarray, "n width"]:
-    """For pairs, a row starts with the mean and the spread of its scores for the listed ones."""
+    """A row starts with the mean and the spread of its scores for the listed pairs, or cells."""
     spec, scaled = fitted.spec, fitted.spec.scaled(features)
-    if spec.vocabulary.columns:
-        rows = _in_blocks(_evidence, fitted, scaled)
-        is_sound = (rows < np.inf).all(axis=1)
-    else:
-        rows = _in_blocks(_embed, fitted, scaled, spec.task.listed_pairs)
-        is_sound = np.isfinite(rows[:, 0])
+    listed = None if spec.vocabulary.columns else spec.task.listed_pairs
+    rows = _in_blocks(_embed, fitted, scaled, listed)
+    is_sound = np.isfinite(rows[:, 0])
     if not is_sound.all():
         raise NonFiniteScoresError(int(is_sound.argmin()))
     return rows
@@ -94,20 +90,40 @@ def _in_blocks(
     return np.concatenate(list(scorer.in_blocks(function, fitted.weights, [rows], shared, step)))
 
 
-def _embed(method: Method, features: Float[Array, "n size"], listed: Any) -> Float[Array, "n _"]:
-    def one(x: Float[Array, " size"]) -> Float[Array, " width"]:
-        scores = method.score(image := method.embed_images(x[None]), listed)
-        counts = scores != -jnp.inf
-        mean, spread = scores.mean(where=counts), scores.std(where=counts)
-        start = jnp.where(counts.any(), mean, 0), jnp.where(spread > 0, spread, 1)
-        return ravel_pytree((start, image))[0]
+def _embed(
+    method: Method, features: Float[Array, "n size"], listed: Any = None
+) -> Float[Array, "n _"]:
+    images = method.embed_images(features)
+    scores = jnp.hstack(images.evidence) if listed is None else method.score(images, listed)
+    counts = scores != -jnp.inf
+    mean, spread = scores.mean(axis=1, where=counts), scores.std(axis=1, where=counts)
+    start = jnp.where(counts.any(axis=1), mean, 0), jnp.where(spread > 0, spread, 1)
+    parts = zip(jax.tree.leaves(images), _image_axes(method, features), strict=True)
+    own = [jnp.moveaxis(x, axis, 0).reshape(len(scores), -1) for x, axis in parts if axis >= 0]
+    return jnp.column_stack([*start, *own])
 
-    return jax.vmap(one)(features)
+
+def _restored(method: Method, rows: Float[Array, "n width"], blank: Array) -> Any:
+    """Undoes `_embed`. Of the blank images' embedding, only what all images share is computed."""
+    leaves, tree = jax.tree.flatten(method.embed_images(blank.repeat(len(rows), axis=0)))
+    end = 2
+    for number, axis in enumerate(_image_axes(method, blank)):
+        if axis >= 0:
+            like = jnp.moveaxis(leaves[number], axis, 0)
+            own = rows[:, end : (end := end + like[0].size)].reshape(like.shape)
+            leaves[number] = jnp.moveaxis(own, 0, axis).astype(like.dtype)
+    return tree.unflatten(leaves)
+
+
+def _image_axes(method: Method, features: Float[Array, "n size"]) -> list[int]:
+    """For each array of an embedding, the axis that counts the images, or -1."""
+    one, two = (jax.tree.leaves(method.embed_images(features[:1].repeat(n, 0))) for n in (1, 2))
+    differs = (np.not_equal(jnp.shape(a), jnp.shape(b)) for a, b in zip(one, two, strict=True))
+    return [int(own.argmax()) if own.any() else -1 for own in differs]
 
 
 def _scores(method: Method, rows: Array, pairs: Any, blank: Array) -> Float[Array, "n p"]:
-    _, unravel = ravel_pytree(method.embed_images(blank))
-    return jax.vmap(lambda row: method.score(unravel(row[2:]), pairs)[0])(rows)
+    return method.score(_restored(method, rows, blank), pairs)
 
 
 def _standardised(method: Method, rows: Array, pairs: Any, blank: Array) -> Float[Array, "n p"]:
@@ -130,10 +146,5 @@ def _among_pairs(
     return jnp.where(own > 0, -jnp.logaddexp(0, jnp.log(others) - jnp.log(own)), -jnp.inf)
 
 
-def _evidence(method: Method, features: Float[Array, "n size"]) -> Float[Array, "n cells"]:
-    return jnp.concatenate(method.embed_images(features).evidence, axis=1)
-
-
 def _among_cells(method: Method, rows: Array, blank: Array, *allowed: Array) -> Float[Array, " n"]:
-    evidence = jnp.split(rows, np.cumsum([len(cells) for cells in allowed])[:-1], axis=1)
-    return method.embed_images(blank)._replace(evidence=evidence).log_probability_among(allowed)
+    return _restored(method, rows, blank).log_probability_among(allowed)
