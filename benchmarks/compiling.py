@@ -18,11 +18,13 @@ from hidc_tce_jax.methods import check_settings, find_method, method_names
 from hidc_tce_jax.scoring.scorer import Scorer
 from hidc_tce_jax.training.epoch import TrainData, Trainer
 
+_IMAGES = {"symnet": 512, "taskmod": 256}  # Their steps are far slower.
+
 
 def steps(method: str, preset: str, seeds: int, **how: bool) -> Callable[[], object] | None:
-    """An epoch of 4,096 images for each seed. None for a method without gradients."""
+    """A short epoch for each seed. None for a method without gradients."""
     settings = check_settings(load_config(f"{method}:{preset}"))
-    problem = make_problem(SIZES[preset]._replace(images=4096))
+    problem = make_problem(SIZES[preset]._replace(images=_IMAGES.get(method, 4096)))
     trainer = Trainer.create(Scorer.create(settings, problem.task), settings)
     trainer, numbers = dataclasses.replace(trainer, together=how["together"]), jnp.arange(seeds)
     if not trainer.optimizer.rates:
@@ -37,9 +39,9 @@ def steps(method: str, preset: str, seeds: int, **how: bool) -> Callable[[], obj
 def main() -> None:
     trained = [n for n in method_names() if n != "zero_shot" and not find_method(n).uses_text_tower]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--methods", nargs="+", choices=trained, default=trained)
+    parser.add_argument("--methods", nargs="+", choices=trained, default=["taskmod", "tce"])
     parser.add_argument("--preset", choices=["ut_zappos", "mit_states"], default="ut_zappos")
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     keep_compiled_programs()
@@ -56,7 +58,7 @@ def main() -> None:
         }
         if contenders:
             rows.append({"Method": method, **alternate(contenders, options.rounds)})
-    print_table(f"Seconds for 4,096 images and {options.seeds} seeds", rows)
+    print_table(f"Seconds for a short epoch of {options.seeds} seeds", rows)
 
 
 if __name__ == "__main__":

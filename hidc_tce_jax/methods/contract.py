@@ -123,9 +123,16 @@ class Method(nnx.Module, abc.ABC):
     for_columns: ClassVar["type[Method] | None"] = None
     # Float settings that take another value when images are ranked for a pair.
     for_retrieval: ClassVar[Mapping[str, float]] = {}
+    # Whether YNNPACK does its steps faster on a CPU. `benchmarks.compiling` measures that.
+    has_large_products: ClassVar[bool] = False
 
     @abc.abstractmethod
     def __init__(self, settings: Any, task: Task, rngs: nnx.Rngs) -> None: ...
+
+    @classmethod
+    def has_small_steps(cls, settings: Any) -> bool:
+        """Whether even a CPU trains several seeds faster side by side."""
+        return False
 
     @classmethod
     def needs_word_vectors(cls, settings: Any) -> bool:

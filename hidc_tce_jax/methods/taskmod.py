@@ -72,6 +72,7 @@ class _Layer(nnx.Module):
 
 class TaskMod(Method):
     Settings = TaskModSettings
+    has_large_products = True
     uses_word_vectors = True
 
     def __init__(self, settings: TaskModSettings, task: Task, rngs: nnx.Rngs) -> None:

@@ -75,9 +75,11 @@ class Trainer:
     def create(cls, model: Scorer, settings: RunSettings) -> "Trainer":
         train, groups = settings.train, weights_of(model.network.abstract).params
         optimizer = Optimizer.create(settings.optimizer, groups)
-        # One seed keeps a CPU busy; an accelerator has room for many at once.
-        mode = train.seed_mode
-        together = devices.has_accelerator() if mode == "auto" else mode == "together"
+        # One seed mostly keeps a CPU busy; an accelerator has room for many at once.
+        mode, network = train.seed_mode, model.network
+        is_small = network.kind.has_small_steps(network.settings) and not settings.finetune.rates
+        has_room = devices.has_accelerator() or (is_small and settings.num_seeds > 1)
+        together = has_room if mode == "auto" else mode == "together"
         return cls(
             model, optimizer, train.batch_size, train.validate_every, train.precision, together
         )
@@ -111,7 +113,7 @@ class Trainer:
         return jax.eval_shape(self.start, seeds, {})
 
     def has_large_products(self) -> bool:
-        return bool(self.texts or self.tuner)
+        return bool(self.texts or self.tuner) or self.model.network.kind.has_large_products
 
     @tuned_jit(large_products=has_large_products, donate_argnames="state")
     def run_epochs(

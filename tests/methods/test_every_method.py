@@ -196,3 +196,19 @@ def test_scoring_at_mit_states_size_needs_little_memory(method):
         assert (
             used.argument_size_in_bytes + used.temp_size_in_bytes + used.output_size_in_bytes < 1e9
         )
+
+
+@pytest.mark.parametrize(
+    ("method", "changes", "expected"),
+    [
+        ("tce", {"num_seeds": 2}, (True, False)),
+        ("tce", {}, (False, False)),
+        ("tce", {"num_seeds": 2, "model.rvc": "exact"}, (False, False)),
+        ("tce", {"num_seeds": 2, "train.seed_mode": "in_turn"}, (False, False)),
+        ("taskmod", {"num_seeds": 2}, (False, True)),
+    ],
+)
+def test_a_method_chooses_how_a_cpu_takes_its_seeds_and_products(method, changes, expected):
+    settings = check_settings(load_config(f"{method}:ut_zappos", changes))
+    trainer = Trainer.create(Scorer.create(settings, TASK), settings)
+    assert (trainer.together, trainer.has_large_products()) == expected
