@@ -28,7 +28,7 @@ def planned_passes(settings: DataSettings) -> list[Pass]:
     sides = settings.resolutions
     if settings.resolution or not sides:
         sides = (settings.resolution,) * len(names)
-    if len(names) == 1:
+    if len(names) == 1 and len(set(sides)) == len(sides):
         names *= len(sides)
     if len(sides) != len(names):
         raise InputError(

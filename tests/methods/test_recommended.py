@@ -81,6 +81,7 @@ def test_each_backbone_may_have_its_own_resolution():
 
     assert passes(**{"data.resolutions": "(64, 70, 0)"}) == [64, 70, 0]
     assert passes(**{"data.resolution": 112}) == [112] * 3
+    assert passes(**{"data.weights": "one/model", "data.resolutions": "(64, 96)"}) == [64, 96]
     with pytest.raises(InputError, match="has 3 numbers, for 1 weights"):
         passes(**{"data.weights": "one/model"})
 
