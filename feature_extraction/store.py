@@ -128,7 +128,7 @@ def read_in_blocks(
             (shard,), taken = _read_shards([paths[number]], arrays), numbers == number
             block[taken] = np.hstack([shard[name][own[taken]] for name in arrays])
         if not (is_finite := np.isfinite(block).all(axis=1)).all():
-            broken = itertools.compress(files[start:], ~is_finite)
+            broken = itertools.compress(files[start:], np.ravel(~is_finite))
             raise InputError(
                 f"{store} has NaN or infinite features for {name_some(broken)}. Extract them again."
             )

@@ -130,11 +130,6 @@ class Method(nnx.Module, abc.ABC):
     def __init__(self, settings: Any, task: Task, rngs: nnx.Rngs) -> None: ...
 
     @classmethod
-    def has_small_steps(cls, settings: Any) -> bool:
-        """Whether even a CPU trains several seeds faster side by side."""
-        return False
-
-    @classmethod
     def needs_word_vectors(cls, settings: Any) -> bool:
         """Override this in place of `uses_word_vectors` if it depends on the settings."""
         return cls.uses_word_vectors

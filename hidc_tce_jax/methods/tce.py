@@ -60,10 +60,6 @@ class TCE(Method):
     Settings = TCESettings
     uses_word_vectors = True
 
-    @classmethod
-    def has_small_steps(cls, settings: TCESettings) -> bool:
-        return settings.rvc != "exact"  # That may take a gigabyte for each seed.
-
     def __init__(self, settings: TCESettings, task: Task, rngs: nnx.Rngs) -> None:
         self.settings = settings
         self.num_objects = task.num_objects

@@ -112,7 +112,7 @@ def _restored(method: Method, rows: Float[Array, "n width"], blank: Array) -> An
             like = jnp.moveaxis(leaves[number], axis, 0)
             own = rows[:, end : (end := end + like[0].size)].reshape(like.shape)
             leaves[number] = jnp.moveaxis(own, 0, axis).astype(like.dtype)
-    return tree.unflatten(leaves)
+    return jax.tree.unflatten(tree, leaves)
 
 
 def _image_axes(method: Method, features: Float[Array, "n size"]) -> list[int]:

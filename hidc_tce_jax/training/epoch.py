@@ -75,11 +75,9 @@ class Trainer:
     def create(cls, model: Scorer, settings: RunSettings) -> "Trainer":
         train, groups = settings.train, weights_of(model.network.abstract).params
         optimizer = Optimizer.create(settings.optimizer, groups)
-        # One seed mostly keeps a CPU busy; an accelerator has room for many at once.
-        mode, network = train.seed_mode, model.network
-        is_small = network.kind.has_small_steps(network.settings) and not settings.finetune.rates
-        has_room = devices.has_accelerator() or (is_small and settings.num_seeds > 1)
-        together = has_room if mode == "auto" else mode == "together"
+        # One seed keeps a CPU busy; an accelerator has room for many at once.
+        mode = train.seed_mode
+        together = devices.has_accelerator() if mode == "auto" else mode == "together"
         return cls(
             model, optimizer, train.batch_size, train.validate_every, train.precision, together
         )

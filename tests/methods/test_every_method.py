@@ -198,17 +198,8 @@ def test_scoring_at_mit_states_size_needs_little_memory(method):
         )
 
 
-@pytest.mark.parametrize(
-    ("method", "changes", "expected"),
-    [
-        ("tce", {"num_seeds": 2}, (True, False)),
-        ("tce", {}, (False, False)),
-        ("tce", {"num_seeds": 2, "model.rvc": "exact"}, (False, False)),
-        ("tce", {"num_seeds": 2, "train.seed_mode": "in_turn"}, (False, False)),
-        ("taskmod", {"num_seeds": 2}, (False, True)),
-    ],
-)
-def test_a_method_chooses_how_a_cpu_takes_its_seeds_and_products(method, changes, expected):
-    settings = check_settings(load_config(f"{method}:ut_zappos", changes))
+@pytest.mark.parametrize("method", ["tce", "taskmod"])
+def test_a_method_chooses_the_cpus_compiler_option(method):
+    settings = check_settings(load_config(f"{method}:ut_zappos"))
     trainer = Trainer.create(Scorer.create(settings, TASK), settings)
-    assert (trainer.together, trainer.has_large_products()) == expected
+    assert trainer.has_large_products() == (method == "taskmod")
