@@ -21,12 +21,15 @@ from hidc_tce_jax.model.index import Index
 from hidc_tce_jax.model.opening import Learnt
 from hidc_tce_jax.model.words import find_value, read_column, read_pair
 from hidc_tce_jax.scoring.fitted import Fitted
+from hidc_tce_jax.scoring.predictor import Predictor
 from hidc_tce_jax.scoring.retrieval import (
     embedded,
     for_retrieval,
     log_probability_of_cells,
     log_probability_of_pairs,
+    log_share,
     pair_scores,
+    word_masses,
 )
 from hidc_tce_jax.scoring.spec import ModelSpec
 
@@ -111,8 +114,24 @@ def _ranking_for(learnt: Learnt, query: Query) -> Ranking:
     if all(cells.sum() == 1 for cells in allowed):
         return _for_pair(fitted, np.array([[cells.argmax() for cells in allowed]], np.int32))
     predictor = learnt.predictor("all", None, None)
+    for place in (0, 1):
+        if allowed[1 - place].all():
+            return functools.partial(_for_column, predictor, place, allowed[place])
     wanted = np.outer(*allowed).ravel()
     return lambda index: log_probability_of_pairs(predictor, _embedded(fitted, index), wanted)
+
+
+def _for_column(
+    predictor: Predictor, place: int, allowed: Bool[np.ndarray, " values"], index: Index
+) -> Float[np.ndarray, " images"]:
+    fitted, numbers = (
+        predictor.fitted,
+        np.array([predictor.bias, predictor.calibration.temperature]),
+    )
+    masses = index._replace(features=_embedded(fitted, index)).derived(
+        lambda: digest_of({fitted.digest: numbers}), functools.partial(word_masses, predictor)
+    )
+    return log_share(np.split(masses, [fitted.spec.task.num_attributes], axis=1)[place], allowed)
 
 
 def _for_pair(fitted: Fitted, pair: Int[np.ndarray, "1 2"]) -> Ranking:

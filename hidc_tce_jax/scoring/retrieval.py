@@ -59,10 +59,33 @@ def retrieval_scores(
 def log_probability_of_pairs(
     predictor: Predictor, rows: Float[np.ndarray, "n width"], wanted: Bool[np.ndarray, " pairs"]
 ) -> Float[np.ndarray, " n"]:
+    sides = np.column_stack([wanted, ~wanted]).astype(np.float32)
+    return log_share(_calibrated(_side_masses, predictor, rows, sides), np.array([True, False]))
+
+
+def word_masses(
+    predictor: Predictor, rows: Float[np.ndarray, "n width"]
+) -> Float[np.ndarray, "n words"]:
+    """Each attribute's probability, then each object's, up to a factor. It has all pairs."""
+    attributes = np.arange(predictor.fitted.spec.task.num_attributes)
+    return _calibrated(_word_masses, predictor, rows, attributes)
+
+
+def log_share(
+    masses: Float[np.ndarray, "n parts"], wanted: Bool[np.ndarray, " parts"]
+) -> Float[np.ndarray, " n"]:
+    """From the odds, which still tell the surest images apart in single precision."""
+    own, others = (np.einsum("ij,j->i", masses, np.float32(side)) for side in (wanted, ~wanted))
+    with np.errstate(divide="ignore", invalid="ignore"):
+        return np.where(own > 0, -np.log1p(others.astype(np.float64) / own), -np.inf)
+
+
+def _calibrated(
+    function: Callable[..., Array], predictor: Predictor, rows: np.ndarray, extra: np.ndarray
+) -> np.ndarray:
     offsets = np.float32(predictor.bias) * predictor.is_unseen
-    temperature = np.float32(predictor.calibration.temperature)
-    shared = _blank(predictor.fitted), offsets, temperature, wanted
-    return _in_blocks(_among_pairs, predictor.fitted, rows, predictor.pairs, shared)
+    shared = _blank(predictor.fitted), offsets, np.float32(predictor.calibration.temperature)
+    return _in_blocks(function, predictor.fitted, rows, predictor.pairs, [extra, *shared])
 
 
 def log_probability_of_cells(
@@ -130,20 +153,22 @@ def _standardised(method: Method, rows: Array, pairs: Any, blank: Array) -> Floa
     return (_scores(method, rows, pairs, blank) - rows[:, :1]) / rows[:, 1:2]
 
 
-def _among_pairs(
-    method: Method,
-    rows: Float[Array, "n width"],
-    pairs: Any,
-    blank: Array,
-    offsets: Float[Array, " p"],
-    temperature: Array,
-    wanted: Bool[Array, " p"],
-) -> Float[Array, " n"]:
-    """From the odds, which still tell the surest images apart in single precision."""
+def _masses(
+    method: Method, rows: Array, pairs: Any, blank: Array, offsets: Array, temperature: Array
+) -> Float[Array, "n p"]:
     logits = (_scores(method, rows, pairs, blank) + offsets[None]) / temperature
-    masses = jnp.exp(logits - logits.max(axis=1, keepdims=True))
-    own, others = (masses @ jnp.stack([wanted, ~wanted], axis=1).astype(masses.dtype)).T
-    return jnp.where(own > 0, -jnp.logaddexp(0, jnp.log(others) - jnp.log(own)), -jnp.inf)
+    return jnp.exp(logits - logits.max(axis=1, keepdims=True))
+
+
+def _side_masses(method: Method, rows: Array, pairs: Any, sides: Array, *shared: Array) -> Array:
+    return _masses(method, rows, pairs, *shared) @ sides
+
+
+def _word_masses(
+    method: Method, rows: Array, pairs: Any, attributes: Array, *shared: Array
+) -> Array:
+    table = _masses(method, rows, pairs, *shared).reshape(len(rows), len(attributes), -1)
+    return jnp.hstack([table.sum(axis=2), table.sum(axis=1)])
 
 
 def _among_cells(method: Method, rows: Array, blank: Array, *allowed: Array) -> Float[Array, " n"]:

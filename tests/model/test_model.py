@@ -511,3 +511,19 @@ def test_a_command_opens_a_run_from_the_cache_until_it_changes(made, tmp_path, m
     assert [answers(), answers()] == [(usual, 1), (usual, 0)]
     (folder / "data/val.npz").touch()
     assert answers() == (usual, 1)
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        {"attribute": ATTRIBUTES[:2]},
+        {"object": OBJECTS[1:2]},
+        {"attribute": ATTRIBUTES[:1], "object": OBJECTS[:2]},
+    ],
+)
+def test_several_pairs_rank_by_the_sum_of_their_probabilities(made, query):
+    files, pairs = sorted(made.images.rglob("*.png"))[:5], made.model.classes(candidates="all")
+    fits = [a in query.get("attribute", a) and o in query.get("object", o) for a, o in pairs]
+    expected = np.log(made.model.predict_proba(files, candidates="all")[:, fits].sum(axis=1))
+    found = {hit["image"]: hit["score"] for hit in made.model.search(files, query)}
+    assert [found[str(file)] for file in files] == pytest.approx(expected, abs=1e-4)
