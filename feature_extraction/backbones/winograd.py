@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-# And infinity. These round less than the usual 0, ±1 and ±2 (Barabasz et al., 2020).
+# And infinity. Small points keep the powers, and so the rounding, small.
 _POINTS = (0, 1, -1, 2, -0.5)
 _STEP, _TILE = 4, 6
 

@@ -32,10 +32,12 @@ def mapped(
     path: epath.Path, state: str, rows: int, blocks: Blocks
 ) -> Shaped[np.ndarray, "rows ..."]:
     """The blocks, one below the other. Only one is in memory at a time, unless the disk is full."""
+    if (found := read_mapped(path, state)) is not None:
+        return found
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(f"{path}.lock"):
-            if read_mapped(path, state) is None:
+            if read_mapped(path, state) is None:  # Another process may have made it meanwhile.
                 first = next(others := iter(blocks()))
                 header = json.dumps([state, first.dtype.str, [rows, *first.shape[1:]]])
                 with whole_file(path) as file:

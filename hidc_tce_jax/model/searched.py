@@ -3,8 +3,10 @@
 import os
 from collections.abc import Iterable, Sequence
 
+from etils import epath
+
 from feature_extraction.common.errors import InputError
-from feature_extraction.common.folders import PathLike, as_path
+from feature_extraction.common.folders import PathLike
 from feature_extraction.common.lists import split_paths
 from feature_extraction.store import STORE_FORMAT
 from hidc_tce_jax.model.backbone import Backbone
@@ -23,9 +25,8 @@ def open_searched(
     skip_bad: bool,
 ) -> tuple[Index, PathLike]:
     """With the folder that its files start from."""
-    is_folder = isinstance(images, str | os.PathLike) and not local_path(images).is_file()
     stores = []
-    if isinstance(images, str | os.PathLike) and is_folder:
+    if isinstance(images, str | os.PathLike) and not local_path(images).is_file():
         stores = [local_path(name) for name in split_paths(os.fspath(images))]
         if not (stores and all(_is_store(store) for store in stores)):
             return folder_features(images, spec, backbones, features, skip_bad), images
@@ -37,6 +38,6 @@ def open_searched(
     return Index(found.features, found.files), ""
 
 
-def _is_store(folder: PathLike) -> bool:
+def _is_store(folder: epath.Path) -> bool:
     """A shop's folder of photos may well have a store.json of its own."""
-    return STORE_FORMAT.is_at(as_path(folder)) and (as_path(folder) / "shards").is_dir()
+    return STORE_FORMAT.is_at(folder) and (folder / "shards").is_dir()
