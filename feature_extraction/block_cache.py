@@ -6,6 +6,7 @@ import logging
 import math
 import os
 import shutil
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -61,8 +62,14 @@ def cached_blocks(
             _check_room(file, len(paths) * row_bytes)
             encoder = Encoder(_Below(tower, stop), steps, ())
             _fill(file, row_bytes, encoder, paths, done, batch_size)
-    # Mapped anew each time, or every page that was ever read would count as this process's memory.
-    return lambda rows: np.asarray(np.memmap(file, np.float16, "r", shape=shape)[rows])
+    held = open(file, "rb")  # noqa: SIM115  So a run outlasts the deletion of the cache.
+
+    def read(rows: Int[np.ndarray, " n"]) -> Float[np.ndarray, "n ..."]:
+        # Mapped anew, or every page that was ever read would count as this process's memory.
+        return np.asarray(np.memmap(held, np.float16, "r", shape=shape)[rows])
+
+    weakref.finalize(read, held.close)
+    return read
 
 
 def _mark(file: epath.Path) -> epath.Path:

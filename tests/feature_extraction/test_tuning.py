@@ -182,3 +182,12 @@ def test_random_crops_have_the_stated_areas_and_shapes_and_half_are_mirrored():
     assert 35 < (widths < 0).sum() < 65
     assert (areas.min(), areas.max()) == pytest.approx((0.4, 1), abs=0.05)
     assert (ratios.min(), ratios.max()) == pytest.approx((3 / 4, 4 / 3), abs=0.05)
+
+
+def test_the_cache_may_be_deleted_while_it_is_read(load, tmp_path):
+    recipe, tower, steps = load("vit")
+    paths = sorted(epath.Path(write_images(tmp_path / "images", ["a.png", "b.png"])).iterdir())
+    read = block_cache.cached_blocks(recipe, tower, steps, 2, paths)
+    before = read(np.arange(2))
+    shutil.rmtree(block_cache.cache_folder() / "blocks")
+    np.testing.assert_array_equal(read(np.arange(2)), before)
