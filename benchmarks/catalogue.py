@@ -1,128 +1,171 @@
-"""Default training on the default split, beside a logistic regression for each column.
+"""Default training and default answers on rows that the table lacked, beside logistic regressions.
 
-python -m benchmarks.catalogue DATA --features=STORE [--config.data.columns=A,B,C ...]
+python -m benchmarks.catalogue DATA --features=STORE [--hidden=0.2] [--config.data.KEY=VALUE ...]
+
+A share of the first two columns' pairs is taken out of the table wholly, and so is a fifth of the
+other groups. The rest gets `Model.fit`, and what was taken out gets `Model.evaluate`.
 """
 
 import argparse
+import csv
+import pathlib
 import sys
 import tempfile
 import time
-from statistics import fmean
 from typing import Any
 
 import numpy as np
-from jaxtyping import Float
-from sklearn.linear_model import LogisticRegression
+from jaxtyping import Bool, Int
+from sklearn.preprocessing import StandardScaler
 
 from benchmarks.timing import print_table
+from feature_extraction import load_features
 from feature_extraction.common.command import split_overrides
-from feature_extraction.common.folders import as_path
 from feature_extraction.common.progress import hide_progress
-from hidc_tce_jax import evaluate_run, evaluate_scores, load_config
-from hidc_tce_jax.data.dataset import Dataset
-from hidc_tce_jax.data.labels import BLANK, distinct, kinds_of, rows_of
-from hidc_tce_jax.evaluation.columns import Best, Combinations, column_figures
-from hidc_tce_jax.evaluation.curves import harmonic_mean
+from hidc_tce_jax import Model, load_config
+from hidc_tce_jax.arrays import softmax
+from hidc_tce_jax.data.dataset import Dataset, load_dataset
+from hidc_tce_jax.data.labels import BLANK, Column, kinds_of
+from hidc_tce_jax.evaluation.answers import Answers
+from hidc_tce_jax.evaluation.columns import column_figures
 from hidc_tce_jax.methods import check_settings
-from hidc_tce_jax.scoring.spec import ModelSpec
-from hidc_tce_jax.training.input_cache import InputCache
-from hidc_tce_jax.training.refitting import train_and_refit
+from hidc_tce_jax.regression import fit_regressions
 
-_STRENGTHS = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0)
-
+Rows = dict[str, Bool[np.ndarray, " rows"]]
 Figures = dict[str, float]
 
 
-def regress(
-    spec: ModelSpec, dataset: Dataset, place: int, split: str
-) -> Float[np.ndarray, "n cells"]:
-    """Each set of values is a class. C rises until two in a row are no better on validation."""
-    features = {name: spec.scaled(values) for name, values in dataset.features.items()}
-    train, val = (dataset.labels.splits[name].labels[:, place] for name in ("train", "val"))
-    table = np.zeros((len(features[split]), len(spec.vocabulary.as_columns[place].cells)))
-    model, scores = LogisticRegression(max_iter=500, tol=1e-3, warm_start=True), [-1.0]
-    for strength in _STRENGTHS:
-        model.set_params(C=strength).fit(features["train"][train != BLANK], train[train != BLANK])
-        scores.append(np.mean(model.predict(features["val"]) == val))
-        if scores[-1] > max(scores[:-1]):
-            table[:, model.classes_] = model.predict_proba(features[split])
-        elif np.argmax(scores) < len(scores) - 2:
-            break
-    return table
+def take_out(
+    pairs: Int[np.ndarray, "rows 2"], groups: Int[np.ndarray, " rows"], share: float, seed: int
+) -> Rows:
+    """Returns the rows to `train` on, other `kept` rows of their pairs, and the `hidden` pairs'."""
+    random = np.random.RandomState(seed)
+    distinct, numbers = np.unique(pairs, axis=0, return_inverse=True)
+    is_hidden, numbers = np.zeros(len(distinct), bool), numbers.ravel()
+    for number in random.permutation(np.flatnonzero((distinct != BLANK).all(axis=1))):
+        keeps_both_values = ((distinct[~is_hidden] == distinct[number]).sum(axis=0) > 1).all()
+        is_hidden[number] = keeps_both_values and is_hidden.sum() < round(share * len(distinct))
+    is_out = random.rand(groups.max() + 1) < 0.2
+    is_out[groups[is_hidden[numbers]]] = True
+    train, hidden = ~is_out[groups], is_hidden[numbers]
+    return {"train": train, "kept": ~train & ~hidden, "hidden": hidden}
 
 
-def of_columns(results: dict[str, Any]) -> Figures:
-    each = {name: figures["accuracy"] for name, figures in results["columns"].items()}
-    return each | {key: results["deployed"][key] for key in ("accuracy", "seen", "unseen")}
+def write_tables(dataset: Dataset, rows: Rows, folder: pathlib.Path) -> None:
+    files, labels = dataset.labels.files(), dataset.labels.ids().tolist()
+    columns, groups = dataset.labels.vocabulary.as_columns, dataset.groups_of(files)
+    for name, chosen in rows.items():
+        with open(folder / f"{name}.csv", "w", newline="", encoding="utf-8") as file:
+            table = csv.writer(file)
+            table.writerow(["image", *(column.name for column in columns), "group"])
+            for row in np.flatnonzero(chosen):
+                cells = map(";".join, map(Column.words, columns, labels[row]))
+                table.writerow([files[row], *cells, groups[row]])
 
 
-def of_pairs(results: dict[str, Any]) -> Figures:
-    deployed = {key: results["deployed"][key] for key in ("seen", "unseen", "hm")}
-    return {"auc": results["standard"]["auc"], **deployed}
-
-
-def regressions(spec: ModelSpec, dataset: Dataset, split: str) -> Figures:
-    columns, labels = spec.vocabulary.as_columns, dataset.labels.splits[split].labels
-    tables = [regress(spec, dataset, place, split) for place in range(len(columns))]
-    kinds = kinds_of(labels, spec.pairs["train"])
-    if spec.vocabulary.columns:
-        best = Best.of(columns, tables)
-        whole = Combinations(best.cells, best.cell_probabilities.prod(axis=1), kinds["unseen"])
-        return of_columns(column_figures(columns, best, whole, labels, kinds))
-
-    def scores(pairs: np.ndarray) -> np.ndarray:
-        return np.log(tables[0][:, pairs[:, 0]] * tables[1][:, pairs[:, 1]] + 1e-300)
-
-    closed, listed = (
-        distinct(np.vstack([spec.pairs["train"], spec.pairs[split]])),
-        spec.task.listed_pairs,
+def regress(dataset: Dataset, rows: Rows) -> dict[str, Any]:
+    """Returns the figures of each column's likeliest cell, by the name of the rows."""
+    columns, labels, train = (
+        dataset.labels.vocabulary.as_columns,
+        dataset.labels.ids(),
+        rows["train"],
     )
-    matrix = {"scores": scores(closed), "labels": rows_of(labels, closed), "pairs": closed}
-    results = evaluate_scores(matrix | {"seen": ~spec.is_unseen(closed)})
-    right = (listed[scores(listed).argmax(axis=1)] == labels).all(axis=1)
-    seen, unseen = (100 * right[kinds[kind]].mean() for kind in ("seen", "unseen"))
-    deployed = {"seen": seen, "unseen": unseen, "hm": float(harmonic_mean(seen, unseen))}
-    return of_pairs(results | {"deployed": deployed})
+    features = np.concatenate(list(dataset.features.values()))
+    features = StandardScaler().fit(features[train]).transform(features)
+    groups = np.array(dataset.groups_of(dataset.labels.files()))[train].tolist()
+    sizes, results = [len(column.cells) for column in columns], {}
+    fitted = fit_regressions(features[train], labels[train], sizes, groups)
+    for name in [name for name in ("kept", "hidden") if rows[name].any()]:
+        logits = features[rows[name]] @ fitted["kernel"] + fitted["offsets"]
+        tables = [softmax(part)[0] for part in np.split(logits, np.cumsum(sizes)[:-1], axis=1)]
+        cells = np.column_stack([table.argmax(axis=1) for table in tables])
+        by_value = list(map(Column.by_value, columns, tables))
+        values = np.column_stack([table.argmax(axis=1) for table in by_value])
+        whole = np.prod([table.max(axis=1) for table in tables], axis=0)
+        probabilities = np.column_stack([whole, *(table.max(axis=1) for table in by_value)])
+        answers, truth = (
+            Answers(cells, np.log(whole), values, cells, probabilities),
+            labels[rows[name]],
+        )
+        results[name] = column_figures(columns, answers, truth, kinds_of(truth, labels[train]))
+    return results
 
 
-def measure(overrides: dict[str, Any], split: str) -> dict[str, Figures]:
-    settings, inputs = check_settings(load_config("recommended", overrides)), InputCache()
-    with tempfile.TemporaryDirectory() as scratch:
-        start = time.perf_counter()
-        train_and_refit(settings, as_path(scratch), inputs, None)
-        print(f"Audit, training and refit: {time.perf_counter() - start:.0f} s", flush=True)
-        ours = {"ours": None, "ours, at a half": 0.5}
-        results = {k: evaluate_run(scratch, split=split, unseen_share=v) for k, v in ours.items()}
-    dataset = inputs.dataset(settings)
-    read = of_columns if dataset.labels.vocabulary.columns else of_pairs
-    theirs = regressions(ModelSpec.plan(settings, dataset), dataset, split)
-    return {name: read(found) for name, found in results.items()} | {"regressions": theirs}
+def figures_of(results: dict[str, Any]) -> Figures:
+    figures = {"seen rows": results["kept"]["deployed"]["seen"]}
+    for name, result in results.items():
+        figures[name] = result["deployed"]["accuracy"]
+        figures |= {f"{name} {title}": c["accuracy"] for title, c in result["columns"].items()}
+        figures[f"{name} ECE"] = result["deployed"]["ece"]
+    accepted = [result["accepted"] for result in results.values() if "accepted" in result]
+    # The second batch has as many images of hidden pairs as of kept ones.
+    for name, count in (("kept", 1), ("half", 2)):
+        if len(accepted) >= count:
+            coverage = sum(part["coverage"] for part in accepted[:count])
+            right = sum(part["coverage"] * (part["precision"] or 0) for part in accepted[:count])
+            figures[f"{name} accepted"] = coverage / count
+            figures[f"{name} precision"] = right / coverage if coverage else np.nan
+    return figures
+
+
+def measure(
+    options: argparse.Namespace, dataset: Dataset, seed: int, folder: pathlib.Path
+) -> dict[str, Figures]:
+    groups = np.unique(dataset.groups_of(dataset.labels.files()), return_inverse=True)[1]
+    rows = take_out(dataset.labels.ids()[:, :2], groups, options.hidden, seed)
+    write_tables(dataset, rows, folder)
+    overrides = {"data.images": dataset.images, "data.features": options.features}
+    overrides |= {"seed": seed, "data.split_seed": seed}
+    titles = [column.name for column in dataset.labels.vocabulary.as_columns]
+    start = time.perf_counter()
+    model = Model(options.config, overrides).fit(
+        folder / "train.csv", columns=titles, separator=";"
+    )
+    seconds = time.perf_counter() - start
+    ours = figures_of(
+        {
+            name: model.evaluate(folder / f"{name}.csv", precision=options.precision)
+            for name in ("kept", "hidden")
+            if rows[name].any()
+        }
+    )
+    if options.strangers:
+        strangers = load_features(options.strangers, array="all").features
+        ours["strangers familiar"] = 100 * model._learnt.predictor().is_familiar(strangers).mean()
+    return {
+        options.config: ours | {"seconds": seconds},
+        "regressions": figures_of(regress(dataset, rows)),
+    }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data")
     parser.add_argument("--features", required=True)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--split", default="test")
+    parser.add_argument("--config", default="recommended")
+    parser.add_argument("--hidden", type=float, default=0.2, help="the share of the pairs")
+    parser.add_argument("--seeds", type=int, nargs="+", default=range(5))
+    parser.add_argument("--precision", type=float, default=0.9)
+    parser.add_argument("--strangers", help="a store of photos of something else")
     arguments, overrides = split_overrides(sys.argv[1:])
     options = parser.parse_args(arguments)
     hide_progress()
-    given = {"data.root": options.data, "data.features": options.features, **overrides}
-    found: dict[Any, dict[str, Figures]] = {
-        seed: measure(given | {"seed": seed, "data.split_seed": seed}, options.split)
-        for seed in options.seeds
-    }
-    found["mean"] = {
-        name: {key: fmean(one[name][key] for one in found.values()) for key in figures}
-        for name, figures in found[options.seeds[0]].items()
-    }
-    rows = [
-        {"Seed": seed, "Model": name} | {key: f"{value:.1f}" for key, value in figures.items()}
-        for seed, models in found.items()
-        for name, figures in models.items()
-    ]
-    print_table(f"The {options.split} split, in percent", rows)
+    overrides |= {"data.root": options.data, "data.features": options.features}
+    dataset = load_dataset(check_settings(load_config("recommended", overrides)).data, False)
+    by_seed = []
+    for seed in options.seeds:
+        with tempfile.TemporaryDirectory() as scratch:
+            by_seed.append(measure(options, dataset, seed, pathlib.Path(scratch)))
+    for name, first in by_seed[0].items():
+        table = []
+        for key in first:
+            values = np.array([figures[name][key] for figures in by_seed], float)
+            known = values[~np.isnan(values)]
+            mean = f"{known.mean():.1f}" if len(known) else "none"
+            table.append(
+                {"Figure": key, "Mean": mean, "By seed": " ".join(f"{x:.1f}" for x in values)}
+            )
+        print_table(f"{name}, in percent", table)
 
 
 if __name__ == "__main__":

@@ -9,14 +9,11 @@ docs/finetuning.md has the settings, and docs/results.md the scores to expect.
 from typing import Any
 
 from hidc_tce_jax.methods.recommended import RecommendedSettings
-from hidc_tce_jax.presets import THREE_BACKBONES, Changes, make_config
+from hidc_tce_jax.presets import RECOMMENDED_FEATURES, THREE_BACKBONES, Changes, make_config
 
 _COMMON: Changes = {
-    "data.default_weights": "microsoft/resnet-18",
-    "data.view": "whole",
+    **RECOMMENDED_FEATURES,
     "data.resolutions": (128, 224),
-    "data.arrays": "all",
-    "data.standardize": True,
     "model.ensemble": True,
     "optimizer.learning_rate": 2e-3,
     "optimizer.rate_decay": 0.8,

@@ -9,17 +9,19 @@ docs/methods.md has the scores to expect, and the evidence for each choice.
 from typing import Any
 
 from hidc_tce_jax.methods.recommended import RecommendedSettings
-from hidc_tce_jax.presets import THREE_BACKBONES, Changes, make_config
+from hidc_tce_jax.presets import RECOMMENDED_FEATURES, THREE_BACKBONES, Changes, make_config
 
 _COMMON: Changes = {
-    "data.default_weights": "microsoft/resnet-18",
-    "data.view": "whole",
-    "data.arrays": "all",
-    "data.standardize": True,
+    **RECOMMENDED_FEATURES,
+    "model.input_dropout": 0.375,
+    "optimizer.kind": "adamw",
+    "optimizer.weight_decay": 0.5,
     "optimizer.learning_rate": 3e-3,
     "optimizer.rate_decay": 0.88,
     "train.batch_size": 256,
+    "train.fewest_steps": 24,
     "train.epochs": 24,
+    "train.keep": "last",
 }
 _PRESETS: dict[str, Changes] = {"demo": {"train.batch_size": 64}}
 _VARIANTS: dict[str, Changes] = {"accurate": THREE_BACKBONES}

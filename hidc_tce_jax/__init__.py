@@ -12,8 +12,8 @@ if TYPE_CHECKING:
     from hidc_tce_jax.reporting.page.reports import write_report
     from hidc_tce_jax.runs.trained import evaluate_run
     from hidc_tce_jax.training.config_files import load_config
+    from hidc_tce_jax.training.fitting import train_and_evaluate
     from hidc_tce_jax.training.grid_search import run_sweep
-    from hidc_tce_jax.training.loop import train_and_evaluate
 
 __all__ = [
     "InputError",
@@ -38,7 +38,7 @@ __getattr__ = lazy_names(
         "load_config": "hidc_tce_jax.training.config_files",
         "load_model": "hidc_tce_jax.model.model",
         "run_sweep": "hidc_tce_jax.training.grid_search",
-        "train_and_evaluate": "hidc_tce_jax.training.loop",
+        "train_and_evaluate": "hidc_tce_jax.training.fitting",
         "write_report": "hidc_tce_jax.reporting.page.reports",
     },
 )

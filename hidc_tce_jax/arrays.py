@@ -1,6 +1,6 @@
 """Ways to get the result of a plain array expression with less work or less memory."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -31,6 +31,24 @@ def in_blocks(function: Callable[[Any], Array], rows: Any, floats_per_row: int) 
 def evenly(count: int, most: int) -> Int[np.ndarray, " rows"]:
     """Up to `most` of the `count` rows, at even steps."""
     return np.linspace(0, count - 1, min(count, most)).round().astype(int)
+
+
+def softmax(
+    logits: Float[np.ndarray, "*rows classes"],
+) -> tuple[Float[np.ndarray, "*rows classes"], Float[np.ndarray, "*rows"]]:
+    """With the log of its normaliser. A row whose classes are all ruled out gives zeros."""
+    top = logits.max(axis=-1, keepdims=True, initial=-np.inf)
+    values = np.exp(logits - np.where(top > -np.inf, top, 0))
+    total = np.maximum(values.sum(axis=-1, keepdims=True), 1)
+    values /= total
+    return values, (top + np.log(total))[..., 0]
+
+
+def below(arrays: Mapping[str, np.ndarray], prefix: str) -> dict[str, np.ndarray]:
+    """Returns the arrays whose dotted names start with `prefix`, under the rest of their names."""
+    return {
+        k.removeprefix(f"{prefix}."): v for k, v in arrays.items() if k.startswith(f"{prefix}.")
+    }
 
 
 def embed_rows(

@@ -13,7 +13,7 @@ from hidc_tce_jax.word_flags import define_word_flags, given_words
 
 _WORKDIR = flags.DEFINE_string("workdir", "", "A run folder, or a saved model.")
 _OUTPUT = flags.DEFINE_string("output", "", "A new .onnx or .stablehlo file, or else a folder.")
-_CANDIDATES = flags.DEFINE_string("candidates", "listed", "listed, all, or a file of pairs.")
+_CANDIDATES = flags.DEFINE_string("candidates", None, "As in predict.")
 _BIAS = flags.DEFINE_float("bias", None, "As in predict.")
 _SHARE = flags.DEFINE_float("unseen_share", None, "As in predict.")
 _SEED = flags.DEFINE_integer("seed", None, "One of the run's. Default: the best on validation.")

@@ -1,5 +1,6 @@
-"""The run folder's format. Reading data needs it too, to keep an earlier run's split."""
+"""The run folder's and the saved model's formats. Reading data needs the first, to keep a split."""
 
 from feature_extraction.common.folders import FolderFormat
 
-RUN_FORMAT = FolderFormat("run folder", "run.json", version=5)
+RUN_FORMAT = FolderFormat("run folder", "run.json", version=6)
+MODEL_FORMAT = FolderFormat("saved model", "model.json", version=4)

@@ -138,8 +138,17 @@ class DropoutMLP(nnx.Module):
         self.norms = nnx.List(nnx.LayerNorm(size, epsilon=1e-5, rngs=rngs) for size in sizes[1:-1])
 
     def __call__(
-        self, x: Float[Array, "n inputs"], rate: Number = 0.0, key: PRNGKeyArray | None = None
+        self,
+        x: Float[Array, "n inputs"],
+        rate: Number = 0.0,
+        key: PRNGKeyArray | None = None,
+        input_rate: Number | None = None,
     ) -> Float[Array, "n outputs"]:
+        if key is not None and input_rate is not None:
+            # A random byte for each input is far quicker than a float. It rounds the rate down.
+            lowest = jnp.floor(256 * input_rate)
+            is_kept = jax.random.bits(jax.random.fold_in(key, 1), x.shape, jnp.uint8) >= lowest
+            x = x * is_kept * (256 / (256 - lowest))
         *hidden, last = self.layers
         for layer, norm, layer_key in zip(hidden, self.norms, keys(key, len(hidden)), strict=True):
             x = dropout(jax.nn.relu(norm(layer(x))), rate, layer_key)

@@ -39,8 +39,8 @@ def main(overrides: dict[str, Any], data: Sequence[str] = ()) -> None:
     from hidc_tce_jax.methods import check_settings
     from hidc_tce_jax.reporting.terminal.results import HEADLINES, format_results
     from hidc_tce_jax.runs.resuming import default_workdir
+    from hidc_tce_jax.training.fitting import train_model
     from hidc_tce_jax.training.input_cache import InputCache
-    from hidc_tce_jax.training.refitting import train_and_refit
 
     job = hosts.everyone()
     with job.in_step():
@@ -50,7 +50,7 @@ def main(overrides: dict[str, Any], data: Sequence[str] = ()) -> None:
             raise InputError("Name the data, such as labels.csv. The demo is --config=hidc.")
         settings = check_settings(load_config(_CONFIG.value or "recommended", overrides))
     workdir = _WORKDIR.value or default_workdir(settings)
-    results = train_and_refit(settings, as_path(workdir), InputCache(), _REFIT.value)
+    results = train_model(settings, as_path(workdir), InputCache(), _REFIT.value)
     if not job.is_first:
         return
     if settings.data.demo:

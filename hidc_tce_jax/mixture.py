@@ -35,20 +35,30 @@ class Mixture(NamedTuple):
         return jnp.where(cells.T[..., None] >= 0, jnp.stack(given), self.sums())
 
     def log_probability(self, cells: Int[Array, "n columns"]) -> Float[Array, " n"]:
-        return _total(self.terms(cells)) - _total(self.sums())
+        return self.log_mass(cells) - self.log_mass()
 
-    def log_probability_among(self, allowed: Sequence[Bool[Array, " _"]]) -> Float[Array, " n"]:
-        """That every column has one of its allowed cells."""
+    def log_mass(self, cells: Int[Array, "n columns"] | None = None) -> Float[Array, " n"]:
+        """Returns the log of the unnormalised probability of these cells, or of any."""
+        return _total(self.sums() if cells is None else self.terms(cells))
+
+    def only(self, allowed: Sequence[Bool[Array, " _"]]) -> "Mixture":
+        """Returns the part in which every column has one of its allowed cells."""
         masked = [
             jnp.where(a[None], e, -jnp.inf) for a, e in zip(allowed, self.evidence, strict=True)
         ]
-        return _total(Mixture(masked, self.components).sums()) - _total(self.sums())
+        return Mixture(masked, self.components)
 
     def marginals(self, given: Int[Array, "n columns"] | None = None) -> list[Float[Array, "n _"]]:
         """Each column's log-probabilities, given the cells of the other columns."""
+        return list(map(jax.nn.log_softmax, self.cell_log_masses(given)))
+
+    def cell_log_masses(
+        self, given: Int[Array, "n columns"] | None = None
+    ) -> list[Float[Array, "n _"]]:
+        """Returns `marginals` before they are normalised."""
         terms = self.sums() if given is None else self.terms(given)
         return [
-            jax.nn.log_softmax(evidence + _log_product(terms.sum(axis=0) - own, components.T))
+            evidence + _log_product(terms.sum(axis=0) - own, components.T)
             for evidence, components, own in zip(*self, terms, strict=True)
         ]
 

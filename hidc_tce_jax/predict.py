@@ -17,16 +17,19 @@ from absl import flags
 from feature_extraction.common.command import run_command
 from feature_extraction.common.errors import InputError, require
 from hidc_tce_jax.data_flags import naming_flags
+from hidc_tce_jax.settings import READING_KEYS
 from hidc_tce_jax.word_flags import WORD_FLAGS, define_word_flags, given_words
 
 _WORKDIR = flags.DEFINE_string("workdir", "", "A run folder, or a saved model.")
 _TOP_K = flags.DEFINE_integer(
     "top_k", 5, "The most pairs for each image, and values for each column."
 )
-_CANDIDATES = flags.DEFINE_string("candidates", "listed", "listed, all, or a file of pairs.")
+_CANDIDATES = flags.DEFINE_string(
+    "candidates", None, "all, listed, or a file of pairs. Default: all, but listed for a benchmark."
+)
 _BIAS = flags.DEFINE_float("bias", None, "Added to unseen pairs. Default: from --unseen_share.")
 _SHARE = flags.DEFINE_float(
-    "unseen_share", None, "Of the images, how many show an unseen pair. Default: from the data."
+    "unseen_share", None, "Of the images, how many show an unseen pair. Default: up to a fifth."
 )
 _PRECISION = flags.DEFINE_float("precision", None, "Accept answers that are right this often.")
 _ADAPT = flags.DEFINE_bool("adapt", False, "Learn the pairs' frequencies from these images.")
@@ -37,13 +40,7 @@ _SKIP = flags.DEFINE_bool("skip_bad_images", False, "Go on without images that c
 _OUTPUT = flags.DEFINE_string("output", "", "A .csv or .xlsx file, in place of the printed list.")
 _JSON = flags.DEFINE_bool("json", False, "Print JSON instead of a list.")
 _FILL = flags.DEFINE_bool("fill", False, "Write a copy of a table with its blank cells filled.")
-_READING = [
-    flags.DEFINE_string("images", "", "With --fill: the folder that the table's paths start from."),
-    *(
-        flags.DEFINE_string(key, "", "With --fill: as in dataset.")
-        for key in ("image_column", "separator", "blank_values", "sheet", "encoding")
-    ),
-]
+_READING = [flags.DEFINE_string(key, "", "With --fill: as in dataset.") for key in READING_KEYS]
 _ZERO_SHOT = flags.DEFINE_bool("zero_shot", False, "Ask an image-text model, in place of a run.")
 _PROMPTING: list[flags.FlagHolder[Any]] = [
     flags.DEFINE_multi_string("template", [], "Such as 'a photo of {}'. Several are averaged."),
@@ -65,21 +62,22 @@ def zero_shot_model() -> Any:
 def opened() -> Any:
     from hidc_tce_jax.model.opening import open_model
 
-    return open_model(_WORKDIR.value, _SEED.value, _WEIGHTS.value, _REFIT.value, is_kept=True)
+    return open_model(_WORKDIR.value, _SEED.value, _WEIGHTS.value, _REFIT.value)
 
 
 def fill(tables: list[str]) -> None:
     from hidc_tce_jax.reporting.filling import fill_table
 
     require({"--workdir=RUN": _WORKDIR.value, "one table to fill": len(tables) == 1})
-    others: list[Any] = [_TOP_K, _CANDIDATES, _BIAS, _ADAPT, _JSON, _ZERO_SHOT, *_PROMPTING]
+    others: list[Any] = [_TOP_K, _ADAPT, _JSON, _ZERO_SHOT, *_PROMPTING]
     others += (flags.FLAGS[name] for name in WORD_FLAGS)
     if unused := [f"--{flag.name}" for flag in others if flag.present]:
         raise InputError(f"--fill does not take {' or '.join(unused)}.")
     learnt = opened()
     reading = {flag.name: flag.value for flag in _READING}
     with naming_flags():
-        options = {"unseen_share": _SHARE.value, "precision": _PRECISION.value}
+        answering: list[Any] = [_CANDIDATES, _BIAS, _SHARE, _PRECISION]
+        options = {flag.name: flag.value for flag in answering}
         print(
             fill_table(learnt, tables[0], _OUTPUT.value, reading, **options, skip_bad=_SKIP.value)
         )

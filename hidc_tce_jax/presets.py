@@ -14,6 +14,12 @@ Changes = Mapping[str, Any]
 
 # For a method that needs a text tower. Its demo, too, has other weights than the rest.
 IMAGE_TEXT: Changes = {"data.weights": "", "data.default_weights": IMAGE_TEXT_WEIGHTS}
+RECOMMENDED_FEATURES: Changes = {
+    "data.default_weights": "microsoft/resnet-18",
+    "data.view": "whole",
+    "data.arrays": "all",
+    "data.standardize": True,
+}
 # The recommended model's variant `accurate`.
 THREE_BACKBONES: Changes = {
     "data.weights": "",

@@ -24,6 +24,7 @@ _WHERE = flags.DEFINE_string("where", "", "COLUMN=VALUE or COLUMN!=VALUE, with c
 _ATTRIBUTE = flags.DEFINE_string("attribute", "", "One of the run's attributes.")
 _OBJECT = flags.DEFINE_string("object", "", "One of the run's objects.")
 _TOP_K = flags.DEFINE_integer("top_k", 10, "The most images.")
+_CANDIDATES = flags.DEFINE_string("candidates", None, "all or listed. Default: as in predict.")
 _FEATURES = flags.DEFINE_string("features", "", "A feature store or file to take rows from.")
 _SEED = flags.DEFINE_integer("seed", None, "One of the run's. Default: the best on validation.")
 _WEIGHTS = flags.DEFINE_string("weights", "", "The backbone's, if they moved or there is no run.")
@@ -79,7 +80,7 @@ def main(images: list[str]) -> None:
     elif output:
         check_replaceable(output, answers.MATCH_COLUMNS)
     if _WORKDIR.value:
-        model = Model._of(open_model(_WORKDIR.value, _SEED.value, _WEIGHTS.value, is_kept=True))
+        model = Model._of(open_model(_WORKDIR.value, _SEED.value, _WEIGHTS.value))
         model = model.with_words(new) if (new := given_words()) else model
     else:
         model = Model(
@@ -89,6 +90,7 @@ def main(images: list[str]) -> None:
         images[0] if len(images) == 1 else images,
         queries[0] if queries else "",
         like=_LIKE.value or None,
+        candidates=_CANDIDATES.value,
         top_k=_TOP_K.value,
         features=_FEATURES.value,
         skip_bad_images=_SKIP.value,

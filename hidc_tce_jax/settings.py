@@ -12,6 +12,9 @@ from feature_extraction.common.errors import InputError, suggest
 from feature_extraction.common.lists import split_names
 
 T = TypeVar("T")
+# The data settings in which a new table may differ from the one that a model was trained on.
+READING_KEYS = ("images", "image_column", "separator", "blank_values", "sheet", "encoding")
+_SMALLEST_BATCH = 8  # That `train.fewest_steps` leads to.
 _DESCRIPTIONS = {
     int: "a whole number",
     float: "a number",
@@ -98,7 +101,7 @@ class OptimizerSettings:
     learning_rate: float = at_least(0, default=1e-4)
     weight_decay: float = at_least(0, default=0.0)
     group_rates: dict[str, float] = dataclasses.field(default_factory=dict)
-    kind: Literal["adam", "sgd"] = "adam"
+    kind: Literal["adam", "adamw", "sgd"] = "adam"
     momentum: float = at_least(0, below=1, default=0.9)
     rate_decay: float = at_least(0, default=1.0)
     rate_decay_epochs: int = at_least(1, default=1)
@@ -108,7 +111,11 @@ class OptimizerSettings:
 class TrainSettings:
     epochs: int = at_least(1, default=100)
     batch_size: int = at_least(1, default=512)
+    fewest_steps: int = at_least(0, default=0)  # In an epoch. Small data halves its batches for it.
     select_by: str = "standard.auc"
+    keep: Literal["best", "last"] = "best"  # The epoch whose weights are the model.
+    # 0 calibrates on validation. auto is 5 for one's own data, unless training is slow.
+    calibration_folds: int | Literal["auto"] = at_least(0, default="auto")
     checkpoint_seconds: float = at_least(0, default=20.0)
     seed_mode: Literal["auto", "together", "in_turn"] = "auto"
     validate_every: int = at_least(1, default=1)
@@ -117,6 +124,16 @@ class TrainSettings:
     feature_gigabytes: float = at_least(0, default=0.0)
     profile: bool = False
     balance: float = at_least(0, default=0.0)  # An image weighs its pair's count to minus this.
+
+    def __post_init__(self) -> None:
+        if self.calibration_folds == 1:
+            raise InputError("config.train.calibration_folds must be auto, 0, or at least 2.")
+
+    def batch_size_for(self, images: int) -> int:
+        size = self.batch_size
+        while images < size * self.fewest_steps and size >= 2 * _SMALLEST_BATCH:
+            size //= 2
+        return size
 
 
 @dataclasses.dataclass(frozen=True)
@@ -200,6 +217,7 @@ def _parse_value(hint: Any, value: Any, key: str) -> Any:
             raise InputError(f"{key} cannot be {value!r}. {suggest(str(value), arguments)}")
         return value
     if origin is typing.Union:  # A number, or a word in its place.
+        value = int(value) if isinstance(value, str) and value.isdecimal() else value
         return _parse_value(arguments[-1 if isinstance(value, str) else 0], value, key)
     if isinstance(hint, type) and dataclasses.is_dataclass(hint) and isinstance(value, Mapping):
         return parse_settings(hint, value, key)

@@ -83,6 +83,15 @@ def private_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def usual_folds():
+    """Each fold compiles a model, so only the tests of cross-fitting ask for any."""
+    from hidc_tce_jax.training import fitting
+
+    usual, fitting._USUAL_FOLDS = fitting._USUAL_FOLDS, 0
+    return usual
+
+
 @pytest.fixture(autouse=True)
 def few_memory_maps():
     """Each compiled kernel maps memory, and XLA crashes at Linux's limit of 65,530 maps."""

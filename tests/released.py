@@ -6,6 +6,7 @@ write them again; a later release's go beside them.
 
 import importlib
 import inspect
+import json
 
 import numpy as np
 from PIL import Image
@@ -13,6 +14,14 @@ from PIL import Image
 import hidc_tce_jax
 
 PAIRS = [(a, o) for a in ("red", "green", "blue") for o in ("hat", "bag", "cup")]
+# As the changelog gives them.
+EARLIER_RECOMMENDED = {
+    "model.input_dropout": 0.0,
+    "optimizer.kind": "adam",
+    "optimizer.weight_decay": 0.0,
+    "train.fewest_steps": 0,
+    "train.keep": "best",
+}
 
 
 def signature(name):
@@ -62,19 +71,38 @@ def shop_config(weights):
     changes = {"data.root": "shop/labels.csv", "data.weights": weights, "data.resolution": 32}
     changes |= {"data.arrays": "stage1", "model.hidden_size": 4, "num_seeds": 2}
     changes |= {"train.epochs": 12, "train.batch_size": 8, "optimizer.learning_rate": 0.05}
-    return hidc_tce_jax.load_config("configs/recommended.py:custom", changes)
+    return hidc_tce_jax.load_config("configs/recommended.py:custom", changes | EARLIER_RECOMMENDED)
+
+
+def earlier_flags(folder):
+    """What the changelog says to pass for the answers of a stored model's own release."""
+    manifest = json.loads(next(folder.glob("*.json")).read_text())
+    share = {} if manifest.get("new_words") else {"unseen_share": manifest["unseen_share"]}
+    return {"candidates": "listed", **share}
+
+
+def without_verdicts(recorded):
+    """The earlier thresholds did not keep their promise, so what they accepted is not kept."""
+    if isinstance(recorded, dict):
+        return {k: without_verdicts(v) for k, v in recorded.items() if k != "accepted"}
+    return list(map(without_verdicts, recorded)) if isinstance(recorded, list) else recorded
 
 
 def program(workdir, weights):
     """A user's script, in a folder that has `shop`."""
     model = hidc_tce_jax.load_model(workdir, weights=weights)
     files = ["shop/red_hat_0.png", "shop/blue_cup_1.png"]
+    results = hidc_tce_jax.evaluate_run(workdir)
+    # The changelog's flags for the earlier answers.
+    earlier = {"candidates": "listed", "bias": results["seeds"][model.seed]["bias"]}
     return {
         "words": [list(model.attributes), list(model.objects), model.seed],
-        "predict": model.predict(files, top_k=3),
+        "predict": model.predict(files, top_k=3, **earlier),
         "predict all": model.predict(files[0], top_k=2, candidates="all", bias=1.5),
-        "retrieve": model.retrieve("shop", attribute="red", object="cup", top_k=3),
-        "evaluate": hidc_tce_jax.evaluate_run(workdir)["validation_bias"],
+        "retrieve": model.retrieve(
+            "shop", attribute="red", object="cup", top_k=3, candidates="listed"
+        ),
+        "evaluate": results["validation_bias"],
     }
 
 

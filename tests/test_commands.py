@@ -38,7 +38,7 @@ def test_training_on_a_benchmark_prints_validation_figures_only(toy, tmp_path):
     [
         ("hidc_tce_jax.main --config=configs/hidc.py:ut_zappos", 1, "--config.data.root=FOLDER"),
         ("hidc_tce_jax.main --config=configs/hidc.py --work_dir=x", 2, "Did you mean: workdir"),
-        ("hidc_tce_jax.evaluate runs/x", 1, "Unexpected argument"),
+        ("hidc_tce_jax.evaluate runs/x", 1, "Give either --workdir=RUN"),
         ("hidc_tce_jax.retrieve --workdir=run --where=hat photos", 1, "is COLUMN=VALUE"),
         ("feature_extraction --images=nowhere --output=store", 1, "not a folder of images"),
     ],

@@ -131,7 +131,8 @@ def workspace(tmp_path, monkeypatch, hub):
     rows = [(f"photos/{a}_{o}_{n}.jpg", a, o, f"{a}{o}{n}") for a, o in pairs for n in range(6)]
     write_images(folder, ["photo.jpg", *(row[0] for row in rows)])
     write(folder / "labels.csv", "\n".join(["image,attribute,object,sku", *map(",".join, rows)]))
-    shutil.copy(folder / "labels.csv", folder / "long-tail.csv")
+    for name in ("long-tail.csv", "new.csv"):
+        shutil.copy(folder / "labels.csv", folder / name)
     closures = ["Zipper", "Buckle;Zipper", "", "Buckle"]
     cells = [f"{','.join(row)},{closures[n % 4]},{2019 + n % 5}" for n, row in enumerate(rows)]
     write(folder / "catalogue.csv", "\n".join(["image,Material,Type,sku,Closure,season", *cells]))

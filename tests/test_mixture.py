@@ -57,7 +57,7 @@ def test_each_column_given_the_others(given):
 def test_any_subset_of_cells():
     allowed = [np.array(one, bool) for one in ([1, 0, 1], [1], [0, 1, 0, 0], [1, 1])]
     wanted = (EVERY[:, 0] != 1) & (EVERY[:, 2] == 1)
-    found = jax.jit(Mixture.log_probability_among)(MIXTURE, allowed)
+    found = MIXTURE.only(list(map(jax.numpy.asarray, allowed))).log_mass() - MIXTURE.log_mass()
     assert found == pytest.approx(np.log(table() @ wanted), abs=1e-4)
 
 

@@ -80,6 +80,7 @@ RETUNED = {
     *(f"hidc.py:{preset}" for preset in ("custom", "ut_zappos", "ut_zappos_old,paper")),
     *(config for config in RECORD["run_names"] if config.startswith("tce.py")),
     *(f"analogous_attr.py:{preset}" for preset in ("", "custom", "ut_zappos")),
+    *(config for config in RECORD["run_names"] if config.startswith("recommended.py")),
     "labelembed_plus.py:ut_zappos",
     "taskmod.py:ut_zappos",
 }

@@ -82,6 +82,15 @@ def list_folder(folder: epath.Path) -> list[epath.Path]:
     return list(folder.iterdir()) if folder.exists() else []
 
 
+def remove_folder(folder: epath.Path) -> None:
+    """Deletes a folder with all that is in it, if there is one."""
+    if isinstance(folder, BucketPath):
+        for file in folder.files():
+            file.unlink()
+    elif folder.exists():
+        shutil.rmtree(folder)
+
+
 def write_whole(path: epath.Path, content: bytes) -> None:
     with whole_file(path) as file:
         file.write(content)

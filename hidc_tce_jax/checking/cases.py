@@ -24,7 +24,7 @@ from hidc_tce_jax.scoring.scorer import Scorer, of_seed
 from hidc_tce_jax.scoring.spec import ModelSpec
 from hidc_tce_jax.training.config_files import load_config
 from hidc_tce_jax.training.devices import why_no_bfloat16
-from hidc_tce_jax.training.loop import train_and_evaluate
+from hidc_tce_jax.training.fitting import train_and_evaluate
 from hidc_tce_jax.training.runner import Runner
 
 _METHODS = ("hidc", "tce", "recommended")

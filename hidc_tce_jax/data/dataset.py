@@ -3,12 +3,12 @@
 import dataclasses
 import hashlib
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from etils import epath
-from jaxtyping import Float, Shaped
+from jaxtyping import Float, Int, Shaped
 
 from feature_extraction.common.errors import shown
 from feature_extraction.common.lists import split_names
@@ -23,10 +23,9 @@ from hidc_tce_jax.data.image_features import (
     open_features,
     text_part,
 )
-from hidc_tce_jax.data.labels import Labels
+from hidc_tce_jax.data.labels import Labels, Split, distinct
 from hidc_tce_jax.data.listing import Listing
 from hidc_tce_jax.data.sources import Audited, read_labels
-from hidc_tce_jax.data.unseen_share import estimate_unseen_share
 from hidc_tce_jax.data.word_vectors import load_word_vectors
 from hidc_tce_jax.settings import DataSettings
 
@@ -56,11 +55,26 @@ class Dataset:
     split_by: SplitBy = "benchmark"
     new_words: NewWordImages | None = None
 
-    def unseen_share(self) -> float:
-        """Of the images to come. A benchmark's figures weigh seen and unseen images alike."""
-        if self.split_by == "benchmark":
-            return 0.5
-        return estimate_unseen_share(self.labels, self.groups)
+    def groups_of(self, files: Sequence[str]) -> list[str]:
+        """Names each image's group. An image without one is a group by itself."""
+        return [self.groups.get(file, file) for file in files]
+
+    def resplit(self, rows: Mapping[str, Int[np.ndarray, " _"]]) -> "Dataset":
+        """Returns the same images in other splits. The rows count as in `Labels.files`."""
+        files, ids = self.labels.files(), self.labels.ids()
+        splits = {
+            name: Split([files[row] for row in chosen.tolist()], ids[chosen], distinct(ids[chosen]))
+            for name, chosen in rows.items()
+        }
+        labels = Labels(self.labels.vocabulary, splits)
+        features = np.concatenate([self.features[name] for name in self.labels.splits])
+        return dataclasses.replace(
+            self,
+            labels=labels,
+            features={name: features[chosen] for name, chosen in rows.items()},
+            fingerprints=self.fingerprints | {"labels": labels.fingerprint()},
+            new_words=None,
+        )
 
 
 def load_dataset(

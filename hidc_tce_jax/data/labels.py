@@ -33,6 +33,21 @@ class Column:
     def cells(self) -> list[tuple[int, ...]]:
         return [(value,) for value in range(len(self.values))] + list(self.sets)
 
+    @functools.cached_property
+    def members(self) -> Int[np.ndarray, "cells values"]:
+        """Lists each cell's values, filled up with -1. The last row is that of a blank cell."""
+        table = np.full((len(self.cells) + 1, max(map(len, self.cells), default=1)), BLANK)
+        table[: len(self.values), 0] = np.arange(len(self.values))
+        for cell, values in enumerate(self.sets, start=len(self.values)):
+            table[cell, : len(values)] = values
+        return table
+
+    def has_value(
+        self, cells: Int[np.ndarray, " rows"], values: int | Int[np.ndarray, " rows"]
+    ) -> Bool[np.ndarray, " rows"]:
+        """Says for each row whether its cell has the value."""
+        return (self.members[cells] == np.reshape(values, (-1, 1))).any(axis=1)
+
     def words(self, cell: int) -> list[str]:
         return [] if cell == BLANK else [self.values[value] for value in self.cells[cell]]
 

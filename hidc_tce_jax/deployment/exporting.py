@@ -8,9 +8,10 @@ from hidc_tce_jax.deployment import onnx
 from hidc_tce_jax.deployment.heads import column_head, pair_head
 from hidc_tce_jax.deployment.pipeline import Pipeline
 from hidc_tce_jax.deployment.stablehlo import as_stablehlo
+from hidc_tce_jax.formats import MODEL_FORMAT
 from hidc_tce_jax.model.answering import explain
 from hidc_tce_jax.model.opening import CandidatesLike, Learnt, open_model
-from hidc_tce_jax.model.saving import MODEL_FORMAT, write_model
+from hidc_tce_jax.model.saving import save_model
 from hidc_tce_jax.model.words import Words
 
 _CONVERTERS = {".onnx": onnx.as_onnx, ".stablehlo": as_stablehlo}
@@ -20,7 +21,7 @@ def export_model(
     workdir: PathLike,
     output: PathLike,
     *,
-    candidates: CandidatesLike = "listed",
+    candidates: CandidatesLike | None = None,
     bias: float | None = None,
     unseen_share: float | None = None,
     seed: int | None = None,
@@ -50,7 +51,7 @@ def export_model(
                 f"There is no format {ending}. Name a file that ends in "
                 f"{' or '.join(_CONVERTERS)}, or a folder without an ending."
             )
-        if (candidates, bias, unseen_share) != ("listed", None, None):
+        if any(option is not None for option in (candidates, bias, unseen_share)):
             raise InputError(
                 "A saved model takes candidates, bias and unseen_share when it predicts. To fix "
                 f"them, name a file that ends in {' or '.join(_CONVERTERS)}."
@@ -59,7 +60,7 @@ def export_model(
         learnt = opened()
         for backbone in learnt.backbones:
             backbone.encoder  # noqa: B018  It refuses weights that are unknown or do not fit.
-        write_model(path, *learnt, copies_hub_weights=True)
+        save_model(path, *learnt, copies_hub_weights=True)
         return [str(path)]
 
     # StableHLO has no place for metadata.
@@ -69,11 +70,8 @@ def export_model(
     if ending == ".onnx":
         onnx.check_installed()
     learnt = opened()
-    if learnt.fitted.spec.vocabulary.columns:
-        head = column_head(learnt.column_predictor(candidates, bias, unseen_share))
-    else:
-        explain(predictor := learnt.predictor(candidates, bias, unseen_share))
-        head = pair_head(predictor)
+    explain(predictor := learnt.predictor(candidates, bias, unseen_share))
+    head = pair_head(predictor) if predictor.has_pairs else column_head(predictor)
     pipeline = Pipeline(learnt.fitted.spec, learnt.backbones, head)
     contents = _CONVERTERS[ending](pipeline), json.dumps(pipeline.metadata()).encode()
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from hidc_tce_jax.scoring.column_predictor import ColumnPredictor
-from hidc_tce_jax.scoring.column_scores import marginals
+from hidc_tce_jax.methods.contract import Method
+from hidc_tce_jax.scoring.column_scores import embed_sides
 from hidc_tce_jax.scoring.predictor import Predictor
 
 
@@ -48,18 +48,27 @@ def pair_head(predictor: Predictor) -> Head:
     return Head(function, outputs, metadata)
 
 
-def column_head(predictor: ColumnPredictor) -> Head:
-    columns, fitted, temperatures = predictor.columns, predictor.fitted, predictor.temperatures
-    score = fitted.scorer.traced(marginals, fitted.weights)
+def column_head(predictor: Predictor) -> Head:
+    columns, fitted = predictor.columns, predictor.fitted
+    # A finite bias, since a runtime may turn an infinite one into NaN.
+    log_weights = np.array([[0], [max(predictor.mixture_bias, -1e4)]], np.float32)
+
+    def cell_log_masses(method: Method, features: Float[Array, "1 size"]) -> list[Array]:
+        return embed_sides(method, features, *predictor.mixture_inputs).cell_log_masses()
+
+    score = fitted.scorer.traced(cell_log_masses, fitted.weights)
 
     def function(features: Float[Array, " size"]) -> tuple[Array, ...]:
         outputs = []
-        for column, scores, scale in zip(columns, score(features[None]), temperatures, strict=True):
-            single, sets = jnp.split(jax.nn.softmax(scores[0] / scale), [len(column.values)])
+        for column, masses in zip(columns, score(features[None]), strict=True):
+            by_side = jax.nn.softmax((masses[0] + log_weights).ravel()).reshape(2, -1)
+            single, sets = jnp.split(by_side.sum(axis=0), [len(column.values)])
             has_value = np.zeros((len(sets), len(single)), np.float32)
             for row, values in enumerate(column.sets):
                 has_value[row, values] = 1
-            outputs.append(single + sets @ has_value if column.sets else single)
+            outputs.append(
+                single + jnp.dot(sets, has_value, precision="highest") if column.sets else single
+            )
         return tuple(outputs)
 
     names = {f"column_{n}": column for n, column in enumerate(columns, start=1)}

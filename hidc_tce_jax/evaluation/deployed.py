@@ -1,6 +1,5 @@
 """The figures of one answer an image, as `predict` gives it. docs/evaluation.md defines them."""
 
-import math
 from typing import NamedTuple
 
 import numpy as np
@@ -10,18 +9,6 @@ from hidc_tce_jax.evaluation.curves import harmonic_mean
 from hidc_tce_jax.evaluation.protocols import Metric, Protocol, share_of
 
 _BINS = 15
-
-
-class Answers(NamedTuple):
-    """Each image's best pair, and the probabilities of that pair, its attribute and its object."""
-
-    pairs: Int[np.ndarray, "images 2"]
-    scores: Float[np.ndarray, " images"]  # With the bias.
-    probabilities: Float[np.ndarray, "images 3"]
-
-    def right(self, labels: Int[np.ndarray, "images 2"]) -> Bool[np.ndarray, "images 3"]:
-        parts = (self.pairs == labels) & (self.scores > -np.inf)[:, None]
-        return np.column_stack([parts.all(axis=1), parts])
 
 
 class Reliability(NamedTuple):
@@ -52,7 +39,6 @@ class PrecisionCurve(NamedTuple):
     thresholds: Float[np.ndarray, " points"]
     coverage: Float[np.ndarray, " points"]
     precision: Float[np.ndarray, " points"]
-    images: Float[np.ndarray, " points"]  # As many of equal weight would be as precise (Kish).
 
 
 def precision_curve(
@@ -61,28 +47,27 @@ def precision_curve(
     weights: Float[np.ndarray, " images"],
 ) -> PrecisionCurve:
     negated, steps = np.unique(-probabilities, return_inverse=True)
-    accepted, hits, squares = (
-        np.bincount(steps, x).cumsum() for x in (weights, weights * right, weights**2)
-    )
-    return PrecisionCurve(-negated, accepted / accepted[-1], hits / accepted, accepted**2 / squares)
+    accepted, hits = (np.bincount(steps, x).cumsum() for x in (weights, weights * right))
+    return PrecisionCurve(-negated, accepted / accepted[-1], hits / accepted)
 
 
 def deployed_protocol(
-    answers: Answers,
-    labels: Int[np.ndarray, "images 2"],
+    probabilities: Float[np.ndarray, " images"],
+    right: Bool[np.ndarray, "images 3"],
     is_seen: Bool[np.ndarray, " images"],
-    candidates: int,
+    candidates: str,
+    chance: float,
 ) -> Protocol:
-    right, chance = answers.right(labels), 1 / candidates
+    """`right` is of the pair, its attribute and its object."""
     seen, unseen = share_of(right[is_seen, 0]), share_of(right[~is_seen, 0])
     return {
-        "accuracy": Metric(share_of(right[:, 0]), "listed", chance),
-        "attr_acc": Metric(share_of(right[:, 1]), "listed"),
-        "obj_acc": Metric(share_of(right[:, 2]), "listed"),
-        "seen": Metric(seen, "listed", chance),
-        "unseen": Metric(unseen, "listed", chance),
-        "hm": Metric(float(harmonic_mean(seen, unseen)), "listed", chance),
-        "ece": Metric(reliability(answers.probabilities[:, 0], right[:, 0]).error, "listed"),
+        "accuracy": Metric(share_of(right[:, 0]), candidates, chance),
+        "attr_acc": Metric(share_of(right[:, 1]), candidates),
+        "obj_acc": Metric(share_of(right[:, 2]), candidates),
+        "seen": Metric(seen, candidates, chance),
+        "unseen": Metric(unseen, candidates, chance),
+        "hm": Metric(float(harmonic_mean(seen, unseen)), candidates, chance),
+        "ece": Metric(reliability(probabilities, right[:, 0]).error, candidates),
     }
 
 
@@ -90,7 +75,8 @@ def accepted_protocol(
     accepted: Bool[np.ndarray, "images 3"],
     right: Bool[np.ndarray, "images 3"],
     is_seen: Bool[np.ndarray, " images"],
-    expected_coverage: float = math.nan,
+    expected_coverage: float,
+    candidates: str,
 ) -> Protocol:
     everyone = np.ones_like(is_seen)
     groups = {"": (0, everyone), "seen_": (0, is_seen), "unseen_": (0, ~is_seen)}
@@ -99,4 +85,4 @@ def accepted_protocol(
     for name, (target, images) in groups.items():
         figures[f"{name}coverage"] = share_of(accepted[images, target])
         figures[f"{name}precision"] = share_of(right[images & accepted[:, target], target])
-    return {name: Metric(value, "listed") for name, value in figures.items()}
+    return {name: Metric(value, candidates) for name, value in figures.items()}

@@ -32,6 +32,11 @@ class ColumnMethod(Method):
         self.settings = settings
         self.ends = tuple(np.cumsum([len(column.cells) for column in task.columns]).tolist())
 
+    def independent(self, logits: Float[Array, "n cells"]) -> Mixture:
+        """Returns a softmax for each column, with no terms for their combinations."""
+        evidence = list(map(jax.nn.log_softmax, jnp.split(logits, self.ends[:-1], axis=1)))
+        return Mixture(evidence, [jnp.zeros((1, table.shape[1])) for table in evidence])
+
     def embed_pairs(self, pairs: Int[Array, "pairs columns"]) -> Int[Array, "pairs columns"]:
         return pairs
 
@@ -71,7 +76,7 @@ class ManyColumns(ColumnMethod):
     def loss(self, batch: Batch, draws: PRNGKeyArray) -> Loss:
         assert batch.cells is not None
         settings = self.settings
-        outputs = self.network(batch.features, settings.dropout, draws)
+        outputs = self.network(batch.features, settings.dropout, draws, settings.input_dropout)
         deep = self._mixture(outputs, self._terms(), 1.0)
         apart = jnp.zeros((1, self.ends[-1]))
         linear = self._mixture(_SLOWER * self.linear(batch.features), apart, 1.0)

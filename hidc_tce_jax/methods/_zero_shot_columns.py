@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -29,5 +28,4 @@ class ZeroShotColumns(ColumnMethod):
         return Loss({"none": jnp.zeros(())}, {})
 
     def embed_images(self, features: Float[Array, "n feature_size"]) -> Mixture:
-        logits = jnp.split(unit(features) @ self.prompts[...].T, self.ends[:-1], axis=1)
-        return Mixture(list(map(jax.nn.log_softmax, logits)), [0 * one[:1] for one in logits])
+        return self.independent(unit(features) @ self.prompts[...].T)

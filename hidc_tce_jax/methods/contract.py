@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -58,6 +58,7 @@ class Examples(NamedTuple):
     objects: Int[np.ndarray, " images"]
     seen_rows: Int[np.ndarray, " images"]
     prompter: Prompter | None = None  # It loads the backbone's text tower when it is asked.
+    groups: Sequence[str] = ()  # Images of one group, such as a product, are alike.
 
 
 class Batch(NamedTuple):

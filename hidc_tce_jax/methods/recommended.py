@@ -41,6 +41,8 @@ class RecommendedSettings:
     components: int = at_least(1, default=128)
     linear_share: float = at_least(0, below=1, default=0.4)
     linear_decay: float = at_least(0, default=0.01)
+    # For any labels: the dropout of the network's input features.
+    input_dropout: float = at_least(0, below=1, default=0.0)
 
 
 class Evidence(NamedTuple):
@@ -117,7 +119,7 @@ class Recommended(Method):
         parts = jnp.split(features, np.cumsum(self.sizes)[:-1], axis=1)
         own_keys = keys(key, len(parts)) if self.others else [key]
         for network, x, own_key in zip([self.network, *self.others], parts, own_keys, strict=True):
-            outputs = network(x, self.settings.dropout, own_key)
+            outputs = network(x, self.settings.dropout, own_key, self.settings.input_dropout)
             attributes, objects, pairs = jnp.split(outputs, np.cumsum(self.shape), axis=1)
             yield Evidence(attributes, objects, pairs * self.settings.pair_terms)
 

@@ -5,16 +5,17 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float, Int
 
 from feature_extraction.store import Features
-from hidc_tce_jax.data.labels import PAIR_COLUMNS
+from hidc_tce_jax.data.labels import Column
 from hidc_tce_jax.scoring.accepting import Threshold
-from hidc_tce_jax.scoring.predictor import Predictor, accepted
+from hidc_tce_jax.scoring.posterior import Combinations, Posterior
+from hidc_tce_jax.scoring.predictor import Predictor
 
 Probabilities: TypeAlias = Float[np.ndarray, "images classes"]
 
-UNCALIBRATED = "The probabilities are not calibrated: this model has no held-out images."
+_FEW_COMBINATIONS = 10
 _LOG = logging.getLogger(__name__)
 
 
@@ -23,118 +24,173 @@ def explain(predictor: Predictor) -> None:
     if predictor.fitted.spec.new_words:
         _LOG.info("No held-out image has the new words, so their probabilities are a guess.")
         return
-    if not predictor.is_calibrated:
-        _LOG.warning(UNCALIBRATED)
+    if not predictor.calibration.has_held_out:
+        _LOG.warning("The probabilities are not calibrated: this model has no held-out images.")
     if predictor.adapts:
         _LOG.info("Transductive: each answer depends on the other images given with it.")
-    if predictor.given_bias is not None or predictor.is_unseen.all():
+    if predictor.given_bias is not None or (predictor.has_pairs and predictor.is_unseen.all()):
         return
-    if not predictor.is_unseen.any():
-        _LOG.info("Every candidate was seen in training. For other pairs, use --candidates=all.")
+    if not predictor.has_unseen:
+        if predictor.has_pairs and predictor.world == "listed":
+            _LOG.info("Every candidate was seen in training.")
     elif predictor.chosen_bias is None:
         _LOG.warning(
-            "No bias is added to unseen pairs: the run has no validation set that one could "
+            "No bias is added to unseen pairs: the run has no held-out images that one could "
             "be chosen on. Set one with --bias."
         )
+    elif share := predictor.unseen_share:
+        _LOG.info(
+            "Bias on unseen pairs: %.4g, for an --unseen_share of %.2g", predictor.bias, share
+        )
     else:
-        share, world = predictor.unseen_share, " for all pairs" * (predictor.world == "all")
-        why = f"for an --unseen_share of {share:.2g}" if share else f"chosen on validation{world}"
-        _LOG.info("Bias on unseen pairs: %.4g, %s", predictor.bias, why)
+        _LOG.info("Bias on unseen pairs: %.4g", predictor.bias)
 
 
-def explain_thresholds(
-    targets: Sequence[str], thresholds: list[Threshold], precision: float
-) -> None:
-    for target, threshold in zip(targets, thresholds, strict=True):
-        if threshold.coverage:
+def checked_thresholds(
+    predictor: Predictor, precision: float | None, for_filling: bool = False
+) -> list[Threshold] | None:
+    """Returns `Predictor.thresholds`, and says what each accepts, or else what would help."""
+    if precision is None:
+        return None
+    thresholds = predictor.thresholds(precision, for_filling)
+    targets = ["pair" if predictor.has_pairs else "combination"]
+    targets += [column.name for column in predictor.columns]
+    for target, threshold in zip(targets[-len(thresholds) :], thresholds, strict=True):
+        if threshold.probability < np.inf:
+            new = f", and {threshold.new_coverage:.0%} of those with new combinations"
             _LOG.info(
-                "The %s is accepted from a probability of %.3f: expect %.0f%% of the images.",
+                "The %s is accepted from a probability of %.3f: expect %.0f%% of the images%s.",
                 *(target, threshold.probability, 100 * threshold.coverage),
+                new if threshold.new_combinations else "",
             )
         else:
-            _LOG.warning(
-                "No %s is accepted: the held-out images support a precision of %.3f at most, not "
-                "%s. That takes a better model, or more images.",
-                *(target, np.floor(1000 * threshold.most) / 1000, precision),
+            _LOG.warning("No %s is accepted: %s", target, _why_none(threshold, precision))
+    return thresholds
+
+
+def _why_none(threshold: Threshold, precision: float) -> str:
+    groups, combinations = threshold.groups, threshold.new_combinations
+    if not groups:
+        return "the model has no held-out answers for it. Train it again, with more labels."
+    highest = np.floor(1000 * threshold.highest_precision) / 1000
+    reason = f"the held-out images support a precision of {highest:.3f} at most, not {precision}."
+    reason += f" They are {groups:,} products or single photos"
+    if combinations is not None:
+        reason += f", and {combinations:,} new combinations"
+        if combinations < _FEW_COMBINATIONS:
+            return (
+                f"{reason}. Train again with photos of more combinations. If training had no "
+                "calibration folds, config.train.calibration_folds=5 holds each out in turn."
             )
+    return f"{reason}. Ask for less, label more products, or try --config=recommended:accurate."
 
 
 def probability_matrix(
     predictor: Predictor, features: Float[np.ndarray, "images size"], column: int | None
 ) -> Probabilities:
-    chunks = map(predictor.probabilities, predictor.score_chunks(features))
     if column is None:
-        return np.concatenate(list(chunks))
-    task, values = predictor.fitted.spec.task, predictor.pairs[:, column]
-    count = (task.num_attributes, task.num_objects)[column]
-    return np.array([np.bincount(values, row, count) for chunk in chunks for row in chunk])
+        return np.concatenate([each.probabilities for each in predictor.pair_posteriors(features)])
+    posteriors = predictor.posteriors(features)
+    return np.concatenate([posterior.value_probabilities[column] for posterior in posteriors])
 
 
-def ranked_values(
+def describe(
+    predictor: Predictor, images: Features, top_k: int, thresholds: list[Threshold] | None
+) -> list[dict[str, Any]]:
+    described: list[dict[str, Any]] = []
+    for posterior in predictor.posteriors(images.features):
+        rows = slice(len(described), len(described) + len(posterior))
+        described += _describe(predictor, posterior, images.files[rows], top_k)
+        if thresholds:
+            features, answers = images.features[rows], posterior.answers()
+            for answer, *verdict in zip(
+                described[rows],
+                answers.values,
+                answers.probabilities,
+                predictor.accepted(features, answers.probabilities, thresholds),
+                predictor.is_familiar(features).tolist(),
+                strict=True,
+            ):
+                _add_verdict(answer, predictor.columns, *verdict)
+    if predictor.has_pairs and not any(answer["predictions"] for answer in described):
+        _LOG.warning("The model rules out every one of these candidates.")
+    return described
+
+
+def _describe(
+    predictor: Predictor, posterior: Posterior, files: Sequence[str], top_k: int
+) -> list[dict[str, Any]]:
+    spec, columns = predictor.fitted.spec, predictor.columns
+    best = posterior.top_k(top_k if predictor.has_pairs else 1)
+    is_unseen = spec.is_unseen(best.cells.reshape(-1, len(columns))).reshape(best.scores.shape)
+    described = []
+    for row, file in enumerate(files):
+        answer: dict[str, Any] = {"image": file}
+        ranked = _ranked_combinations(columns, best, is_unseen, row)
+        if predictor.has_pairs:
+            answer["predictions"] = [
+                {"attribute": attribute, "object": object_, "score": score, **about}
+                for (attribute, object_), score, about in ranked
+            ]
+        answer["columns"] = {
+            column.name: _ranked_values(column.values, table[row], top_k)
+            for column, table in zip(columns, posterior.value_probabilities, strict=True)
+        }
+        # Whether named columns are pairs depends on their cells, so both kinds answer alike.
+        if ranked and (spec.settings.data.columns or not predictor.has_pairs):
+            values, _, about = ranked[0]
+            answer["combination"] = {"values": dict(zip(answer["columns"], values, strict=True))}
+            answer["combination"] |= about
+        described.append(answer)
+    return described
+
+
+def _ranked_combinations(
+    columns: Sequence[Column], best: Combinations, is_unseen: Bool[np.ndarray, "images k"], row: int
+) -> list[tuple[list[Any], float, dict[str, Any]]]:
+    """Returns the values, the score and the other keys of each that is not ruled out."""
+    return [
+        (
+            [
+                c.words(cell) if c.sets else c.values[cell]
+                for c, cell in zip(columns, cells, strict=True)
+            ],
+            score,
+            {"seen": not unseen, "probability": probability},
+        )
+        for cells, score, probability, unseen in zip(
+            *(part[row].tolist() for part in (*best, is_unseen)), strict=True
+        )
+        if score > -np.inf
+    ]
+
+
+def _ranked_values(
     values: Sequence[str], probabilities: Float[np.ndarray, " values"], top_k: int
 ) -> list[dict[str, Any]]:
     best = np.argsort(-probabilities, kind="stable")[:top_k]
     return [
-        {"value": values[n], "probability": min(float(probabilities[n]), 1.0)}
+        {"value": values[n], "probability": float(probabilities[n])}
         for n in best
         if probabilities[n]
     ]
 
 
-def describe(
-    predictor: Predictor, found: Features, top_k: int, thresholds: list[Threshold] | None
-) -> list[dict[str, Any]]:
-    vocabulary = predictor.fitted.spec.vocabulary
-    answers: list[dict[str, Any]] = []
-    for scores in predictor.score_chunks(found.features):
-        rows = slice(len(answers), len(answers) + len(scores))
-        for name, own, probabilities in zip(
-            found.files[rows], scores, predictor.probabilities(scores), strict=True
-        ):
-            predictions = [
-                {
-                    "attribute": vocabulary.attributes[predictor.pairs[column, 0]],
-                    "object": vocabulary.objects[predictor.pairs[column, 1]],
-                    "score": float(own[column] + predictor.bias * predictor.is_unseen[column]),
-                    "seen": not predictor.is_unseen[column],
-                    "probability": float(probabilities[column]),
-                }
-                for column in predictor.rank(own, top_k)
-            ]
-            columns = {
-                one.name: ranked_values(one.values, np.bincount(ids, probabilities), top_k)
-                for one, ids in zip(vocabulary.as_columns, predictor.pairs.T, strict=True)
-            }
-            answers.append({"image": name, "predictions": predictions, "columns": columns})
-            # Whether named columns are pairs depends on their cells, so both kinds answer alike.
-            for first in predictions[: bool(predictor.fitted.spec.settings.data.columns)]:
-                values = dict(zip(columns, map(first.get, PAIR_COLUMNS), strict=True))
-                about = {key: first[key] for key in ("probability", "seen")}
-                answers[-1]["combination"] = {"values": values, **about}
-        if thresholds:
-            best, is_familiar = (
-                predictor.answers([scores]),
-                predictor.calibration.is_familiar(found.features[rows]),
-            )
-            marks = accepted(best, thresholds, is_familiar)
-            for answer, *rest in zip(
-                answers[rows], *(x.tolist() for x in (is_familiar, marks, best[2])), strict=True
-            ):
-                _add_verdict(answer, *rest)
-    if not any(answer["predictions"] for answer in answers):
-        _LOG.warning("The model rules out every one of these candidates.")
-    return answers
-
-
 def _add_verdict(
-    answer: dict[str, Any], is_familiar: bool, marks: list[bool], chances: list[float]
+    answer: dict[str, Any],
+    columns: Sequence[Column],
+    values: Int[np.ndarray, " columns"],
+    probabilities: Float[np.ndarray, " targets"],
+    is_accepted: Bool[np.ndarray, " targets"],
+    is_familiar: bool,
 ) -> None:
-    """In a column it is about the best pair's value, which is listed however it ranks."""
-    for best in answer["predictions"][:1]:
-        for n, (part, ranked) in enumerate(
-            zip(PAIR_COLUMNS, answer["columns"].values(), strict=True), 1
-        ):
-            if best[part] not in [one["value"] for one in ranked]:
-                ranked.append({"value": best[part], "probability": chances[n]})
-            next(one for one in ranked if one["value"] == best[part])["accepted"] = marks[n]
-    answer |= {"accepted": marks[0] and bool(answer["predictions"]), "familiar": is_familiar}
+    """A column's verdict is about its answered value, which is listed however it ranks."""
+    for target, (column, value) in enumerate(zip(columns, values.tolist(), strict=True), start=1):
+        ranked, name = answer["columns"][column.name], column.values[value]
+        if not ranked:  # Every candidate is ruled out.
+            continue
+        if name not in [entry["value"] for entry in ranked]:
+            ranked.append({"value": name, "probability": float(probabilities[target])})
+        entry = next(entry for entry in ranked if entry["value"] == name)
+        entry["accepted"] = bool(is_accepted[target])
+    answer |= {"accepted": bool(is_accepted[0] and probabilities[0]), "familiar": is_familiar}

@@ -7,10 +7,8 @@ from jaxtyping import Bool, Float, Int
 
 from hidc_tce_jax.data.labels import BLANK, Column
 from hidc_tce_jax.data.names import fold
-from hidc_tce_jax.model.answering import explain_thresholds
-from hidc_tce_jax.model.opening import Learnt
+from hidc_tce_jax.scoring.accepting import Threshold
 from hidc_tce_jax.scoring.predictor import Predictor
-from hidc_tce_jax.scoring.sides import softmax
 
 
 def known_cells(column: Column, cells: Sequence[Sequence[str]]) -> list[int]:
@@ -19,45 +17,20 @@ def known_cells(column: Column, cells: Sequence[Sequence[str]]) -> list[int]:
     return [numbers.get(frozenset(map(fold, values)), BLANK) for values in cells]
 
 
-class Completer:
-    def __init__(self, learnt: Learnt, unseen_share: float | None, precision: float | None) -> None:
-        self._learnt, self._lowest = learnt, None
-        self._columns = learnt.fitted.spec.vocabulary.as_columns
-        if learnt.fitted.spec.vocabulary.columns:
-            many = learnt.column_predictor("listed", None, unseen_share)
-            self._answer = lambda features, given: many.best(features, given)[2:]
-            thresholds = None if precision is None else many.thresholds(precision, of_cells=True)
-        else:
-            pairs = learnt.predictor("all", None, unseen_share)
-            self._answer = lambda features, given: _complete_pairs(pairs, features, given)
-            thresholds = None if precision is None else pairs.thresholds(precision)
-        if thresholds and precision:
-            explain_thresholds([column.name for column in self._columns], thresholds[1:], precision)
-            self._lowest = np.array([threshold.probability for threshold in thresholds[1:]])
-
-    def __call__(
-        self, features: Float[np.ndarray, "n size"], given: Int[np.ndarray, "n columns"]
-    ) -> tuple[
-        Int[np.ndarray, "n columns"], Float[np.ndarray, "n columns"], Bool[np.ndarray, "n columns"]
-    ]:
-        """Each column's likeliest cell, its probability, and whether it is accepted."""
-        cells, probabilities = self._answer(features, given)
-        if self._lowest is None:
-            return cells, probabilities, probabilities > 0
-        is_familiar = self._learnt.calibration.is_familiar(features)
-        return cells, probabilities, (probabilities >= self._lowest) & is_familiar[:, None]
-
-
-def _complete_pairs(
-    predictor: Predictor, features: Float[np.ndarray, "n size"], given: Int[np.ndarray, "n 2"]
-) -> tuple[Int[np.ndarray, "n 2"], Float[np.ndarray, "n 2"]]:
-    cells, probabilities = np.zeros(given.shape, int), np.zeros(given.shape)
-    rows = (row for chunk in predictor.score_chunks(features) for row in chunk)
-    for number, (scores, known) in enumerate(zip(rows, given, strict=True)):
-        fits = ((predictor.pairs == known) | (known == BLANK)).all(axis=1)
-        logits = (scores + predictor.bias * predictor.is_unseen) / predictor.calibration.temperature
-        (shares,), _ = softmax(logits[None, fits])
-        for side, values in enumerate(predictor.pairs[fits].T):
-            sums = np.bincount(values, shares)
-            cells[number, side], probabilities[number, side] = sums.argmax(), min(sums.max(), 1)
-    return cells, probabilities
+def complete(
+    predictor: Predictor,
+    features: Float[np.ndarray, "n size"],
+    given: Int[np.ndarray, "n columns"],
+    thresholds: list[Threshold] | None,
+) -> tuple[
+    Int[np.ndarray, "n columns"], Float[np.ndarray, "n columns"], Bool[np.ndarray, "n columns"]
+]:
+    """Returns each column's likeliest cell, its probability, and whether it is accepted."""
+    cells, probabilities, start = np.zeros_like(given), np.zeros(given.shape), 0
+    for posterior in predictor.posteriors(features):
+        rows = slice(start, start := start + len(posterior))
+        for index, table in enumerate(posterior.marginals(given[rows])):
+            cells[rows, index], probabilities[rows, index] = table.argmax(axis=1), table.max(axis=1)
+    if thresholds is None:
+        return cells, probabilities, probabilities > 0
+    return cells, probabilities, predictor.accepted(features, probabilities, thresholds)

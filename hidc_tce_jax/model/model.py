@@ -16,15 +16,15 @@ from feature_extraction.common.folders import PathLike, as_path
 from feature_extraction.store import Features
 from hidc_tce_jax.model import answering
 from hidc_tce_jax.model.backbone import Backbone
-from hidc_tce_jax.model.column_answering import describe_columns, value_probabilities
 from hidc_tce_jax.model.images import ImageLike, gather
 from hidc_tce_jax.model.listed_features import listed_features
 from hidc_tce_jax.model.opening import CandidatesLike, Learnt, open_model
-from hidc_tce_jax.model.saving import write_model
+from hidc_tce_jax.model.saving import save_model
 from hidc_tce_jax.model.searched import open_searched
 from hidc_tce_jax.model.searching import Query, best_first, by_cosine, plan_search
 from hidc_tce_jax.model.untrained import bare_backbone, untrained
 from hidc_tce_jax.model.words import Words, read_column
+from hidc_tce_jax.scoring.calibration import WORLDS
 from hidc_tce_jax.scoring.predictor import Predictor
 from hidc_tce_jax.settings import RunSettings
 
@@ -89,13 +89,12 @@ class Model:
             folder = as_path(workdir or scratch)
             validation = fit_run(self.config, overrides, data, labels, folder, refit)
             learnt = open_model(folder, refit=refit is not False)
-            learnt.calibration.work_out()
         self._state, self.validation = learnt, validation
         return self
 
     def save(self, path: PathLike) -> None:
         """Writes a folder that needs nothing of training. An earlier saved model is replaced."""
-        write_model(as_path(path), *self._learnt)
+        save_model(as_path(path), *self._learnt)
 
     @classmethod
     def load(
@@ -155,16 +154,16 @@ class Model:
 
     @property
     def classes_(self) -> list[Any]:
-        """The listed pairs, which are the default columns of `predict_proba`."""
+        """The default candidates, which are the columns of `predict_proba`."""
         return self.classes()
 
     def classes(
-        self, *, column: str | None = None, candidates: CandidatesLike = "listed"
+        self, *, column: str | None = None, candidates: CandidatesLike | None = None
     ) -> list[Any]:
         """The columns of `predict_proba`: (attribute, object) pairs, or one column's values."""
         if (place := self._place(column)) is not None:
             return list(list(self.columns.values())[place])
-        pairs = self._learnt.candidates(candidates).tolist()
+        pairs = self._learnt.predictor(candidates).pairs.tolist()
         return [(self.attributes[a], self.objects[o]) for a, o in pairs]
 
     def predict(
@@ -172,7 +171,7 @@ class Model:
         images: ImageLike | Iterable[ImageLike],
         *,
         top_k: int = 5,
-        candidates: CandidatesLike = "listed",
+        candidates: CandidatesLike | None = None,
         bias: float | None = None,
         skip_bad_images: bool = False,
         unseen_share: float | None = None,
@@ -187,32 +186,23 @@ class Model:
         Args:
             images: A path, a folder, bytes, an open file, a PIL image or an array; or a list.
             top_k: The most pairs for each image, and values for each column.
-            candidates: "listed", "all", a file of pairs, or (attribute, object) pairs.
+            candidates: "all", "listed", a file of pairs, or (attribute, object) pairs. By default
+                all, but a benchmark's listed pairs.
             bias: Added to the unseen pairs' scores. By default it follows from `unseen_share`.
             skip_bad_images: Leaves out the files that cannot be decoded, with a warning.
             unseen_share: How many of the images show a pair that training did not have. By
-                default it is estimated from the training table, and a half for a benchmark.
+                default up to a fifth, and a half for a benchmark.
             precision: Adds `accepted` and `familiar` to each image, and `accepted` to each column.
-                Of the accepted answers, at least this share is expected to be right.
+                Of the accepted answers at least this share is right, if up to half of the images
+                show new combinations.
             adapt: Estimates the pairs' frequencies from these images, so that each answer depends
                 on the others.
         """
         _check_top_k(top_k)
-        if self._learnt.fitted.spec.vocabulary.columns:
-            many = self._learnt.column_predictor(candidates, bias, unseen_share, adapt)
-            thresholds = None if precision is None else many.thresholds(precision)
-            found = self._features(images, skip_bad_images)
-            if not many.calibration.columns():
-                _LOG.warning(answering.UNCALIBRATED)
-            if thresholds and precision:
-                answering.explain_thresholds(["combination", *self.columns], thresholds, precision)
-            return describe_columns(many, found, top_k, thresholds)
         predictor = self._learnt.predictor(candidates, bias, unseen_share, adapt)
-        thresholds = None if precision is None else predictor.thresholds(precision)
+        thresholds = answering.checked_thresholds(predictor, precision)
         found = self._features(images, skip_bad_images, predictor)
         answering.explain(predictor)
-        if thresholds and precision:
-            answering.explain_thresholds(["pair", *self.columns], thresholds, precision)
         return answering.describe(predictor, found, top_k, thresholds)
 
     def predict_proba(
@@ -220,7 +210,7 @@ class Model:
         images: ImageLike | Iterable[ImageLike],
         *,
         column: str | None = None,
-        candidates: CandidatesLike = "listed",
+        candidates: CandidatesLike | None = None,
         bias: float | None = None,
         unseen_share: float | None = None,
         adapt: bool = False,
@@ -231,13 +221,38 @@ class Model:
         The other arguments are those of `predict`.
         """
         side = self._place(column)
-        if self._learnt.fitted.spec.vocabulary.columns and side is not None:
-            many = self._learnt.column_predictor(candidates, bias, unseen_share, adapt)
-            return value_probabilities(many, self._features(images, False).features, side)
         predictor = self._learnt.predictor(candidates, bias, unseen_share, adapt)
         features = self._features(images, False, predictor).features
         answering.explain(predictor)
         return answering.probability_matrix(predictor, features, side)
+
+    def evaluate(
+        self,
+        data: Any,
+        *,
+        candidates: CandidatesLike | None = None,
+        bias: float | None = None,
+        skip_bad_images: bool = False,
+        unseen_share: float | None = None,
+        precision: float | None = None,
+        adapt: bool = False,
+        **reading: Any,
+    ) -> dict[str, Any]:
+        """Scores what `predict` answers for new labelled images, with seen and unseen
+        combinations apart. The figures are in percent: `deployed` has those of the whole
+        combination, and `columns` those of each column.
+
+        Args:
+            data: A table's path, a folder, or a DataFrame, with the model's label columns.
+            reading: `images`, `image_column`, `separator`, `blank_values`, `sheet` or `encoding`,
+                where the table differs from the training table.
+
+        The other arguments are those of `predict`.
+        """
+        from hidc_tce_jax.model.evaluating import evaluate_table  # Predicting does without it.
+
+        predictor = self._learnt.predictor(candidates, bias, unseen_share, adapt)
+        return evaluate_table(self._learnt, predictor, data, reading, precision, skip_bad_images)
 
     def search(
         self,
@@ -245,6 +260,7 @@ class Model:
         query: Query = "",
         *,
         like: ImageLike | Iterable[ImageLike] | None = None,
+        candidates: str | None = None,
         top_k: int | None = 10,
         features: PathLike | None = None,
         skip_bad_images: bool = False,
@@ -259,6 +275,8 @@ class Model:
                 do not matter, and the combination need not be seen or listed. With an image-text
                 backbone, any other text is taken as a sentence.
             like: In place of a query, one or more example images.
+            candidates: "all" or "listed", with the default of `predict`. Among all, a pair's score
+                is its log-probability, and among the listed pairs a standard score.
             top_k: The most images; None for all.
             features: A feature store or file that has rows for some or all of the images.
                 For a run on joined stores, one for each, with commas between.
@@ -266,10 +284,12 @@ class Model:
         """
         if top_k is not None:
             _check_top_k(top_k)
+        if candidates not in (None, *WORLDS):
+            raise InputError(f"A search's candidates are all or listed, not {candidates!r}.")
         learnt = self._learnt if self._state or self.vocabulary is not None else None
         spec, backbones = (learnt.fitted.spec, learnt.backbones) if learnt else (None, [self._bare])
         if like is None:
-            backbones, rank = plan_search(learnt, backbones, query)
+            backbones, rank = plan_search(learnt, backbones, query, candidates)
         elif query:
             raise InputError("Search by a query or by example images, not by both.")
         else:
@@ -292,6 +312,7 @@ class Model:
         attribute: str,
         object: str,
         *,
+        candidates: str | None = None,
         top_k: int | None = 10,
         features: PathLike | None = None,
         skip_bad_images: bool = False,
@@ -300,6 +321,7 @@ class Model:
         return self.search(
             images,
             (attribute, object),
+            candidates=candidates,
             top_k=top_k,
             features=features,
             skip_bad_images=skip_bad_images,
@@ -335,11 +357,10 @@ class Model:
         self,
         images: ImageLike | Iterable[ImageLike],
         skip_bad: bool,
-        predictor: Predictor | None = None,
+        predictor: Predictor,
     ) -> Features:
         named = gather(images)
-        if predictor:
-            predictor.check_count(len(named))
+        predictor.check_count(len(named))
         return listed_features(named, self._learnt.backbones, skip_bad)
 
 

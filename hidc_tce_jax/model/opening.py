@@ -1,24 +1,20 @@
 """Opens a saved model or a run folder as all that is needed to answer."""
 
-import functools
 import logging
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from etils import epath
 
 from feature_extraction.common.errors import InputError, name_some
 from feature_extraction.common.folders import PathLike, as_path
-from hidc_tce_jax.data.labels import PairIds
-from hidc_tce_jax.formats import RUN_FORMAT
+from hidc_tce_jax.formats import MODEL_FORMAT, RUN_FORMAT
 from hidc_tce_jax.model.backbone import Backbone, backbones_of
-from hidc_tce_jax.model.run_cache import Opened, remembered
-from hidc_tce_jax.model.saving import MODEL_FORMAT, read_model
 from hidc_tce_jax.model.words import read_candidates, read_column, read_words
-from hidc_tce_jax.runs.folder import REFIT
+from hidc_tce_jax.runs.folder import REFIT, read_inner_model
+from hidc_tce_jax.runs.saved_model import SavedModel, read_model
 from hidc_tce_jax.scoring.calibration import WORLDS, Calibration
-from hidc_tce_jax.scoring.column_predictor import ColumnPredictor
 from hidc_tce_jax.scoring.fitted import Fitted
 from hidc_tce_jax.scoring.new_words import extend, with_words
 from hidc_tce_jax.scoring.predictor import Predictor
@@ -46,55 +42,38 @@ class Learnt(NamedTuple):
         fitted = extend(self.fitted, self.calibration, spec, texts)
         return Learnt(fitted, self.backbones, Calibration())
 
-    def candidates(self, candidates: CandidatesLike) -> PairIds:
-        if self.fitted.spec.vocabulary.columns:
-            raise InputError("This model has no pairs. Name one of its columns.")
-        if isinstance(candidates, str) and candidates in WORLDS:
-            return self.fitted.spec.candidates(candidates)
-        return read_candidates(self.fitted.spec.vocabulary, candidates)
-
     def predictor(
         self,
-        candidates: CandidatesLike,
-        bias: float | None,
-        unseen_share: float | None,
+        candidates: CandidatesLike | None = None,
+        bias: float | None = None,
+        unseen_share: float | None = None,
         adapt: bool = False,
     ) -> Predictor:
-        pairs = self.candidates(candidates)
-        return Predictor(self.fitted, self.calibration, pairs, bias, unseen_share, adapt)
-
-    def column_predictor(
-        self,
-        candidates: CandidatesLike,
-        bias: float | None,
-        unseen_share: float | None,
-        adapt: bool = False,
-    ) -> ColumnPredictor:
-        if not (isinstance(candidates, str) and candidates in WORLDS) or bias is not None or adapt:
+        options, vocabulary = (bias, unseen_share, adapt), self.fitted.spec.vocabulary
+        if candidates is None or (isinstance(candidates, str) and candidates in WORLDS):
+            return Predictor(self.fitted, self.calibration, candidates, *options)
+        if vocabulary.columns:
             raise InputError(
-                "candidates, bias and adapt are for models of pairs. This one may answer any "
-                "combination of its columns; unseen_share says how often a new one is expected."
+                "A list of candidates is for models of pairs. This one takes all or listed."
             )
-        return ColumnPredictor(self.fitted, self.calibration, unseen_share)
+        pairs = read_candidates(vocabulary, candidates)
+        return Predictor(self.fitted, self.calibration, pairs, *options)
 
 
 def open_model(
-    path: PathLike,
-    seed: int | None = None,
-    weights: PathLike | None = None,
-    refit: bool = True,
-    is_kept: bool = False,
+    path: PathLike, seed: int | None = None, weights: PathLike | None = None, refit: bool = True
 ) -> Learnt:
-    """With `is_kept` a run opens faster the next time, but must not change while it is in use."""
     folder = as_path(path)
+
+    def backbones(fitted: Fitted) -> list[Backbone]:
+        return backbones_of(fitted, str(folder), os.fspath(weights or ""))
+
     if MODEL_FORMAT.is_at(folder):
-        fitted, calibration = read_model(folder)
-        _choose_seed(folder, [fitted], seed)
+        model = read_model(folder)
+        _choose_seed(folder, [model.fitted], seed)
     elif RUN_FORMAT.is_at(folder):
-        open_run = functools.partial(_open_run, folder, seed, refit)
-        opened = remembered(folder, (seed, refit), open_run) if is_kept else open_run()
-        fitted, calibration = opened.fitted, opened.calibration
-        if opened.is_refit:
+        model = _open_run(folder, seed, refit, backbones)
+        if model.is_refit:
             _LOG.info("This is the model that was refit on every row.")
         elif refit and RUN_FORMAT.is_at(folder / REFIT):
             _LOG.warning(
@@ -104,21 +83,22 @@ def open_model(
     else:
         reason = "it has no model.json or run.json" if folder.exists() else "it does not exist"
         raise InputError(f"{folder} is neither a saved model nor a run folder: {reason}.")
-    backbones = backbones_of(fitted, str(folder), os.fspath(weights or ""))
-    return Learnt(fitted, backbones, calibration)
+    return Learnt(model.fitted, backbones(model.fitted), model.calibration)
 
 
-def _open_run(folder: epath.Path, seed: int | None, refit: bool) -> Opened:
+def _open_run(
+    folder: epath.Path, seed: int | None, refit: bool, backbones: Callable[[Fitted], list[Backbone]]
+) -> SavedModel:
+    """Takes the model that training left in the run, or else makes one from the checkpoints."""
+    RUN_FORMAT.read(folder)  # Refuses a newer release's run.
+    model = read_inner_model(folder)
+    if model and seed in (None, model.fitted.best.seed) and (refit or not model.is_refit):
+        return model
     from hidc_tce_jax.runs.trained import Trained  # It imports Orbax.
 
-    trained = Trained.open(folder)
-    index = trained.best_seed_index if seed is None else _choose_seed(folder, trained.seeds, seed)
-    deployed = (trained.refit if refit else None) or trained
-    calibration, is_finished = (
-        trained.calibration(index, deployed),
-        trained.epochs >= trained.spec.settings.train.epochs,
-    )
-    return Opened(deployed.seeds[index], calibration, deployed is not trained, is_finished)
+    run = Trained.open(folder)
+    index = run.best_seed_index if seed is None else _choose_seed(folder, run.seeds, seed)
+    return run.deployed_model(index, refit, lambda part: backbones(run.seeds[index])[part].texts)
 
 
 def _choose_seed(folder: epath.Path, held: Sequence[Fitted], seed: int | None) -> int:

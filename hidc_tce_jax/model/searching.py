@@ -1,5 +1,6 @@
 """Reads a query, and scores images for it."""
 
+import dataclasses
 import functools
 import logging
 from collections.abc import Callable, Mapping, Sequence
@@ -23,6 +24,7 @@ from hidc_tce_jax.model.words import find_value, read_column, read_pair
 from hidc_tce_jax.scoring.fitted import Fitted
 from hidc_tce_jax.scoring.predictor import Predictor
 from hidc_tce_jax.scoring.retrieval import (
+    Derivation,
     embedded,
     for_retrieval,
     log_probability_of_cells,
@@ -44,12 +46,14 @@ class Search(NamedTuple):
     rank: Ranking
 
 
-def plan_search(learnt: Learnt | None, backbones: list[Backbone], query: Query) -> Search:
+def plan_search(
+    learnt: Learnt | None, backbones: list[Backbone], query: Query, world: str | None
+) -> Search:
     """A text that names none of the model's labels is a sentence, if a backbone can read one."""
     readers = [backbone for backbone in backbones if backbone.has_text_tower]
     if learnt:
         try:
-            return Search(backbones, _ranking_for(learnt, query))
+            return Search(backbones, _ranking_for(learnt.predictor(world), query))
         except InputError as error:
             if not (readers and isinstance(query, str) and "=" not in query):
                 raise
@@ -94,13 +98,13 @@ def _lengths(rows: Float[np.ndarray, "n size"]) -> Float[np.ndarray, " n"]:
     return np.maximum(np.sqrt(np.einsum("ij,ij->i", rows, rows)), 1e-12)
 
 
-def _ranking_for(learnt: Learnt, query: Query) -> Ranking:
-    """A whole pair has its method's retrieval score. Anything else has its log-probability."""
-    fitted, vocabulary = learnt.fitted, learnt.fitted.spec.vocabulary
+def _ranking_for(predictor: Predictor, query: Query) -> Ranking:
+    """A whole pair is ranked by `pair_scores`, and anything else by its log-probability."""
+    fitted, vocabulary = predictor.fitted, predictor.fitted.spec.vocabulary
     conditions = _conditions(vocabulary, query)
     if conditions is None:
         return _for_pair(
-            fitted, read_pair(vocabulary, query if isinstance(query, str) else list(query))
+            predictor, read_pair(vocabulary, query if isinstance(query, str) else list(query))
         )
     columns = vocabulary.as_columns
     allowed = [np.ones(len(column.cells), bool) for column in columns]
@@ -110,10 +114,10 @@ def _ranking_for(learnt: Learnt, query: Query) -> Ranking:
         if not allowed[place].any():
             raise InputError(f"No value of {columns[place].name} meets the query.")
     if vocabulary.columns:
-        return lambda index: log_probability_of_cells(fitted, _embedded(fitted, index), allowed)
+        return lambda index: log_probability_of_cells(predictor, _embedded(fitted, index), allowed)
     if all(cells.sum() == 1 for cells in allowed):
-        return _for_pair(fitted, np.array([[cells.argmax() for cells in allowed]], np.int32))
-    predictor = learnt.predictor("all", None, None)
+        return _for_pair(predictor, np.array([[cells.argmax() for cells in allowed]], np.int32))
+    predictor = dataclasses.replace(predictor, candidates="all")
     for place in (0, 1):
         if allowed[1 - place].all():
             return functools.partial(_for_column, predictor, place, allowed[place])
@@ -124,19 +128,27 @@ def _ranking_for(learnt: Learnt, query: Query) -> Ranking:
 def _for_column(
     predictor: Predictor, place: int, allowed: Bool[np.ndarray, " values"], index: Index
 ) -> Float[np.ndarray, " images"]:
-    fitted, numbers = (
-        predictor.fitted,
-        np.array([predictor.bias, predictor.calibration.temperature]),
-    )
-    masses = index._replace(features=_embedded(fitted, index)).derived(
-        lambda: digest_of({fitted.digest: numbers}), functools.partial(word_masses, predictor)
-    )
-    return log_share(np.split(masses, [fitted.spec.task.num_attributes], axis=1)[place], allowed)
+    masses = _derived(predictor, index, "words", functools.partial(word_masses, predictor))
+    by_column = np.split(masses, [predictor.fitted.spec.task.num_attributes], axis=1)
+    return log_share(by_column[place], allowed)
 
 
-def _for_pair(fitted: Fitted, pair: Int[np.ndarray, "1 2"]) -> Ranking:
-    ranker = for_retrieval(fitted)
-    return lambda index: pair_scores(ranker, _embedded(ranker, index), pair)[:, 0]
+def _for_pair(predictor: Predictor, pair: Int[np.ndarray, "1 2"]) -> Ranking:
+    ranker = for_retrieval(predictor)
+
+    def rank(index: Index) -> Float[np.ndarray, " images"]:
+        derive = functools.partial(_derived, ranker, index, "totals")
+        return pair_scores(ranker, _embedded(ranker.fitted, index), pair, derive)[:, 0]
+
+    return rank
+
+
+def _derived(predictor: Predictor, index: Index, name: str, function: Derivation) -> np.ndarray:
+    """Returns a function of the embedded rows that depends on the calibration too."""
+    fitted = predictor.fitted
+    numbers = np.array([predictor.bias, predictor.calibration.temperature])
+    rows = index._replace(features=_embedded(fitted, index))
+    return rows.derived(lambda: digest_of({f"{name} {fitted.digest}": numbers}), function)
 
 
 def _embedded(fitted: Fitted, index: Index) -> Float[np.ndarray, "images width"]:

@@ -24,7 +24,7 @@ from hidc_tce_jax.reproduction.experiments import Experiment, essence
 from hidc_tce_jax.reproduction.results import Result, ResultsFolder, digest
 from hidc_tce_jax.runs import checkpoints
 from hidc_tce_jax.runs.resuming import run_name
-from hidc_tce_jax.runs.trained import evaluate_run
+from hidc_tce_jax.runs.trained import Trained, evaluate_run, validation_figures
 from hidc_tce_jax.settings import RunSettings, flatten
 from hidc_tce_jax.training.input_cache import InputCache
 from hidc_tce_jax.training.loop import DivergedError, train_run
@@ -148,7 +148,8 @@ class _Worker:
         )
 
     def _train(self, cell: Experiment, settings: RunSettings, folder: epath.Path) -> dict[str, Any]:
-        scored = {"val": train_run(settings, folder, self._inputs)}
+        train_run(settings, folder, self._inputs)
+        scored = {"val": validation_figures(Trained.open(folder))}
         if cell.scores_test:
             scored["test"] = evaluate_run(folder)
         seeds = {split: results["seeds"] for split, results in scored.items() if results}

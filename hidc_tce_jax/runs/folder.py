@@ -3,21 +3,37 @@
 It holds the held-out features too, so a run can be evaluated alone. See docs/reference.md.
 """
 
-from collections.abc import Callable, Collection
+import contextlib
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import safetensors.numpy
 from etils import epath
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, Shaped
 
-from feature_extraction.common.folders import list_folder, read_arrays, write_arrays
+from feature_extraction.common.errors import InputError
+from feature_extraction.common.folders import (
+    list_folder,
+    read_arrays,
+    remove_folder,
+    write_arrays,
+    write_whole,
+)
 from feature_extraction.tuning import Arrays
-from hidc_tce_jax.arrays import evenly
+from hidc_tce_jax.arrays import below, evenly
 from hidc_tce_jax.data.dataset import Dataset, NewWordImages
 from hidc_tce_jax.formats import RUN_FORMAT
+from hidc_tce_jax.migrations import lift_run
+from hidc_tce_jax.runs.saved_model import SavedModel, read_model
+from hidc_tce_jax.scoring.calibration import Calibration
+from hidc_tce_jax.scoring.scorer import by_name
 from hidc_tce_jax.scoring.spec import SPEC_ARRAYS, ModelSpec
 
 REFIT = "refit"  # The run folder, inside a run's, of the same model trained on every row.
+MODEL = "model"  # The saved model, inside a finished run, that answers for it.
+FOLDS = "folds"  # Their run folders, until the calibration is made.
+_CALIBRATIONS, _GROUPS = "calibration.safetensors", "data/groups.npz"
 _SAMPLE, _MOST_SAMPLED = "data/train_sample.npz", 4096
 _NEW_WORDS, _TUNED = "data/new_words.npz", "data/tuned"
 
@@ -40,6 +56,9 @@ def write_data(workdir: epath.Path, run: ModelSpec, dataset: Dataset) -> None:
         arrays = {"labels": split.labels, "files": split.files}
         held_out = {} if name == "train" else {"features": dataset.features[name]}
         write_arrays(workdir / f"data/{name}.npz", held_out | arrays)
+    if dataset.groups:
+        splits = dataset.labels.splits.items()
+        write_arrays(workdir / _GROUPS, {name: dataset.groups_of(s.files) for name, s in splits})
     if dataset.new_words:
         write_arrays(workdir / _NEW_WORDS, dataset.new_words._asdict())
 
@@ -84,10 +103,38 @@ def _read_tuned(workdir: epath.Path, digest: str, split: str) -> Float[np.ndarra
 def read_run(workdir: epath.Path) -> ModelSpec:
     manifest = RUN_FORMAT.read(workdir)
     arrays = read_arrays(workdir / "data/inputs.npz", SPEC_ARRAYS)
-    if "parts" not in manifest:  # Versions 1 and 2.
-        size = len(arrays["feature_mean"])
-        manifest["parts"] = [{"recipe": manifest["recipe"], "arrays": ["features"], "size": size}]
-    return ModelSpec.from_json(manifest, arrays)
+    return ModelSpec.from_json(lift_run(manifest, len(arrays["feature_mean"])), arrays)
+
+
+def write_calibrations(workdir: epath.Path, by_seed: Sequence[Calibration]) -> None:
+    arrays = by_name([calibration.to_arrays() for calibration in by_seed])
+    write_whole(workdir / _CALIBRATIONS, safetensors.numpy.save(arrays))
+
+
+def read_calibrations(workdir: epath.Path) -> list[Calibration]:
+    """Returns each seed's calibration from cross-fitting; none if the run has had none."""
+    if not (path := workdir / _CALIBRATIONS).exists():
+        return []
+    try:
+        arrays = safetensors.numpy.load(path.read_bytes())
+    except safetensors.SafetensorError as error:
+        raise InputError(f"{path} is damaged. Remove it, and train again.") from error
+    count = len({name.partition(".")[0] for name in arrays})
+    return [Calibration.from_arrays(below(arrays, str(index))) for index in range(count)]
+
+
+def read_inner_model(workdir: epath.Path) -> SavedModel | None:
+    """Returns None unless it is whole. The same model can then be made from the checkpoints."""
+    with contextlib.suppress(InputError, FileNotFoundError):
+        return read_model(workdir / MODEL)
+    return None
+
+
+def remove_finished_parts(workdir: epath.Path) -> None:
+    """Removes what was made from the run's last weights, before training goes on."""
+    remove_folder(workdir / MODEL)
+    (workdir / _CALIBRATIONS).unlink(missing_ok=True)
+    remove_folder(workdir / FOLDS)
 
 
 class HeldOut(NamedTuple):
@@ -101,6 +148,12 @@ def read_held_out(workdir: epath.Path, split: str, tuned: str = "") -> HeldOut:
     return HeldOut(
         _read_tuned(workdir, tuned, split) if tuned else features, labels, files.tolist()
     )
+
+
+def read_groups(workdir: epath.Path, split: str) -> Shaped[np.ndarray, " images"] | None:
+    """Returns each image's group, if the data has groups and the run kept them."""
+    path = workdir / _GROUPS
+    return read_arrays(path, [split])[split] if path.exists() else None
 
 
 def read_new_words(workdir: epath.Path) -> NewWordImages:

@@ -8,19 +8,19 @@ from jaxtyping import Float, Int
 from hidc_tce_jax.data.dataset import NewWordImages
 from hidc_tce_jax.evaluation.protocols import Metric, Protocol, share_of
 from hidc_tce_jax.runs.folder import HeldOut
+from hidc_tce_jax.runs.saved_model import SavedModel
 from hidc_tce_jax.scoring.new_words import extend, with_words
-from hidc_tce_jax.scoring.predictor import Predictor
 from hidc_tce_jax.scoring.text_mix import PairTexts
 
 _CANDIDATES = "with_new_words"
 
 
 def new_word_protocols(
-    predictors: Sequence[Predictor], new: NewWordImages, others: Sequence[HeldOut]
+    models: Sequence[SavedModel], new: NewWordImages, others: Sequence[HeldOut]
 ) -> tuple[list[Protocol], dict[str, int]]:
     """For each seed, with its test set: the pairs' accuracy once the words are added. Then the
     number of candidates."""
-    trained = predictors[0].fitted.spec
+    trained = models[0].fitted.spec
     columns = trained.vocabulary.as_columns
     words = [
         sorted(set(own) - set(one.values))
@@ -37,8 +37,8 @@ def new_word_protocols(
         return Metric(share_of(right), _CANDIDATES, 1 / len(texts.pairs))
 
     protocols = []
-    for predictor, held in zip(predictors, others, strict=True):
-        fitted, figures = extend(predictor.fitted, predictor.calibration, spec, texts), {}
+    for model, held in zip(models, others, strict=True):
+        fitted, figures = extend(model.fitted, model.calibration, spec, texts), {}
         for name, features, truth in ("new", new.features, labels), ("known", *held[:2]):
             scores = np.concatenate(list(fitted.score_chunks(features, texts.pairs)))
             figures[name] = accuracy(scores, truth)

@@ -19,6 +19,7 @@ from hidc_tce_jax.settings import RunSettings, flatten
 _FREE_KEYS = (
     "preset",
     "train.epochs",
+    "train.calibration_folds",
     "train.checkpoint_seconds",
     "train.seed_mode",
     "train.across_devices",

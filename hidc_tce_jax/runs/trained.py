@@ -2,27 +2,33 @@
 
 import dataclasses
 import functools
+import logging
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from etils import epath
+from jaxtyping import Float
 
 from feature_extraction.common.errors import InputError
 from feature_extraction.common.folders import PathLike, as_path
 from hidc_tce_jax.data.audit.overview import not_measurable
-from hidc_tce_jax.data.image_features import name_weights
+from hidc_tce_jax.data.image_features import find_text_part, name_weights
 from hidc_tce_jax.evaluation.candidates import Candidates
 from hidc_tce_jax.evaluation.curves import best_bias
 from hidc_tce_jax.evaluation.protocols import closed_world_protocols, open_world_protocols
 from hidc_tce_jax.evaluation.results import check_top_k, make_results
 from hidc_tce_jax.evaluation.selection import selection_figure
 from hidc_tce_jax.evaluation.summary import Summary
+from hidc_tce_jax.formats import MODEL_FORMAT
 from hidc_tce_jax.runs import checkpoints
 from hidc_tce_jax.runs.column_results import column_results
 from hidc_tce_jax.runs.folder import (
     REFIT,
     HeldOut,
+    read_calibrations,
+    read_groups,
     read_held_out,
     read_new_words,
     read_run,
@@ -31,13 +37,18 @@ from hidc_tce_jax.runs.folder import (
 )
 from hidc_tce_jax.runs.measuring import deployed_protocols
 from hidc_tce_jax.runs.new_word_results import new_word_protocols
-from hidc_tce_jax.scoring.calibrating import calibrate
-from hidc_tce_jax.scoring.calibration import Calibration
-from hidc_tce_jax.scoring.column_predictor import ColumnPredictor
+from hidc_tce_jax.runs.saved_model import SavedModel
+from hidc_tce_jax.scoring.calibrating import Fold, calibrate, calibrate_text, implied_prior
+from hidc_tce_jax.scoring.calibration import WORLDS, Calibration
+from hidc_tce_jax.scoring.familiarity import Familiarity, fit_familiarity
 from hidc_tce_jax.scoring.fitted import Fitted
 from hidc_tce_jax.scoring.predictor import Predictor, check_share
 from hidc_tce_jax.scoring.scorer import Scorer, of_seed
 from hidc_tce_jax.scoring.spec import ModelSpec
+from hidc_tce_jax.scoring.text_mix import PairTexts, TextLoader, TextMix
+
+_LOG = logging.getLogger(__name__)
+_MOST_FAMILIAR = 4096  # Held-out images that set the limit of familiarity.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,6 +64,11 @@ class Trained:
     @classmethod
     def open(cls, workdir: PathLike) -> "Trained":
         folder = as_path(workdir)
+        if MODEL_FORMAT.is_at(folder):
+            raise InputError(
+                f"{folder} is a saved model, which has no held-out images. Name a run folder, or "
+                "score it on a table: hidc-tce evaluate --workdir=MODEL TABLE"
+            )
         spec = read_run(folder)
         scorer = Scorer.create(spec.settings, spec.task)
         stacked = jax.tree.map(
@@ -113,39 +129,92 @@ class Trained:
         inputs = held.features, held.labels, candidates, top_k, spec.scaled
         return fitted.scorer.summarise(fitted.weights, *inputs)
 
-    def calibration(self, seed_index: int, deployed: "Trained") -> Calibration:
-        """For that seed of `deployed`, which is this run or its refit."""
+    def fold(self, split: str, seed_index: int) -> Fold:
+        features, labels, files = self.held_out(split, seed_index)
+        groups = read_groups(self.folder, split)
+        return Fold(
+            self.seeds[seed_index], features, labels, np.array(files) if groups is None else groups
+        )
+
+    @functools.cached_property
+    def _cross_fitted(self) -> list[Calibration]:
+        return read_calibrations(self.folder)
+
+    def _calibration(self, seed_index: int, worlds: Sequence[str] = WORLDS) -> Calibration:
+        """Returns the temperatures and the biases: cross-fitted, or else from validation."""
+        if self._cross_fitted:
+            return self._cross_fitted[seed_index]
         if "val" not in self.spec.pairs:
             return Calibration()
-        fitted, held = self.seeds[seed_index], self.held_out("val", seed_index)
+        return calibrate([self.fold("val", seed_index)], self.spec, worlds)
 
-        @functools.cache
-        def stored_bias(world: str) -> float | None:
-            if deployed.spec.unseen_share or fitted.best.bias is None:
-                return None
-            if world == "listed":
-                return fitted.best.bias
-            return best_bias(self._summary(seed_index, "val", 1), "open_world")
+    def _sample(self, seed_index: int) -> Float[np.ndarray, "images size"] | None:
+        return read_sample(self.folder, self.seeds[seed_index].tuned_digest)
 
-        def sample(model: Fitted) -> np.ndarray | None:
-            return read_sample(
-                self.folder if model is fitted else deployed.folder, model.tuned_digest
+    def _familiarity(self, seed_index: int, deployed: "Trained") -> Familiarity:
+        """Its limit comes from images that it was not fitted on."""
+        # A refit's fine-tuned backbone gives other features than the held-out ones.
+        is_alike = self.seeds[seed_index].tuned_digest == deployed.seeds[seed_index].tuned_digest
+        images = (self if is_alike else deployed)._sample(seed_index)
+        if "val" in self.spec.pairs and (is_alike or images is None):
+            held_out = self.fold("val", seed_index).at_most(_MOST_FAMILIAR).features
+            if images is not None:
+                return fit_familiarity(images, held_out)
+            images = held_out
+        assert images is not None  # A run that was cross-fitted has a sample.
+        return fit_familiarity(images[::2], images[len(images) > 1 :: 2])
+
+    def _prior(self, seed_index: int, temperature: float) -> Float[np.ndarray, "_ _"] | None:
+        if self.spec.vocabulary.columns or (sample := self._sample(seed_index)) is None:
+            return None
+        return implied_prior(self.seeds[seed_index], sample, temperature)
+
+    def text_mix(
+        self, seed_index: int, calibration: Calibration, load: TextLoader | None = None
+    ) -> TextMix | None:
+        """Returns what new words need; None without a text tower or a validation set."""
+        spec = self.spec
+        if "val" not in spec.pairs or spec.vocabulary.columns or find_text_part(spec.parts) is None:
+            return None
+        try:
+            texts = PairTexts(spec, load or spec.text_encoder)
+            return calibrate_text(self.fold("val", seed_index), calibration, texts)
+        except InputError as error:  # It can still name images.
+            _LOG.warning("The model is without what new words need: %s", error)
+            return None
+
+    def deployed_model(
+        self, seed_index: int, refit: bool = True, load: TextLoader | None = None
+    ) -> SavedModel:
+        """Returns that seed, or its refit if there is one, with every part of its calibration."""
+        deployed = (self.refit if refit else None) or self
+        if (calibration := self._calibration(seed_index)).has_held_out:
+            calibration = calibration.moved(self.spec, deployed.spec)._replace(
+                familiarity=self._familiarity(seed_index, deployed),
+                prior=deployed._prior(seed_index, calibration.temperature),
+                text_mix=self.text_mix(seed_index, calibration, load),
             )
+        return SavedModel(deployed.seeds[seed_index], calibration, deployed is not self)
 
-        found = calibrate(fitted, held.features, held.labels, deployed.seeds[seed_index], sample)
-        return dataclasses.replace(found, stored_bias=stored_bias)
+    def predictor(
+        self,
+        seed_index: int,
+        unseen_share: float | None = None,
+        will_accept: bool = False,
+        will_adapt: bool = False,
+    ) -> Predictor:
+        """As `predict` answers by default, but never the refit, which has seen every image.
 
-    def predictor(self, seed_index: int, unseen_share: float | None = None) -> Predictor:
-        """As `predict` answers by default, but never the refit, which has seen every image."""
-        fitted, calibration = self.seeds[seed_index], self.calibration(seed_index, self)
-        return Predictor(fitted, calibration, self.spec.task.listed_pairs, None, unseen_share)
-
-    def column_predictor(
-        self, seed_index: int, unseen_share: float | None = None
-    ) -> ColumnPredictor:
-        return ColumnPredictor(
-            self.seeds[seed_index], self.calibration(seed_index, self), unseen_share
-        )
+        It has only the parts of the calibration that will be needed, since each takes time.
+        """
+        calibration = self._calibration(seed_index, [self.spec.default_world])
+        if calibration.has_held_out and will_accept:
+            calibration = calibration._replace(familiarity=self._familiarity(seed_index, self))
+        if will_adapt:
+            calibration = calibration._replace(
+                prior=self._prior(seed_index, calibration.temperature)
+            )
+        return Predictor(self.seeds[seed_index], calibration, given_share=unseen_share)
 
     def evaluate(
         self,
@@ -157,13 +226,15 @@ class Trained:
     ) -> dict[str, Any]:
         run, held = self.spec, [self.held_out(split, n) for n in range(len(self.seeds))]
         check_share("precision", precision)
-        if not run.vocabulary.columns:
-            results = self._pair_results(split, top_k, unseen_share, precision, adapt)
-        elif top_k != 1 or adapt:
+        if run.vocabulary.columns and (top_k != 1 or adapt):
             raise InputError("top_k and adapt are for models of pairs, and this one has columns.")
-        else:
-            predictors = [self.column_predictor(n, unseen_share) for n in range(len(self.seeds))]
+        predictors = [
+            self.predictor(n, unseen_share, precision is not None, adapt) for n in range(len(held))
+        ]
+        if run.vocabulary.columns:
             results = column_results(predictors, held, precision)
+        else:
+            results = self._pair_results(predictors, split, top_k, precision, adapt)
         return {
             "method": run.settings.method,
             "preset": run.settings.preset,
@@ -172,7 +243,7 @@ class Trained:
             "split": split,
             "fingerprint": run.fingerprints["labels"],
             "epochs": self.epochs,
-            "unseen_share": unseen_share or run.unseen_share,
+            "unseen_share": predictors[0].unseen_share,
             "has_refit": self.refit is not None,
             "not_measurable": not_measurable(run.vocabulary, held[0].labels),
             **results,
@@ -180,15 +251,14 @@ class Trained:
 
     def _pair_results(
         self,
+        predictors: Sequence[Predictor],
         split: str,
         top_k: int,
-        unseen_share: float | None,
         precision: float | None,
         adapt: bool,
     ) -> dict[str, Any]:
         run, held = self.spec, [self.held_out(split, n) for n in range(len(self.seeds))]
         check_top_k(top_k, len(run.vocabulary.attributes) * len(run.vocabulary.objects))
-        predictors = [self.predictor(n, unseen_share) for n in range(len(self.seeds))]
         deployed = [
             deployed_protocols(*one, precision, adapt) for one in zip(predictors, held, strict=True)
         ]
@@ -217,11 +287,17 @@ class Trained:
             )
         sizes: dict[str, int] = {}
         if split == "test" and run.settings.data.holdout_words:
-            new, sizes = new_word_protocols(predictors, read_new_words(self.folder), held)
+            models = [self.deployed_model(n, refit=False) for n in range(len(held))]
+            new, sizes = new_word_protocols(models, read_new_words(self.folder), held)
             figures = [own | {"new_words": more} for own, more in zip(figures, new, strict=True)]
         results = make_results(summaries[0], figures, about)
         results["candidate_sets"] |= sizes
         return results
+
+
+def validation_figures(run: Trained) -> dict[str, Any] | None:
+    """Returns what training reports; None if the run has no validation set."""
+    return run.evaluate("val") if "val" in run.spec.pairs else None
 
 
 def evaluate_run(

@@ -1,47 +1,151 @@
-"""From which probability on an answer is accepted, for a wanted precision."""
+"""From which probability on an answer is accepted, so that a wanted precision is a promise.
 
-from collections.abc import Sequence
+This is Learn then Test (Angelopoulos et al., 2021): falling thresholds are tested in a fixed
+sequence, which stops at the first that fails. The images are not independent, so each test is Korn
+and Graubard's (1998) for a proportion among clusters. docs/predicting.md states the promise.
+"""
+
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 
-from hidc_tce_jax.evaluation.deployed import PrecisionCurve, precision_curve
 from hidc_tce_jax.scoring.familiarity import FAMILIAR_SHARE
 
-# The held-out precision must be above the wanted one with 90% confidence.
-_DEVIATIONS = 1.2816
-# It must also hold at this many times the odds of an unseen pair: their share is only an estimate,
-# and the next unseen pairs may be harder than the few held-out ones.
-_SAFETY = 4
+RISK = 0.1  # The chance that the held-out images were too kind, and the promise fails.
+MOST_NEW = 0.5  # Of a batch's images, the share that may show new combinations.
+_STEPS = 200
+# A sequence starts at each of these shares of the images. A weak model passes only early ones, and
+# a small table only late ones. They share the risk.
+_STARTS = (0.1, 0.4)
 
 
 class Threshold(NamedTuple):
-    probability: float  # Infinite if the held-out images do not support the precision.
-    coverage: float  # The share of images that it is expected to accept.
-    most: float  # The highest precision that they support.
+    probability: float = np.inf  # Infinite if the held-out images do not support the precision.
+    coverage: float = 0.0  # The share that it accepted of the images with seen combinations,
+    new_coverage: float = 0.0  # and of those with new ones.
+    highest_precision: float = 0.0  # That the held-out images support.
+    groups: int = 0  # How many they have.
+    new_combinations: int | None = 0  # None if the model has seen every combination.
+
+    def expected_coverage(self, is_new: Bool[np.ndarray, " images"]) -> float:
+        """Returns the share of these images that it is expected to accept."""
+        share = is_new.mean() if len(is_new) and self.new_combinations else 0
+        return float((1 - share) * self.coverage + share * self.new_coverage)
 
 
-def shares_to_cover(unseen_share: float) -> tuple[float, float]:
-    return unseen_share, _SAFETY * unseen_share / (1 + (_SAFETY - 1) * unseen_share)
+class _Stratum(NamedTuple):
+    """Sums for each threshold and cluster, as fractions of the stratum's images."""
+
+    sizes: Float[np.ndarray, " clusters"]
+    accepted: Float[np.ndarray, "steps clusters"]
+    right: Float[np.ndarray, "steps clusters"]
+    # The sum of the squares of the accepted fractions, by group.
+    squares: Float[np.ndarray, " steps"]
 
 
 def find_threshold(
-    probabilities: Float[np.ndarray, " images"],
-    right: Bool[np.ndarray, " images"],
-    weightings: Sequence[Float[np.ndarray, " images"]],
+    probabilities: Float[np.ndarray, "images cases"],
+    right: Bool[np.ndarray, "images cases"],
+    new_combinations: Int[np.ndarray, " images"],
+    groups: Int[np.ndarray, " images"],
     precision: float,
+    can_be_new: bool = True,
 ) -> Threshold:
-    """The precision must hold under each weighting of the images. The first is the expected one."""
-    curves = [precision_curve(probabilities, right, weights) for weights in weightings]
-    lower = np.min(list(map(_lower_bound, curves)), axis=0)
-    if not len(enough := np.flatnonzero(lower >= precision)):
-        return Threshold(np.inf, 0.0, float(lower.max()))
-    coverage = FAMILIAR_SHARE * float(curves[0].coverage[enough[-1]])
-    return Threshold(float(curves[0].thresholds[enough[-1]]), coverage, float(lower.max()))
+    """Returns the lowest threshold that passes in every case, with no new combination and with
+    `MOST_NEW`. The precision of any share between them lies between those two.
+
+    `new_combinations` numbers each image's, and is -1 for a seen one.
+    """
+    is_new = (new_combinations >= 0) & can_be_new
+    counts = (
+        len(np.unique(groups)),
+        len(np.unique(new_combinations[is_new])) if can_be_new else None,
+    )
+    if not len(groups) or counts[1] in (0, 1):
+        return Threshold(groups=counts[0], new_combinations=counts[1])
+    thresholds = np.quantile(probabilities, 1 - np.arange(1, _STEPS + 1) / _STEPS, method="lower")
+    lower = np.ones(_STEPS)
+    for answered, hits in zip(probabilities.T, right.T, strict=True):
+        first_steps = np.searchsorted(-thresholds, -answered)
+        strata = [
+            _stratum(first_steps[rows], hits[rows], clusters[rows], groups[rows])
+            for rows, clusters in ((~is_new, groups), (is_new, new_combinations))
+            if rows.any()
+        ]
+        lower = np.minimum(lower, _lower_bound(strata[:1], [1.0]))
+        if len(strata) > 1:
+            strata[1] = _with_a_failure(strata[1])
+            lower = np.minimum(lower, _lower_bound(strata, [1 - MOST_NEW, MOST_NEW]))
+
+    starts = [round(share * _STEPS) - 1 for share in _STARTS]
+    passed = [
+        start + int(np.minimum.accumulate(lower[start:] >= precision).sum()) - 1
+        for start in starts
+        if lower[start] >= precision
+    ]
+    lowest = float(thresholds[max(passed)]) if passed else np.inf
+    is_sure = probabilities[:, 0] >= lowest
+    seen, new = (
+        FAMILIAR_SHARE * float(is_sure[k].sum() / max(k.sum(), 1)) for k in (~is_new, is_new)
+    )
+    return Threshold(lowest, seen, new, float(lower[starts].max()), *counts)
 
 
-def _lower_bound(curve: PrecisionCurve) -> Float[np.ndarray, " points"]:
-    """Of Wilson's interval."""
-    share, slack = curve.precision.clip(max=1), _DEVIATIONS**2 / curve.images
-    return (share + slack / 2 - np.sqrt(slack * (share * (1 - share) + slack / 4))) / (1 + slack)
+def _stratum(
+    first_steps: Int[np.ndarray, " images"],
+    right: Bool[np.ndarray, " images"],
+    clusters: Int[np.ndarray, " images"],
+    groups: Int[np.ndarray, " images"],
+) -> _Stratum:
+    def sums(units: Int[np.ndarray, " images"], values: Bool[np.ndarray, " images"]) -> np.ndarray:
+        names, numbers = np.unique(units, return_inverse=True)
+        table = np.bincount(first_steps * len(names) + numbers, values, _STEPS * len(names))
+        return table.reshape(_STEPS, -1).cumsum(axis=0) / len(units)
+
+    every = np.ones_like(right)
+    accepted = sums(clusters, every)
+    squares = (sums(groups, every) ** 2).sum(axis=1)
+    return _Stratum(accepted[-1], accepted, sums(clusters, right), squares)
+
+
+def _with_a_failure(stratum: _Stratum) -> _Stratum:
+    """Adds a cluster of the mean size that is right only half as often.
+
+    A model fails on some new combinations wholly, and a few of them may all have missed that.
+    """
+    size = stratum.sizes.mean()
+    accepted, right = (
+        size * x.sum(axis=1, keepdims=True) for x in (stratum.accepted, stratum.right)
+    )
+    return stratum._replace(
+        sizes=np.append(stratum.sizes, size) / (1 + size),
+        accepted=np.hstack([stratum.accepted, accepted]) / (1 + size),
+        right=np.hstack([stratum.right, right / 2]) / (1 + size),
+    )
+
+
+def _lower_bound(strata: list[_Stratum], shares: list[float]) -> Float[np.ndarray, " steps"]:
+    """Returns Clopper and Pearson's bound, for as many independent images as would be as exact."""
+    from scipy.special import betaincinv, ndtri, stdtrit  # Slow to import, and seldom needed.
+
+    # The last stratum has the fewest clusters. Unequal ones count as fewer (Kish).
+    degrees = 1 / (strata[-1].sizes ** 2).sum() - 1
+    if degrees < 0.5:
+        return np.zeros(_STEPS)
+    mixed = list(zip(shares, strata, strict=True))
+    accepted = np.maximum(sum(share * s.accepted.sum(axis=1) for share, s in mixed), 1e-12)
+    precision = (sum(share * s.right.sum(axis=1) for share, s in mixed) / accepted).clip(max=1)
+    variance = np.zeros(_STEPS)
+    for share, stratum in mixed:
+        residuals = stratum.right - precision[:, None] * stratum.accepted
+        residuals -= residuals.sum(axis=1, keepdims=True) * stratum.sizes
+        # A large cluster pulls the mean towards itself, and so hides a part of its residual.
+        variance += share**2 * (residuals**2 / np.maximum(1 - stratum.sizes, 1e-9)).sum(axis=1)
+    by_variance = precision * (1 - precision) / np.maximum(variance, 1e-300)
+    # Without a mistake there is no variance, but a group still counts only once.
+    by_groups = 1 / np.maximum(sum(share**2 * s.squares for share, s in mixed), 1e-12)
+    size = accepted**2 * np.where(variance > 1e-20, np.minimum(by_variance, by_groups), by_groups)
+    risk = RISK / len(_STARTS)
+    size *= (ndtri(risk) / stdtrit(degrees, risk)) ** 2
+    return betaincinv(np.maximum(size * precision, 1e-9), size * (1 - precision) + 1, risk)

@@ -1,76 +1,102 @@
 """What held-out images say of a model's scores. docs/predicting.md describes each part."""
 
-import dataclasses
 import math
-from collections.abc import Callable
-from typing import NamedTuple
+import types
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float
 
-from hidc_tce_jax.scoring.column_calibration import ColumnCalibration
 from hidc_tce_jax.scoring.familiarity import Familiarity
-from hidc_tce_jax.scoring.sides import Sides
-from hidc_tce_jax.scoring.text_mix import PairTexts, TextMix
+from hidc_tce_jax.scoring.held_out import HeldOutAnswers, Judged
+from hidc_tce_jax.scoring.scorer import by_name
+from hidc_tce_jax.scoring.spec import ModelSpec
+from hidc_tce_jax.scoring.text_mix import TextMix
 
 WORLDS = ("listed", "all")
+# One's own data expects this share of the images to show an unseen pair. It costs about a point on
+# the seen pairs, and gains tens of points on the others.
+_USUAL_SHARE = 0.2
+# Where few pairs are missing, the share is less: on average an unseen pair is expected at most
+# this many times as often as a seen one.
+_MOST_FAVOURED = 3
+# The balanced bias of a model of many columns, where none can be fitted. It is about what the five
+# columns of UT-Zappos's catalogue get.
+USUAL_COLUMN_BIAS = 2.5
 
 
-class World(NamedTuple):
-    """The held-out images against one of the `WORLDS` of candidates."""
+class BiasCalibration(NamedTuple):
+    """The calibration for one of the `WORLDS` of candidates."""
 
-    even_bias: float  # For when half of all images show an unseen pair.
-    sides: Sides
-    labels: Int[np.ndarray, "images 2"]
-    is_seen: Bool[np.ndarray, " images"]
+    balanced_bias: float  # The bias for images of which half show an unseen pair.
+    held_out: HeldOutAnswers | None = None
 
 
-@dataclasses.dataclass(frozen=True)
-class Calibration:
-    """A run works out each part when it is first asked for. A model may lack any."""
+class Calibration(NamedTuple):
+    """A model may lack any part. Without held-out images it has none."""
 
     temperature: float = 1.0
-    world: Callable[[str], World | None] = lambda name: None
-    # For a model from before the `unseen_share` of its spec: the best on validation.
-    stored_bias: Callable[[str], float | None] = lambda name: None
+    column_temperatures: Float[np.ndarray, " columns"] | None = None  # Of a model of many columns.
+    worlds: Mapping[str, BiasCalibration] = types.MappingProxyType({})
+    familiarity: Familiarity | None = None
     # How common the scores take each pair to be, up to a factor for each side.
-    prior: Callable[[], Float[np.ndarray, "attributes objects"] | None] = lambda: None
-    familiarity: Callable[[], Familiarity | None] = lambda: None
-    # A model of many columns has only this and the familiarity.
-    columns: Callable[[], ColumnCalibration | None] = lambda: None
-    text_mix: Callable[[PairTexts], TextMix | None] = lambda texts: None
+    prior: Float[np.ndarray, "attributes objects"] | None = None
+    text_mix: TextMix | None = None
 
-    def work_out(self) -> None:
-        """After this the run's folder is not needed."""
+    @property
+    def has_held_out(self) -> bool:
+        return any(world.held_out for world in self.worlds.values())
+
+    def moved(self, source: ModelSpec, target: ModelSpec) -> "Calibration":
+        """Returns it for a like model that has seen other pairs.
+
+        The bias lifts each unseen pair, so fewer of them need more of it to reach a half.
+        """
+        worlds = {}
+        for name, world in self.worlds.items():
+            shift = math.log(source.unseen_ratio(name) / target.unseen_ratio(name))
+            worlds[name] = world._replace(
+                balanced_bias=world.balanced_bias + self.temperature * shift
+            )
+        return self._replace(worlds=worlds)
+
+    def to_arrays(self) -> dict[str, np.ndarray]:
+        named = by_name(self._replace(worlds=dict(self.worlds)))
+        return {name: np.array(value, order="C") for name, value in named.items()}
+
+    @classmethod
+    def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> "Calibration":
+        def part(kind: Any, name: str, **known: Any) -> Any:
+            keys = {field: f"{name}.{field}" for field in kind._fields if field not in known}
+            if not arrays.keys() & keys.values():
+                return None
+            return kind(**{field: arrays[key] for field, key in keys.items()}, **known)
+
+        worlds = {}
         for name in WORLDS:
-            self.world(name)
-            self.stored_bias(name)
-        self.prior()
-        self.familiarity()
-        self.columns()
+            if (bias := arrays.get(f"worlds.{name}.balanced_bias")) is not None:
+                judged = part(Judged, f"worlds.{name}.held_out.judged")
+                held_out = part(HeldOutAnswers, f"worlds.{name}.held_out", judged=judged)
+                worlds[name] = BiasCalibration(float(bias), held_out)
+        mix = part(TextMix, "text_mix")
+        return cls(
+            float(arrays["temperature"]),
+            arrays.get("column_temperatures"),
+            worlds,
+            part(Familiarity, "familiarity"),
+            arrays.get("prior"),
+            mix and TextMix(*map(float, mix)),
+        )
 
-    def is_familiar(self, features: Float[np.ndarray, "n size"]) -> Bool[np.ndarray, " n"]:
-        familiarity = self.familiarity()
-        assert familiarity  # Whatever has thresholds has this.
-        return familiarity.admits(features)
+
+def default_share(spec: ModelSpec, world: str) -> float:
+    """Returns the share of the images that is expected to show an unseen pair."""
+    if spec.is_benchmark:
+        return 0.5  # Its figures weigh seen and unseen images alike.
+    odds = _MOST_FAVOURED * spec.unseen_ratio(world)
+    return min(_USUAL_SHARE, odds / (1 + odds))
 
 
 def log_odds(share: float) -> float:
     return math.log(share / (1 - share))
-
-
-def image_weights(
-    labels: Int[np.ndarray, "images columns"],
-    is_seen: Bool[np.ndarray, " images"],
-    unseen_share: float,
-) -> Float[np.ndarray, " images"]:
-    """They sum to 1, and the unseen images' to the share, if there are images of both kinds.
-
-    An unseen pair weighs the root of its count: the next unseen pairs will be others, so one large
-    pair must not decide.
-    """
-    _, pairs, counts = np.unique(labels, axis=0, return_inverse=True, return_counts=True)
-    weights = np.where(is_seen, 1, counts[pairs.ravel()] ** -0.5)
-    for images, share in ((is_seen, 1 - unseen_share), (~is_seen, unseen_share)):
-        weights[images] *= share / (weights[images].sum() or 1)
-    return weights / weights.sum()

@@ -55,7 +55,9 @@ def with_words(
         word_vectors=np.concatenate(vectors),
     )
     is_new = ~np.outer(*have_photos(spec.task))
-    if (prompts := is_new.sum() + len(spec.task.listed_pairs)) > limits.PROMPTS:
+    # One's own model answers among all pairs, so the text tower reads them all.
+    is_new |= not spec.is_benchmark
+    if (prompts := min(is_new.sum() + len(spec.task.listed_pairs), is_new.size)) > limits.PROMPTS:
         raise InputError(f"These words need {prompts:,} prompts; the limit is {limits.PROMPTS:,}.")
     return dataclasses.replace(
         spec, pairs=spec.pairs | {"new": np.argwhere(is_new).astype(np.int32)}
@@ -64,7 +66,7 @@ def with_words(
 
 def extend(fitted: Fitted, calibration: Calibration, spec: ModelSpec, texts: PairTexts) -> Fitted:
     """`spec` is from `with_words`, and `texts` are its own. The result needs no calibration."""
-    if not (mix := calibration.text_mix(texts)):
+    if not (mix := calibration.text_mix):
         _LOG.warning(
             "This model has no held-out images to weigh its head against the text tower with, so "
             "the head alone decides among the known words."
@@ -73,7 +75,7 @@ def extend(fitted: Fitted, calibration: Calibration, spec: ModelSpec, texts: Pai
     old, columns = fitted.spec.task, texts.columns
     about = NewWords((old.num_attributes, old.num_objects), columns.start, texts.prompts.shape[1])
     spec = dataclasses.replace(spec, new_words=about)
-    bias = Predictor(fitted, calibration, old.listed_pairs).bias
+    bias = Predictor(fitted, calibration).bias
     shares = (1 - mix.text_share) / calibration.temperature, mix.text_share
     known = have_photos(spec.task)
     buffers = {

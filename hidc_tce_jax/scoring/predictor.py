@@ -3,19 +3,23 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from feature_extraction.common.errors import InputError
-from hidc_tce_jax.data.labels import rows_of
-from hidc_tce_jax.evaluation.deployed import Answers
-from hidc_tce_jax.scoring.accepting import Threshold, find_threshold, shares_to_cover
+from hidc_tce_jax.arrays import softmax
+from hidc_tce_jax.data.labels import BLANK, Column, rows_of
+from hidc_tce_jax.evaluation.answers import Answers
+from hidc_tce_jax.scoring import column_scores
+from hidc_tce_jax.scoring.accepting import Threshold, find_threshold
 from hidc_tce_jax.scoring.adapting import check_size, frequency_ratios
-from hidc_tce_jax.scoring.calibration import Calibration, World, image_weights, log_odds
+from hidc_tce_jax.scoring.calibration import USUAL_COLUMN_BIAS, Calibration, default_share, log_odds
 from hidc_tce_jax.scoring.fitted import Fitted
-from hidc_tce_jax.scoring.sides import Sides, find_sides, softmax
+from hidc_tce_jax.scoring.posterior import Enumerated, Factored, Posterior
+
+_RULED_OUT = -30.0  # A log-weight that is finite, so that it can be subtracted again.
 
 
 def check_share(name: str, share: float | None) -> None:
@@ -25,11 +29,10 @@ def check_share(name: str, share: float | None) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class Predictor:
-    """Its methods take scores without the bias, as `score_chunks` gives them."""
-
     fitted: Fitted
     calibration: Calibration
-    pairs: Int[np.ndarray, "pairs 2"]  # Sorted.
+    # One of the `WORLDS`, or sorted pairs. None is the model's default.
+    candidates: str | Int[np.ndarray, "pairs 2"] | None = None
     given_bias: float | None = None
     given_share: float | None = None
     adapts: bool = False
@@ -41,14 +44,39 @@ class Predictor:
         if self.given_share is not None:
             if self.given_bias is not None:
                 raise InputError("unseen_share sets the bias, so give only one of the two.")
-            self._held_out("unseen_share")
+            self._require_held_out("unseen_share")
         if self.adapts:
-            self._held_out("adapt")
-            if self.calibration.prior() is None:
+            if not self.has_pairs:
+                raise InputError("adapt is for models of pairs, and this one has other columns.")
+            self._require_held_out("adapt")
+            if self.calibration.prior is None:
                 raise InputError(
                     "adapt needs a sample of the training images, which this model's release did "
                     "not keep. Train it again."
                 )
+
+    @property
+    def columns(self) -> tuple[Column, ...]:
+        return self.fitted.spec.vocabulary.as_columns
+
+    @property
+    def has_pairs(self) -> bool:
+        return not self.fitted.spec.vocabulary.columns
+
+    @functools.cached_property
+    def world(self) -> str:
+        """Names the smaller of the `WORLDS` that has every candidate."""
+        if isinstance(self.candidates, np.ndarray):
+            return "all" if self._is_unlisted.any() else "listed"
+        return self.candidates or self.fitted.spec.default_world
+
+    @functools.cached_property
+    def pairs(self) -> Int[np.ndarray, "pairs 2"]:
+        if not self.has_pairs:
+            raise InputError("This model has no pairs. Name one of its columns.")
+        if isinstance(self.candidates, np.ndarray):
+            return self.candidates
+        return self.fitted.spec.candidates(self.world)
 
     @functools.cached_property
     def is_unseen(self) -> Bool[np.ndarray, " pairs"]:
@@ -59,113 +87,148 @@ class Predictor:
         return rows_of(self.pairs, self.fitted.spec.task.listed_pairs) < 0
 
     @property
-    def world(self) -> str:
-        return "all" if self._is_unlisted.any() else "listed"
-
-    @property
-    def is_calibrated(self) -> bool:
-        return self.calibration.world("listed") is not None
+    def has_unseen(self) -> bool:
+        """Says whether the bias has anything to lift."""
+        if self.has_pairs:
+            return bool(self.is_unseen.any())
+        return self.world == "all" and self.fitted.spec.missing_pairs.missing > 0
 
     @property
     def unseen_share(self) -> float | None:
-        """None for a model that keeps the bias of an earlier release."""
-        return self.given_share or self.fitted.spec.unseen_share
+        """Returns the share that sets the bias; None where no share does."""
+        world = self.calibration.worlds.get(self.world)
+        if self.given_bias is not None or not (world and self.calibration.has_held_out):
+            return None
+        return self.given_share or default_share(self.fitted.spec, self.world)
 
     @functools.cached_property
     def chosen_bias(self) -> float | None:
-        """None if there was nothing to choose it on."""
+        """Returns None if there was nothing to choose it on."""
         if self.given_bias is not None:
             return float(self.given_bias)
-        if self.unseen_share is None:
-            return self.calibration.stored_bias(self.world)
-        if world := self.calibration.world(self.world):
-            return world.even_bias + self.calibration.temperature * log_odds(self.unseen_share)
-        return None
+        if not (world := self.calibration.worlds.get(self.world)):
+            if self.has_pairs:
+                return None
+            share = self.given_share or default_share(self.fitted.spec, self.world)
+            return USUAL_COLUMN_BIAS + log_odds(share)
+        shift = log_odds(self.unseen_share or 0.5)
+        return world.balanced_bias + self.calibration.temperature * shift
 
     @property
     def bias(self) -> float:
         return self.chosen_bias or 0.0
 
+    @functools.cached_property
+    def mixture_inputs(self) -> tuple[np.ndarray, list[np.ndarray]]:
+        """Returns what `MixtureSides.create` takes, beside the model's mixture."""
+        temperatures = self.calibration.column_temperatures
+        if temperatures is None:
+            temperatures = np.ones(len(self.columns))
+        with np.errstate(divide="ignore"):
+            terms = [np.log(x).clip(_RULED_OUT) for x in self.fitted.spec.missing_pairs.weights]
+        return temperatures.astype(np.float32), terms
+
+    @property
+    def mixture_bias(self) -> float:
+        return self.bias if self.has_unseen else -math.inf
+
     def check_count(self, images: int) -> None:
         if self.adapts:
             check_size(images, len(self.pairs))
 
-    def score_chunks(
-        self, features: Float[np.ndarray, "n size"]
-    ) -> Iterator[Float[np.ndarray, "_ pairs"]]:
+    def posteriors(self, features: Float[np.ndarray, "n size"]) -> Iterator[Posterior]:
+        """Yields the images' posteriors, for a few rows at a time."""
+        if self.has_pairs:
+            return self.pair_posteriors(features)
+        blocks = column_scores.mixture_sides(self.fitted, features, *self.mixture_inputs)
+        return (Factored(self.columns, sides, count, self.mixture_bias) for sides, count in blocks)
+
+    def pair_posteriors(self, features: Float[np.ndarray, "n size"]) -> Iterator[Enumerated]:
         self.check_count(len(features))
-        chunks: Iterable[np.ndarray] = self.fitted.score_chunks(features, self.pairs)
-        offsets = np.zeros(len(self.pairs))
-        if self.adapts:
-            chunks = list(chunks)
-            probabilities = np.concatenate([self.probabilities(chunk) for chunk in chunks])
-            ratios = frequency_ratios(probabilities, self._prior(), self._is_unlisted)
-            offsets += self.calibration.temperature * np.log(ratios)
-        return (chunk + offsets for chunk in chunks)
+        temperature = self.calibration.temperature
+        posteriors = (
+            Enumerated(self.columns, scores, self.pairs, self.is_unseen, temperature, self.bias)
+            for scores in self.fitted.score_chunks(features, self.pairs)
+        )
+        if not self.adapts:
+            return posteriors
+        unadapted = list(posteriors)
+        probabilities = np.concatenate([posterior.probabilities for posterior in unadapted])
+        ratios = frequency_ratios(probabilities, self._prior(), self._is_unlisted)
+        offsets = temperature * np.log(ratios)
+        return (dataclasses.replace(each, scores=each.scores + offsets) for each in unadapted)
 
-    def probabilities(self, scores: Float[np.ndarray, "n pairs"]) -> Float[np.ndarray, "n pairs"]:
-        return softmax((scores + self.bias * self.is_unseen) / self.calibration.temperature)[0]
+    def answers(self, features: Float[np.ndarray, "n size"]) -> Answers:
+        parts = (posterior.answers() for posterior in self.posteriors(features))
+        return Answers(*map(np.concatenate, zip(*parts, strict=True)))
 
-    def rank(self, scores: Float[np.ndarray, " pairs"], top_k: int) -> Int[np.ndarray, " k"]:
-        """One image's best columns, but none that is ruled out. Ties fall as in evaluation."""
-        biased = scores + self.bias * self.is_unseen
-        lowest = np.partition(biased, -min(top_k, len(biased)))[-min(top_k, len(biased))]
-        near = np.flatnonzero((biased >= lowest) & (biased > -np.inf))
-        # The bare scores keep their order where the bias has swallowed them.
-        return near[np.lexsort((-scores[near], self.is_unseen[near], -biased[near]))[:top_k]]
-
-    def sides(self, chunks: Iterable[Float[np.ndarray, "_ pairs"]]) -> Sides:
-        return find_sides(chunks, self.pairs, self.is_unseen, self.calibration.temperature)
-
-    def answers(self, chunks: Iterable[Float[np.ndarray, "_ pairs"]]) -> Answers:
-        return self.sides(chunks).answers(self.bias, self.calibration.temperature)
-
-    def thresholds(self, precision: float) -> list[Threshold]:
-        """For the pair, the attribute and the object."""
+    def thresholds(self, precision: float, for_filling: bool = False) -> list[Threshold]:
+        """Returns one for each target of `Answers`; `for_filling`, one for each column's cell."""
         check_share("precision", precision)
-        world = self._held_out("precision")
-        if self.adapts or len(self.pairs) < len(self.fitted.spec.candidates(self.world)):
+        self._require_held_out("precision")
+        spec, count = self.fitted.spec, len(self.columns)
+        if self.adapts or (self.has_pairs and len(self.pairs) < len(spec.candidates(self.world))):
             raise InputError(
                 "precision rests on held-out images that were scored against the listed pairs and "
                 "against all pairs. It cannot be promised with other candidates, or with adapt."
             )
-        # A refit model may list no unseen pair. Then it is wrong about every image of one.
-        bias = self.bias if self.is_unseen.any() else -math.inf
-        answers = world.sides.answers(bias, self.calibration.temperature)
-        shares = shares_to_cover(self.unseen_share or 0.5)
-        weights = [image_weights(world.labels, world.is_seen, share) for share in shares]
-        return [
-            find_threshold(probabilities, right, weights, precision)
-            for probabilities, right in zip(
-                answers.probabilities.T, answers.right(world.labels).T, strict=True
+        world = self.calibration.worlds.get(self.world)
+        if not (world and (held := world.held_out)):
+            return [Threshold()] * (count + (not for_filling))
+        whole_rows = (spec.pairs["train"] != BLANK).all(axis=1).sum()
+        can_be_new = count > 1 and whole_rows < math.prod(len(c.cells) for c in self.columns)
+        # Listed pairs may all be seen. Such a model is wrong about every image of a new one.
+        is_closed = self.world == "listed" and can_be_new and not self.has_unseen
+        probabilities, right = held.judged.replay(
+            -math.inf if is_closed else self.bias / self.calibration.temperature
+        )
+        # A row that is filled may have all its other cells, or none.
+        targets = [[1 + count + n, 1 + 2 * count + n] for n in range(count)]
+        thresholds = []
+        for cases in targets if for_filling else [[n] for n in range(1 + count)]:
+            rows = held.judged.is_labelled[:, cases[0]]
+            thresholds.append(
+                find_threshold(
+                    probabilities[rows][:, cases],
+                    right[rows][:, cases],
+                    held.new_combinations[rows],
+                    held.groups[rows],
+                    precision,
+                    bool(can_be_new),
+                )
             )
-        ]
+        return thresholds
 
-    def _held_out(self, option: str) -> World:
+    def accepted(
+        self,
+        features: Float[np.ndarray, "n size"],
+        probabilities: Float[np.ndarray, "n targets"],
+        thresholds: list[Threshold],
+    ) -> Bool[np.ndarray, "n targets"]:
+        lowest = np.array([threshold.probability for threshold in thresholds])
+        return (probabilities >= lowest) & self.is_familiar(features)[:, None]
+
+    def is_familiar(self, features: Float[np.ndarray, "n size"]) -> Bool[np.ndarray, " n"]:
+        assert self.calibration.familiarity  # Whatever has thresholds has this.
+        return self.calibration.familiarity.admits(features)
+
+    def _require_held_out(self, option: str) -> None:
         if self.fitted.spec.new_words:
             raise InputError(f"{option} needs held-out images, and the new words have none.")
-        if not (world := self.calibration.world(self.world)):
+        if not self.calibration.has_held_out:
             raise InputError(
                 f"{option} needs held-out images, and this model has none: its run had no "
                 "validation set, or an earlier release saved it. Save it again from its run, or "
-                "train with config.data.holdout=0.2."
+                "train with config.train.calibration_folds=5."
             )
-        return world
 
     def _prior(self) -> Float[np.ndarray, " pairs"]:
-        """How common `probabilities` takes each candidate to be."""
-        spec, table = self.fitted.spec, self.calibration.prior()
+        """Returns how common the posterior takes each candidate to be."""
+        spec, table = self.fitted.spec, self.calibration.prior
         assert table is not None
         every = spec.candidates(self.world)
         unseen_total = table[*every[spec.is_unseen(every)].T].sum() or 1
-        shift = (self.bias - self._held_out("adapt").even_bias) / self.calibration.temperature
-        seen, unseen = softmax(np.array([[0, shift]]))[0][0]
+        shift = self.bias - self.calibration.worlds[self.world].balanced_bias
+        seen, unseen = softmax(np.array([[0, shift / self.calibration.temperature]]))[0][0]
         prior = table[*self.pairs.T] * np.where(self.is_unseen, unseen / unseen_total, seen)
         return prior / (prior.sum() or 1)
-
-
-def accepted(
-    answers: Answers, thresholds: list[Threshold], is_familiar: Bool[np.ndarray, " images"]
-) -> Bool[np.ndarray, "images 3"]:
-    lowest = np.array([threshold.probability for threshold in thresholds])
-    return (answers.probabilities >= lowest) & is_familiar[:, None]

@@ -1,6 +1,7 @@
 """Scores many images for one query, from what the network makes of each whatever the query is."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,18 +13,22 @@ from jaxtyping import Array, Bool, Float, Int
 from hidc_tce_jax.evaluation.summary import NonFiniteScoresError, rows_per_chunk
 from hidc_tce_jax.methods.contract import Method
 from hidc_tce_jax.scoring.fitted import Fitted
+from hidc_tce_jax.scoring.posterior import MixtureSides
 from hidc_tce_jax.scoring.predictor import Predictor
+
+Derivation = Callable[[np.ndarray], np.ndarray]
 
 # Each size of block is compiled, so there are two.
 _FEW_ROWS, _MANY_ROWS = 64, 2048
 
 
-def for_retrieval(fitted: Fitted) -> Fitted:
+def for_retrieval(predictor: Predictor) -> Predictor:
+    fitted = predictor.fitted
     changes = {k: jnp.float32(v) for k, v in fitted.scorer.network.kind.for_retrieval.items()}
     if not changes:
-        return fitted
+        return predictor
     scorer = dataclasses.replace(fitted.scorer, numbers=fitted.scorer.numbers | changes)
-    return dataclasses.replace(fitted, scorer=scorer)
+    return dataclasses.replace(predictor, fitted=dataclasses.replace(fitted, scorer=scorer))
 
 
 def embedded(fitted: Fitted, features: Float[np.ndarray, "n size"]) -> Float[np.ndarray, "n width"]:
@@ -38,29 +43,43 @@ def embedded(fitted: Fitted, features: Float[np.ndarray, "n size"]) -> Float[np.
 
 
 def pair_scores(
-    fitted: Fitted, rows: Float[np.ndarray, "n width"], pairs: Int[np.ndarray, "p 2"]
+    predictor: Predictor,
+    rows: Float[np.ndarray, "n width"],
+    pairs: Int[np.ndarray, "p 2"],
+    derive: Callable[[Derivation], np.ndarray] | None = None,
 ) -> Float[np.ndarray, "n p"]:
     """Each column ranks the images for one pair; higher is better.
 
-    An image may be near to all pairs or far from all, so its scores are standardised by those that
-    it gives the listed pairs. With new words they are log-probabilities, which need no such help.
+    A calibrated model that answers among all pairs gives log-probabilities, and so does one with
+    new words. Otherwise the pair may be no candidate, so an image's scores are standardised by
+    those that it gives the listed pairs. `derive` applies a function to the rows, and may keep
+    the result for the next query.
     """
-    function = _scores if fitted.spec.new_words else _standardised
-    return _in_blocks(function, fitted, rows, pairs, [_blank(fitted)])
+    fitted = predictor.fitted
+    is_calibrated = predictor.world == "all" and predictor.calibration.has_held_out
+    function = _scores if is_calibrated or fitted.spec.new_words else _standardised
+    scores = _in_blocks(function, fitted, rows, pairs, [_blank(fitted)])
+    if not is_calibrated:
+        return scores
+    log_totals = functools.partial(_calibrated, _log_totals, predictor)
+    totals = derive(log_totals) if derive else log_totals(rows)
+    scores = scores + predictor.bias * fitted.spec.is_unseen(pairs)
+    return scores / predictor.calibration.temperature - totals[:, None]
 
 
 def retrieval_scores(
-    fitted: Fitted, features: Float[np.ndarray, "n size"], pairs: Int[np.ndarray, "p 2"]
+    predictor: Predictor, features: Float[np.ndarray, "n size"], pairs: Int[np.ndarray, "p 2"]
 ) -> Float[np.ndarray, "n p"]:
-    ranker = for_retrieval(fitted)
-    return pair_scores(ranker, embedded(ranker, features), pairs)
+    ranker = for_retrieval(predictor)
+    return pair_scores(ranker, embedded(ranker.fitted, features), pairs)
 
 
 def log_probability_of_pairs(
     predictor: Predictor, rows: Float[np.ndarray, "n width"], wanted: Bool[np.ndarray, " pairs"]
 ) -> Float[np.ndarray, " n"]:
-    sides = np.column_stack([wanted, ~wanted]).astype(np.float32)
-    return log_share(_calibrated(_side_masses, predictor, rows, sides), np.array([True, False]))
+    inside, outside = _calibrated(_side_log_masses, predictor, rows, wanted).astype(np.float64).T
+    with np.errstate(invalid="ignore"):
+        return np.where(inside > -np.inf, -np.logaddexp(0, outside - inside), -np.inf)
 
 
 def word_masses(
@@ -81,17 +100,19 @@ def log_share(
 
 
 def _calibrated(
-    function: Callable[..., Array], predictor: Predictor, rows: np.ndarray, extra: np.ndarray
+    function: Callable[..., Array], predictor: Predictor, rows: np.ndarray, *extra: np.ndarray
 ) -> np.ndarray:
     offsets = np.float32(predictor.bias) * predictor.is_unseen
     shared = _blank(predictor.fitted), offsets, np.float32(predictor.calibration.temperature)
-    return _in_blocks(function, predictor.fitted, rows, predictor.pairs, [extra, *shared])
+    return _in_blocks(function, predictor.fitted, rows, predictor.pairs, [*extra, *shared])
 
 
 def log_probability_of_cells(
-    fitted: Fitted, rows: Float[np.ndarray, "n width"], allowed: list[Bool[np.ndarray, " _"]]
+    predictor: Predictor, rows: Float[np.ndarray, "n width"], allowed: list[Bool[np.ndarray, " _"]]
 ) -> Float[np.ndarray, " n"]:
-    return _in_blocks(_among_cells, fitted, rows, None, [_blank(fitted), *allowed])
+    log_weights = np.array([0, predictor.mixture_bias], np.float32)
+    shared = _blank(predictor.fitted), allowed, log_weights, *predictor.mixture_inputs
+    return _in_blocks(_among_cells, predictor.fitted, rows, None, shared)
 
 
 def _blank(fitted: Fitted) -> Float[np.ndarray, "1 size"]:
@@ -153,23 +174,36 @@ def _standardised(method: Method, rows: Array, pairs: Any, blank: Array) -> Floa
     return (_scores(method, rows, pairs, blank) - rows[:, :1]) / rows[:, 1:2]
 
 
-def _masses(
+def _logits(
     method: Method, rows: Array, pairs: Any, blank: Array, offsets: Array, temperature: Array
 ) -> Float[Array, "n p"]:
-    logits = (_scores(method, rows, pairs, blank) + offsets[None]) / temperature
-    return jnp.exp(logits - logits.max(axis=1, keepdims=True))
+    return (_scores(method, rows, pairs, blank) + offsets[None]) / temperature
 
 
-def _side_masses(method: Method, rows: Array, pairs: Any, sides: Array, *shared: Array) -> Array:
-    return _masses(method, rows, pairs, *shared) @ sides
+def _log_totals(method: Method, rows: Array, pairs: Any, *shared: Array) -> Float[Array, " n"]:
+    return jax.nn.logsumexp(_logits(method, rows, pairs, *shared), axis=1)
+
+
+def _side_log_masses(
+    method: Method, rows: Array, pairs: Any, wanted: Array, *shared: Array
+) -> Array:
+    logits = _logits(method, rows, pairs, *shared)
+    sides = (jnp.where(side[None], logits, -jnp.inf) for side in (wanted, ~wanted))
+    return jnp.column_stack([jax.nn.logsumexp(side, axis=1) for side in sides])
 
 
 def _word_masses(
     method: Method, rows: Array, pairs: Any, attributes: Array, *shared: Array
 ) -> Array:
-    table = _masses(method, rows, pairs, *shared).reshape(len(rows), len(attributes), -1)
+    logits = _logits(method, rows, pairs, *shared)
+    table = jnp.exp(logits - logits.max(axis=1, keepdims=True)).reshape(
+        len(rows), len(attributes), -1
+    )
     return jnp.hstack([table.sum(axis=2), table.sum(axis=1)])
 
 
-def _among_cells(method: Method, rows: Array, blank: Array, *allowed: Array) -> Float[Array, " n"]:
-    return _restored(method, rows, blank).log_probability_among(allowed)
+def _among_cells(
+    method: Method, rows: Array, blank: Array, allowed: Any, log_weights: Array, *inputs: Any
+) -> Float[Array, " n"]:
+    sides = MixtureSides.create(_restored(method, rows, blank), *inputs)
+    return sides.log_probability(allowed, log_weights)

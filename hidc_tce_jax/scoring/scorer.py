@@ -181,13 +181,24 @@ class Scorer:
         step: int = _ROWS_PER_BLOCK,
     ) -> Iterator[Any]:
         """`function(method, *rows, *shared)` on the host, for `step` rows at a time."""
+        for results, count in self.whole_blocks(function, weights, rows, shared, step):
+            yield jax.tree.map(operator.itemgetter(slice(count)), jax.device_get(results))
+
+    def whole_blocks(
+        self,
+        function: Callable[..., Any],
+        weights: Weights,
+        rows: Sequence[Any],
+        shared: Sequence[Any] = (),
+        step: int = _ROWS_PER_BLOCK,
+    ) -> Iterator[tuple[Any, int]]:
+        """Yields the same on the device, with the number of real rows. The last is filled up."""
         count = len(rows[0])
         for start in range(0, count, step):
             end = start + step
             taken = slice(start, end) if end <= count else np.arange(start, end) % count
             block = [array[taken] for array in rows]
-            found = jax.device_get(_infer(function, self, weights, *block, *shared))
-            yield jax.tree.map(operator.itemgetter(slice(count - start)), found)
+            yield _infer(function, self, weights, *block, *shared), min(step, count - start)
 
     def traced(self, function: Callable[..., Any], weights: Weights) -> Callable[..., Any]:
         """`function` without its first argument, the method; to be part of a larger program."""

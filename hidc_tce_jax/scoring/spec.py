@@ -15,6 +15,7 @@ from hidc_tce_jax.data.dataset import Dataset
 from hidc_tce_jax.data.image_features import FeatureSource
 from hidc_tce_jax.data.labels import LabelIds, Vocabulary, distinct, rows_of
 from hidc_tce_jax.data.prompts import Prompter
+from hidc_tce_jax.data.value_pairs import MissingPairs, find_missing_pairs
 from hidc_tce_jax.methods import check_settings, find_method
 from hidc_tce_jax.methods.contract import Examples, NewWords, Task
 from hidc_tce_jax.settings import RunSettings
@@ -33,8 +34,7 @@ class ModelSpec:
     feature_mean: Float[np.ndarray, " size"]
     feature_scale: Float[np.ndarray, " size"]
     images: str | None = None  # The folder that the files' paths started from. Not in version 1.
-    # Of the images to come, the share with an unseen pair. None keeps validation's best bias.
-    unseen_share: float | None = None
+    is_benchmark: bool = False  # Whether the data lists the pairs that its images may show.
     new_words: NewWords | None = None
     text_size: int = 0
 
@@ -59,7 +59,7 @@ class ModelSpec:
             mean.astype(np.float32),
             scale.astype(np.float32),
             str(dataset.images),
-            dataset.unseen_share(),
+            dataset.split_by == "benchmark",
         )
         if not find_method(settings.method).uses_text_tower:
             return spec
@@ -73,7 +73,7 @@ class ModelSpec:
         return {
             "config": dataclasses.asdict(self.settings),
             "images": self.images,
-            "unseen_share": self.unseen_share,
+            "is_benchmark": self.is_benchmark,
             "new_words": self.new_words,
             "text_size": self.text_size,
             "parts": [part._asdict() for part in self.parts],
@@ -99,7 +99,7 @@ class ModelSpec:
             saved["fingerprints"],
             **arrays,
             images=saved.get("images"),
-            unseen_share=saved.get("unseen_share"),
+            is_benchmark=saved["is_benchmark"],
             new_words=new_words and NewWords(tuple(new_words[0]), *new_words[1:]),
             text_size=saved.get("text_size", 0),
         )
@@ -123,11 +123,29 @@ class ModelSpec:
             text_size=self.text_size,
         )
 
+    @property
+    def default_world(self) -> str:
+        """Names the candidates that the model answers among, unless the user gives others."""
+        return "listed" if self.is_benchmark else "all"
+
+    @functools.cached_property
+    def missing_pairs(self) -> MissingPairs:
+        return find_missing_pairs(self.vocabulary.columns, self.pairs["train"])
+
+    def unseen_ratio(self, world: str) -> float:
+        """Returns how many unseen pairs the candidates have for each seen one; never 0."""
+        if self.vocabulary.columns:
+            unseen, seen = self.missing_pairs.missing, self.missing_pairs.present
+        else:
+            seen = len(self.pairs["train"])
+            unseen = len(self.candidates(world)) - seen
+        return max(unseen, 1) / max(seen, 1)
+
     def candidates(self, world: str) -> Int[np.ndarray, "pairs 2"]:
         """The "listed" pairs, or "all"; sorted."""
         return self.task.listed_pairs if world == "listed" else self.vocabulary.all_pairs()
 
-    def is_unseen(self, pairs: Int[np.ndarray, "n 2"]) -> Bool[np.ndarray, " n"]:
+    def is_unseen(self, pairs: Int[np.ndarray, "n columns"]) -> Bool[np.ndarray, " n"]:
         return rows_of(pairs, self.pairs["train"]) < 0
 
     def scaled(self, features: Float[np.ndarray, "n size"]) -> Float[np.ndarray, "n size"]:
@@ -144,8 +162,9 @@ class ModelSpec:
     def examples(self, dataset: Dataset) -> Examples:
         labels = dataset.labels.splits["train"].labels
         features = self.scaled(dataset.features["train"])
+        groups = dataset.groups_of(dataset.labels.splits["train"].files)
         return Examples(
-            features, labels[:, 0], labels[:, -1], self.seen_rows(dataset), self.prompter()
+            features, labels[:, 0], labels[:, -1], self.seen_rows(dataset), self.prompter(), groups
         )
 
     def prompter(self) -> Prompter:

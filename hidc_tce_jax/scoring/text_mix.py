@@ -12,6 +12,8 @@ from hidc_tce_jax.data.image_features import text_part
 from hidc_tce_jax.data.prompts import TEMPLATES, Prompter
 from hidc_tce_jax.scoring.spec import ModelSpec
 
+TextLoader = Callable[[int], TextEncoder]  # It gives the text tower of a part of the features.
+
 
 class TextMix(NamedTuple):
     """By default the head alone decides among the known words."""
@@ -24,8 +26,7 @@ class TextMix(NamedTuple):
 class PairTexts:
     """The listed pairs' prompts. Nothing is loaded before they are asked for."""
 
-    def __init__(self, spec: ModelSpec, load: Callable[[int], TextEncoder]) -> None:
-        """`load` gives the text tower of a part of the features."""
+    def __init__(self, spec: ModelSpec, load: TextLoader) -> None:
         self._spec, self._load = spec, load
 
     @property

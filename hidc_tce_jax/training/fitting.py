@@ -1,16 +1,57 @@
-"""Trains on whatever `Model.fit` was given."""
+"""All that `train` and `Model.fit` do: train, calibrate, refit, and leave a model that answers."""
 
+import dataclasses
+import logging
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from etils import epath
 
+from feature_extraction.common import hosts
 from feature_extraction.common.errors import InputError
+from feature_extraction.common.folders import PathLike, as_path, remove_folder
+from hidc_tce_jax.data.dataset import Dataset
+from hidc_tce_jax.data.folds import held_out_rows
 from hidc_tce_jax.data.readers.dataframe import is_dataframe, read_dataframe, read_labelled
+from hidc_tce_jax.formats import RUN_FORMAT
+from hidc_tce_jax.methods import check_settings, find_method
+from hidc_tce_jax.runs import checkpoints
+from hidc_tce_jax.runs.folder import (
+    FOLDS,
+    MODEL,
+    REFIT,
+    read_calibrations,
+    read_inner_model,
+    write_calibrations,
+)
+from hidc_tce_jax.runs.saved_model import write_model
+from hidc_tce_jax.runs.trained import Trained, validation_figures
+from hidc_tce_jax.scoring.calibrating import calibrate
+from hidc_tce_jax.settings import RunSettings
 from hidc_tce_jax.training.config_files import settings_of
 from hidc_tce_jax.training.input_cache import InputCache
-from hidc_tce_jax.training.refitting import train_and_refit
+from hidc_tce_jax.training.loop import train_run
+
+_USUAL_FOLDS = 5
+_LOG = logging.getLogger(__name__)
+
+
+def train_and_evaluate(config: Any, workdir: PathLike) -> dict[str, Any] | None:
+    """Trains in `workdir`, going on from its checkpoint if it has one.
+
+    Args:
+        config: What `load_config` gives, or a nested dict with the same keys.
+        workdir: A new or empty folder, or the folder of the same run.
+
+    Returns:
+        The validation figures of each seed's best epoch, as `evaluate_run` gives them; None if
+        the data has no validation set. The test set is never scored here.
+    """
+    with hosts.everyone().in_step():
+        settings, folder = check_settings(config), as_path(workdir)
+    return train_model(settings, folder, InputCache(), refit=False)
 
 
 def fit_run(
@@ -34,4 +75,87 @@ def fit_run(
         listing = read_labelled(data, labels, settings.data)
     elif not is_path:
         listing = read_dataframe(data, settings.data)
-    return train_and_refit(settings, workdir, InputCache(listing), refit)
+    return train_model(settings, workdir, InputCache(listing), refit)
+
+
+def train_model(
+    settings: RunSettings, workdir: epath.Path, inputs: InputCache, refit: bool | None
+) -> dict[str, Any] | None:
+    """Returns the validation figures. By default it refits if the split is our own."""
+    train_run(settings, workdir, inputs)
+    job, dataset = hosts.everyone(), inputs.dataset(settings)
+    with job.claim(RUN_FORMAT, workdir):
+        with job.in_step():
+            run = Trained.open(workdir)
+            is_calibrated = bool(read_calibrations(workdir))
+        if not is_calibrated:
+            _cross_fit(run, settings, dataset)
+        if dataset.split_by == "us" if refit is None else refit:
+            _refit(run, settings, dataset)
+        with job.in_step():
+            run = dataclasses.replace(run)  # It forgets that it had no refit.
+            if job.is_first and not read_inner_model(workdir):
+                remove_folder(workdir / MODEL)
+                write_model(workdir / MODEL, run.deployed_model(run.best_seed_index))
+            return validation_figures(run)
+
+
+def _cross_fit(run: Trained, settings: RunSettings, dataset: Dataset) -> None:
+    """Calibrates on models that each lack a fold of the pairs and groups.
+
+    The test set is in no fold, so that it can still measure the calibration.
+    """
+    count, labels, job = settings.train.calibration_folds, dataset.labels, hosts.everyone()
+    if count == "auto":
+        is_slow = settings.finetune.rates or find_method(settings.method).uses_text_tower
+        count = 0 if is_slow or dataset.split_by == "benchmark" else _USUAL_FOLDS
+    if not count:
+        return
+    splits = np.repeat(list(labels.splits), [len(split.files) for split in labels.splits.values()])
+    rows, ids = np.flatnonzero(splits != "test"), labels.ids()
+    names = np.array(dataset.groups_of(labels.files()))[rows]
+    groups, columns = np.unique(names, return_inverse=True)[1], labels.vocabulary.as_columns
+    masks = held_out_rows(columns, ids[rows], groups, count, settings.data.split_seed)
+    masks = masks[masks.any(axis=1)]  # A tiny table may have nothing to spare.
+    folders = [run.folder / FOLDS / f"{n}-of-{count}" for n in range(1, len(masks) + 1)]
+    for number, (folder, is_held) in enumerate(zip(folders, masks, strict=True), start=1):
+        _LOG.info("Calibrating: model %d of %d, without some pairs and groups.", number, len(masks))
+        fold = dataset.resplit({"train": rows[~is_held], "test": rows[is_held]})
+        _train_like(run, settings, folder, fold)
+    with job.in_step():
+        if job.is_first and folders:
+            folds = list(map(Trained.open, folders))
+            calibrations = [
+                calibrate([fold.fold("test", seed_index) for fold in folds], run.spec)
+                for seed_index in range(len(run.seeds))
+            ]
+            remove_folder(run.folder / MODEL)
+            write_calibrations(run.folder, calibrations)
+            remove_folder(run.folder / FOLDS)
+
+
+def _refit(run: Trained, settings: RunSettings, dataset: Dataset) -> None:
+    """Trains the run's seeds again on every row."""
+    job, folder, count = hosts.everyone(), run.folder / REFIT, len(dataset.labels.files())
+    if len(dataset.labels.splits) == 1:
+        _LOG.info("Every row was trained on, so there is nothing to refit.")
+        return
+    with job.in_step():
+        if job.is_first and not run.refit:
+            remove_folder(run.folder / MODEL)
+            if checkpoints.latest_epoch(folder):
+                earlier = Trained.open(folder)
+                # The run has gone on since, and found other best epochs.
+                if earlier.best_epochs != [min(n, earlier.epochs) for n in run.best_epochs]:
+                    remove_folder(folder)
+    _LOG.info("Refitting on all %d rows.", count)
+    _train_like(run, settings, folder, dataset.resplit({"train": np.arange(count)}))
+
+
+def _train_like(run: Trained, settings: RunSettings, folder: epath.Path, dataset: Dataset) -> None:
+    """Each seed stops at the run's best epoch, so that one calibration suits both."""
+    epochs: Sequence[int] = run.best_epochs
+    train = dataclasses.replace(settings.train, epochs=max(epochs))
+    train_run(
+        dataclasses.replace(settings, train=train), folder, InputCache(dataset=dataset), epochs
+    )

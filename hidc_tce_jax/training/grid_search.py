@@ -18,6 +18,7 @@ from hidc_tce_jax.methods import check_settings
 from hidc_tce_jax.presets import apply_changes
 from hidc_tce_jax.runs.folder import read_run
 from hidc_tce_jax.runs.resuming import run_name
+from hidc_tce_jax.runs.trained import evaluate_run
 from hidc_tce_jax.settings import RunSettings, flatten
 from hidc_tce_jax.training.input_cache import InputCache
 from hidc_tce_jax.training.loop import DivergedError, train_run
@@ -117,12 +118,13 @@ def _check_validation(settings: RunSettings, inputs: InputCache) -> None:
 def _train(point: _Point, folder: epath.Path, inputs: InputCache, ranked_by: str) -> dict[str, Any]:
     run = {"values": point.values, "workdir": str(folder), "score": None, "std": None}
     try:
-        results: Any = train_run(point.settings, folder, inputs)
+        train_run(point.settings, folder, inputs)
     except DivergedError as error:
         reason = str(error).partition(". ")[0] + "."
         _LOG.warning("%s The sweep goes on.", reason)
         run |= {"error": reason, "validation": None}
     else:
+        results = evaluate_run(folder, split="val")
         score, spread = (flatten(tree).get(ranked_by) for tree in (results, results["std"]))
         run |= {"score": score, "std": spread, "error": None, "validation": results}
     return run | {"labels": read_run(folder).fingerprints["labels"]}

@@ -5,7 +5,6 @@ import functools
 import logging
 import time
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -13,19 +12,22 @@ from etils import epath
 
 from feature_extraction.common import hosts
 from feature_extraction.common.errors import InputError
-from feature_extraction.common.folders import PathLike, as_path
 from feature_extraction.common.progress import progress_bar
 from hidc_tce_jax.formats import RUN_FORMAT
-from hidc_tce_jax.methods import check_settings
 from hidc_tce_jax.runs import checkpoints
-from hidc_tce_jax.runs.folder import remove_other_tuned, write_data, write_manifest, write_sample
+from hidc_tce_jax.runs.folder import (
+    remove_finished_parts,
+    remove_other_tuned,
+    write_data,
+    write_manifest,
+    write_sample,
+)
 from hidc_tce_jax.runs.logs import Log, Record, read_records
 from hidc_tce_jax.runs.resuming import (
     refuse_other_inputs,
     refuse_other_settings,
     shared_by_processes,
 )
-from hidc_tce_jax.runs.trained import evaluate_run
 from hidc_tce_jax.scoring.spec import ModelSpec
 from hidc_tce_jax.settings import RunSettings
 from hidc_tce_jax.training.devices import check_devices
@@ -41,25 +43,9 @@ class DivergedError(InputError):
     """Training reached a NaN or an infinity."""
 
 
-def train_and_evaluate(config: Any, workdir: PathLike) -> dict[str, Any] | None:
-    """Trains in `workdir`, going on from its checkpoint if it has one.
-
-    Args:
-        config: What `load_config` gives, or a nested dict with the same keys.
-        workdir: A new or empty folder, or the folder of the same run.
-
-    Returns:
-        The validation figures of each seed's best epoch, as `evaluate_run` gives them; None if
-        the data has no validation set. The test set is never scored here.
-    """
-    with hosts.everyone().in_step():
-        settings, folder = check_settings(config), as_path(workdir)
-    return train_run(settings, folder, InputCache())
-
-
 def train_run(
     settings: RunSettings, folder: epath.Path, inputs: InputCache, last_epochs: Sequence[int] = ()
-) -> dict[str, Any] | None:
+) -> None:
     """Without a validation set, `last_epochs` may say which epoch each seed keeps."""
     job = hosts.everyone()
     with job.in_step():
@@ -75,8 +61,6 @@ def train_run(
             refuse_other_settings(folder, settings)
             refuse_other_inputs(folder, run.fingerprints)
         _train(folder, run, inputs, last_epochs)
-        with job.in_step():
-            return evaluate_run(folder, split="val") if "val" in run.pairs else None
 
 
 def _train(
@@ -101,6 +85,7 @@ def _train(
             # Only now, with every input checked, is anything written.
             if job.is_first:
                 tuned = runner.abstract().tuned if settings.finetune.rates else None
+                remove_finished_parts(workdir)
                 write_manifest(workdir, run, tuned)
                 if not saved:
                     write_data(workdir, run, dataset)

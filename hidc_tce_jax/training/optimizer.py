@@ -1,4 +1,4 @@
-"""Adam and SGD as PyTorch has them, with a learning rate for each parameter group."""
+"""Adam, AdamW and SGD as PyTorch has them, with a learning rate for each parameter group."""
 
 import dataclasses
 from collections.abc import Collection
@@ -65,7 +65,7 @@ class Optimizer:
         return optax.apply_updates(params, updates), state
 
     def _direction(self) -> optax.GradientTransformation:
-        rule = optax.scale_by_adam() if self.kind == "adam" else optax.trace(self.momentum)
-        # PyTorch's weight decay is added to the gradient, before Adam. It is not AdamW.
-        decay = optax.add_decayed_weights(self.weight_decay)
-        return optax.named_chain(("decay", decay), (self.kind, rule))
+        rule = optax.trace(self.momentum) if self.kind == "sgd" else optax.scale_by_adam()
+        steps = [("decay", optax.add_decayed_weights(self.weight_decay)), (self.kind, rule)]
+        # PyTorch's Adam adds the weight decay to the gradient, and AdamW to the update.
+        return optax.named_chain(*(steps[::-1] if self.kind == "adamw" else steps))

@@ -42,9 +42,11 @@ _LOG = logging.getLogger(__name__)
 
 class Runner:
     def __init__(self, run: ModelSpec, dataset: Dataset, last_epochs: Sequence[int] = ()) -> None:
-        self._settings = settings = run.settings
+        seen_rows, train = run.seen_rows(dataset), run.settings.train
+        train = dataclasses.replace(train, batch_size=train.batch_size_for(len(seen_rows)))
+        self._settings = settings = dataclasses.replace(run.settings, train=train)
+        run = dataclasses.replace(run, settings=settings)
         model = Scorer.create(settings, run.task)
-        seen_rows = run.seen_rows(dataset)
         self._trainer = Trainer.create(model, settings).balanced(seen_rows, settings.train.balance)
         self._texts = (
             run.prompter().encoder.reader() if model.network.kind.uses_text_tower else None

@@ -42,7 +42,7 @@ def find_suspects(settings: RunSettings, dataset: Dataset) -> list[Suspect]:
     """The likeliest first. Each group is in one fold, so its other images cannot vouch for it."""
     files, ids = dataset.labels.files(), dataset.labels.ids()
     features = np.concatenate(list(dataset.features.values()))
-    groups = [dataset.groups.get(file, file) for file in files]
+    groups = dataset.groups_of(files)
     order = sorted(set(groups), key=lambda group: draw(settings.data.split_seed, "fold", group))
     if len(order) < _FOLDS:
         raise InputError(
@@ -105,11 +105,10 @@ def _train(
         word_vectors=np.zeros((0, 0), np.float32),
         split_by="benchmark",
     )
-    size = min(settings.train.batch_size, max(8, len(ids) // _FEWEST_STEPS))
     settings = dataclasses.replace(
         settings,
         train=dataclasses.replace(
-            settings.train, epochs=_EPOCHS, validate_every=_EPOCHS, batch_size=size
+            settings.train, epochs=_EPOCHS, validate_every=_EPOCHS, fewest_steps=_FEWEST_STEPS
         ),
         optimizer=dataclasses.replace(settings.optimizer, rate_decay=_RATE_DECAY),
     )

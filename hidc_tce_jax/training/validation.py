@@ -11,7 +11,7 @@ import numpy as np
 
 from feature_extraction.common.errors import InputError, suggest
 from hidc_tce_jax.data.dataset import Dataset
-from hidc_tce_jax.data.labels import LabelIds, rows_of
+from hidc_tce_jax.data.labels import Column, LabelIds, rows_of
 from hidc_tce_jax.evaluation.candidates import Candidates
 from hidc_tce_jax.evaluation.columns import COLUMN_ACCURACY, column_accuracy
 from hidc_tce_jax.evaluation.curves import best_bias
@@ -20,7 +20,7 @@ from hidc_tce_jax.evaluation.results import percent
 from hidc_tce_jax.evaluation.selection import selection_figure
 from hidc_tce_jax.evaluation.summary import Summary, summarise
 from hidc_tce_jax.runs.checkpoints import Checkpoint
-from hidc_tce_jax.scoring.column_scores import best_answers
+from hidc_tce_jax.scoring.column_scores import cell_probabilities
 from hidc_tce_jax.scoring.fitted import BestEpoch, Fitted
 from hidc_tce_jax.scoring.scorer import Scorer, Weights, of_seed
 from hidc_tce_jax.scoring.spec import ModelSpec
@@ -99,7 +99,8 @@ class Validator:
                 score = figures[self.select_by] or 0.0
                 # The columns' first values may all be right long before their sets are.
                 is_later_tie = score == choice.score and self.select_by == COLUMN_ACCURACY
-                if choice.score is None or score > choice.score or is_later_tie:
+                is_best = choice.score is None or score > choice.score or is_later_tie
+                if is_best or self._spec.settings.train.keep == "last":
                     choice = BestEpoch(choice.seed, epoch, score, bias)
             choices.append(choice)
             scores.append(figures)
@@ -112,8 +113,15 @@ class Validator:
     ) -> tuple[Scores, float | None]:
         """With the best bias."""
         if columns := self._spec.vocabulary.columns:
-            best = best_answers(Fitted(self._spec, self._model, weights, BestEpoch(0)), features)
-            return {COLUMN_ACCURACY: percent(column_accuracy(columns, best, labels))}, None
+            fitted = Fitted(self._spec, self._model, weights, BestEpoch(0))
+            values = np.hstack(
+                [
+                    [table.argmax(axis=1) for table in map(Column.by_value, columns, tables)]
+                    for tables in cell_probabilities(fitted, features)
+                ]
+            )
+            right = np.column_stack(list(map(Column.has_value, columns, labels.T, values)))
+            return {COLUMN_ACCURACY: percent(column_accuracy(right, labels))}, None
         # Those on the device are scaled already.
         scale = [self._spec.scaled] * isinstance(features, np.ndarray)
         summary = self._model.summarise(weights, features, labels, self._candidates, 1, *scale)

@@ -20,6 +20,8 @@ from hidc_tce_jax.runs import checkpoints
 from hidc_tce_jax.runs.folder import read_run
 from hidc_tce_jax.runs.trained import Trained
 from hidc_tce_jax.scoring import scorer
+from hidc_tce_jax.scoring.calibration import Calibration
+from hidc_tce_jax.scoring.predictor import Predictor
 from hidc_tce_jax.scoring.retrieval import retrieval_scores
 from hidc_tce_jax.scoring.scorer import Scorer
 from hidc_tce_jax.settings import OptimizerSettings
@@ -84,6 +86,7 @@ def test_it_learns_unseen_pairs_survives_a_checkpoint_and_is_fixed_by_its_seed(
     def train(workdir, epochs):
         name = f"{method}.py:custom"
         changes = {"train.epochs": epochs, "train.batch_size": 72, "train.seed_mode": "in_turn"}
+        changes |= {"train.fewest_steps": 0}  # The trainers below take the batch size as it is.
         config = toy_config(wide_toy, name, small_sizes(name, 64) | changes)
         return train_and_evaluate(config, tmp_path / workdir)
 
@@ -113,7 +116,11 @@ def test_it_learns_unseen_pairs_survives_a_checkpoint_and_is_fixed_by_its_seed(
 def check_retrieval(trained):
     """From embeddings that were flattened to rows, as an index keeps them."""
     inputs = trained.seeds[0], trained.held_out("val").features, trained.spec.task.listed_pairs[:1]
-    np.testing.assert_allclose(retrieval_scores(*inputs), slow_retrieval_scores(*inputs), atol=2e-3)
+    np.testing.assert_allclose(
+        retrieval_scores(Predictor(inputs[0], Calibration()), *inputs[1:]),
+        slow_retrieval_scores(*inputs),
+        atol=2e-3,
+    )
 
 
 def check_seeds_together(run, trainer, alone):
@@ -142,7 +149,7 @@ def check_seeds_together(run, trainer, alone):
 
     wanted = scores(alone, 0)
     np.testing.assert_allclose(scores(state.weights, 1), wanted, atol=1e-3 * np.ptp(wanted))
-    is_random = run.settings.method != "visprod_svm"
+    is_random = run.settings.method not in ("visprod_svm", "linear")
     assert (np.abs(scores(state.weights, 0) - wanted).max() > 1e-2 * np.ptp(wanted)) == is_random
 
 

@@ -4,9 +4,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
 from hidc_tce_jax import InputError
 from hidc_tce_jax.data.extraction import planned_passes
+from hidc_tce_jax.layers import DropoutMLP
 from hidc_tce_jax.methods import check_settings
 from hidc_tce_jax.methods.contract import Examples
 from hidc_tce_jax.methods.recommended import Recommended, RecommendedSettings, fill_counts
@@ -29,7 +31,12 @@ def slow_score(params, x, a, o, *, pair_terms, prior_weight=1):
 
 @pytest.mark.parametrize("pair_terms", [True, False])
 def test_losses_and_scores_equal_the_equation(pair_terms):
-    changes = {"model.dropout": 0.0, "model.pair_terms": pair_terms, "model.prior_weight": 0.5}
+    changes = {
+        "model.input_dropout": 0.0,
+        "model.dropout": 0.0,
+        "model.pair_terms": pair_terms,
+        "model.prior_weight": 0.5,
+    }
     model, weights, draws = build("recommended.py:custom", changes)
     method = model.bind(
         weights._replace(buffers=weights.buffers | {"log_prior": LOG_PRIOR + jnp.zeros(())})
@@ -53,7 +60,9 @@ def test_losses_and_scores_equal_the_equation(pair_terms):
 
 
 def test_an_ensemble_has_a_loss_for_each_store_and_averages_their_scores():
-    config = small_config("recommended.py:custom,accurate", {"model.dropout": 0.0})
+    config = small_config(
+        "recommended.py:custom,accurate", {"model.input_dropout": 0.0, "model.dropout": 0.0}
+    )
     model = Scorer.create(check_settings(config), dataclasses.replace(TASK, part_sizes=(3, 4)))
     weights = model.initial_weights(jax.random.key(0))
     method = model.bind(
@@ -72,6 +81,16 @@ def test_an_ensemble_has_a_loss_for_each_store_and_averages_their_scores():
     np.testing.assert_allclose(found, np.sum(losses, axis=0), atol=1e-4)
     scores = method.score(method.embed_images(BATCH.features), method.embed_pairs(jnp.array(ALL)))
     np.testing.assert_allclose(np.diff(scores), np.diff(slow.mean(axis=0)), atol=1e-4)
+
+
+def test_input_dropout_drops_its_share_and_keeps_the_mean():
+    network = DropoutMLP([2000, 2000], nnx.Rngs(0))
+    network.layers[0].kernel[...], network.layers[0].bias[...] = jnp.eye(2000), jnp.zeros(2000)
+    ones = jnp.ones((20, 2000))
+    dropped = network(ones, 0.0, jax.random.key(0), 0.375)
+    assert np.unique(dropped) == pytest.approx([0, 1.6])
+    assert dropped.mean() == pytest.approx(1, abs=0.02)
+    np.testing.assert_array_equal(network(ones, 0.0, None, 0.375), ones)
 
 
 def test_each_backbone_may_have_its_own_resolution():

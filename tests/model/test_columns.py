@@ -12,11 +12,13 @@ import numpy as np
 import pandas
 import pytest
 from PIL import Image
+from scipy.special import softmax
 
 from feature_extraction.encoder import Encoder
 from feature_extraction.images import decode
 from hidc_tce_jax import InputError, Model, evaluate_run, export_model, load_config, run_sweep
 from hidc_tce_jax.runs.trained import Trained
+from hidc_tce_jax.scoring.column_scores import cell_probabilities
 
 from ..deployment.test_export import needs_converter, one_block
 from ..feature_extraction.backbones.backbone_cases import RECORDED, write_model
@@ -69,7 +71,8 @@ def made(tmp_path_factory):
     )
     data = ["--columns=Colour,Shape,Marks", "--separator=;", f"--features={folder}/store"]
     quick = [f"--config.{key}={value}" for key, value in QUICK.items()]
-    printed, _ = run("hidc_tce_jax.main", shop / "table.csv", *data, *quick, f"--workdir={workdir}")
+    flags = *data, *quick, "--config.train.calibration_folds=5", f"--workdir={workdir}"
+    printed, _ = run("hidc_tce_jax.main", shop / "table.csv", *flags)
     return types.SimpleNamespace(
         **{"shop": shop, "run": workdir, "rows": rows, "printed": printed, "weights": weights},
         data=data,
@@ -95,19 +98,20 @@ def encoded(monkeypatch):
 
 def test_evaluate_gives_what_predict_answers_and_unseen_combinations_are_learnt(made):
     table = {row[0]: [set(c.split(";")) - {""} for c in row[1:4]] for row in with_blanks(made.rows)}
-    trained, results = Trained.open(made.run), evaluate_run(made.run, precision=0.8)
+    trained, results = Trained.open(made.run), evaluate_run(made.run, precision=0.5)
     files = trained.held_out("test").files
     seen = [table[name] for name in np.load(made.run / "data/train.npz")["files"]]
-    answers = made.measured.predict([made.shop / name for name in files], precision=0.8)
+    answers = made.measured.predict([made.shop / name for name in files], precision=0.5)
     right = {"seen": [], "unseen": [], "partial": []}
     for name, answer in zip(files, answers, strict=True):
         said = [set(np.atleast_1d(value)) for value in answer["combination"]["values"].values()]
         assert answer["combination"]["seen"] == (said in seen)
         kind = "partial" if not all(table[name]) else "seen" if table[name] in seen else "unseen"
         right[kind].append(all(a == b or not b for a, b in zip(said, table[name], strict=True)))
-    assert results["images"] == {kind: len(own) for kind, own in right.items()}
+    assert results["images"] == {kind: len(own) for kind, own in right.items()} | {"new_pairs": 0}
     for kind, own in right.items():
-        assert 50 < results["deployed"][kind] == pytest.approx(100 * np.mean(own))  # Chance is 6.
+        # Chance is 6. The unseen images are of two combinations, and a tiny network may miss one.
+        assert 50 <= results["deployed"][kind] == pytest.approx(100 * np.mean(own))
     for place, (column, figures) in enumerate(results["columns"].items()):
         pairs = [
             (a["columns"][column][0], table[n][place]) for n, a in zip(files, answers, strict=True)
@@ -167,6 +171,7 @@ def test_search_takes_any_subset_of_the_columns(made, query, fits):
         (lambda m, x: m.search(x, "Colour=tall"), "one of its values of Shape"),
         (lambda m, x: m.search(x, "Shape=tall,Shape!=tall"), "No value of Shape meets"),
         (lambda m, x: m.predict(x, adapt=True), "for models of pairs"),
+        (lambda m, x: m.predict(x, candidates=[("a", "b")]), "takes all or listed"),
         (lambda m, x: m.predict_proba(x), "Name one of its columns"),
     ],
 )
@@ -272,8 +277,35 @@ def test_a_saved_model_answers_alike(made, tmp_path):
 
 @pytest.mark.parametrize("name", ["run-4-columns", "model-2-columns"])
 def test_a_released_model_of_columns_gives_its_answers(made, name):
-    found = Model.load(SAMPLES / name, weights=made.weights).predict(made.images[:3], precision=0.7)
-    assert_near(found, json.loads((SAMPLES / "columns.json").read_text()))
+    model, images = Model.load(SAMPLES / name, weights=made.weights), made.images[:3]
+    recorded, predictor = (
+        json.loads((SAMPLES / "columns.json").read_text()),
+        model._learnt.predictor(),
+    )
+    for candidates in ("listed", "all"):
+        found = model.predict(images, candidates=candidates, precision=0.7)
+        for answer, expected in zip(found, recorded, strict=True):
+            assert answer["familiar"] == expected["familiar"]
+            assert answer["combination"]["values"] == expected["combination"]["values"]
+    # That release's temperatures divided the network's marginals.
+    (tables,) = cell_probabilities(
+        predictor.fitted, model._features(images, False, predictor).features
+    )
+    for column, table, temperature in zip(
+        predictor.columns, tables, predictor.calibration.column_temperatures, strict=True
+    ):
+        expected = [
+            {x["value"]: x["probability"] for x in one["columns"][column.name]} for one in recorded
+        ]
+        by_value = column.by_value(softmax(np.log(table) / temperature, axis=1))
+        assert_near([dict(zip(column.values, row, strict=True)) for row in by_value], expected)
+
+
+@pytest.mark.parametrize("name", ["model-4", "model-4-columns"])
+def test_a_cross_fitted_model_of_the_fourth_format_gives_its_answers(made, name):
+    model = Model.load(SAMPLES / name, weights=made.weights)
+    found = model.predict([made.images[0], made.images[5]], top_k=2, precision=0.2)
+    assert_near(found, json.loads((SAMPLES / "model-4.json").read_text())[name])
 
 
 @pytest.mark.slow

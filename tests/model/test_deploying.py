@@ -24,7 +24,8 @@ def made(tmp_path_factory):
     folder = tmp_path_factory.mktemp("deploying")
     shop, workdir = draw_shop(folder / "shop"), folder / "run"
     weights = write_model(folder / "vit", json.loads(RECORDED.read_text())["vit"])
-    flags = [f"--config.{k}={v}" for k, v in (QUICK | {"data.weights": weights}).items()]
+    changes = {"data.weights": weights, "train.calibration_folds": 2}
+    flags = [f"--config.{k}={v}" for k, v in (QUICK | changes).items()]
     train = ["hidc_tce_jax.main", shop / "labels.csv", *flags]
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(folder / "cache"))
@@ -91,14 +92,14 @@ def test_evaluate_gives_what_predict_answers(made, section, adapt):
 def test_accepted_answers_in_json_and_in_a_table(made, tmp_path):
     noise = np.random.RandomState(0).randint(0, 2, (32, 32, 3), np.uint8) * 255
     Image.fromarray(noise).save(tmp_path / "noise.png")
-    flags = f"--workdir={made.run}", "--norefit", "--precision=0.2", "--top_k=2", "--json"
+    flags = f"--workdir={made.run}", "--norefit", "--precision=0.15", "--top_k=2", "--json"
     images = *made.images, tmp_path / "noise.png"
     out, log = run("hidc_tce_jax.predict", *flags, f"--output={tmp_path}/tags.csv", *images)
     *answers, stranger = json.loads(out)
     assert "The pair is accepted from a probability of" in log
     assert (stranger["accepted"], stranger["familiar"]) == (False, False)
     marks = [answer["accepted"] for answer in answers]
-    measured = evaluate_run(made.run, precision=0.2)["accepted"]
+    measured = evaluate_run(made.run, precision=0.15)["accepted"]
     assert 0 < measured["coverage"] == pytest.approx(100 * np.mean(marks))
     objects = made.measured.predict_proba(made.images, column="object")
     for answer, row in zip(answers, objects, strict=True):
@@ -112,8 +113,11 @@ def test_accepted_answers_in_json_and_in_a_table(made, tmp_path):
 
 
 def test_a_precision_that_the_data_cannot_support_accepts_nothing_and_says_so(made, caplog):
-    assert not any(answer["accepted"] for answer in made.refit.predict(made.images, precision=0.99))
+    assert not any(
+        answer["accepted"] for answer in made.measured.predict(made.images, precision=0.99)
+    )
     assert "No pair is accepted: the held-out images support a precision of 0." in caplog.text
+    assert "Train again with photos of more combinations" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -139,10 +143,10 @@ def test_a_saved_model_answers_as_its_run_with_every_option(made, tmp_path):
             assert saved.predict(made.images, **options) == model.predict(made.images, **options)
 
 
-def test_earlier_models_keep_their_bias_and_say_what_they_lack(made, random_weights, caplog):
+def test_earlier_models_answer_among_all_pairs_and_say_what_they_lack(made, random_weights, caplog):
     old = Model.load(SAMPLES / "run-3-images", weights=random_weights)
-    seeds = evaluate_run(SAMPLES / "run-3-images")["seeds"]
-    assert [seed["deployed_bias"] for seed in seeds] == [seed["bias"] for seed in seeds]
+    results = evaluate_run(SAMPLES / "run-3-images")
+    assert (results["unseen_share"], results["candidates"]["deployed"]["hm"]) == (0.2, "open_world")
     assert "accepted" in old.predict(made.images[0], precision=0.5)[0]
     with pytest.raises(InputError, match="sample of the training images"):
         old.predict(made.images[0], adapt=True)
@@ -169,6 +173,7 @@ def test_the_refit_knows_every_pair_and_the_figures_are_the_other_models(made):
 def test_a_refit_follows_its_run_and_a_split_of_ones_own_gets_none(made, tmp_path, caplog):
     workdir = tmp_path / "run"
     train = *made.train, f"--workdir={workdir}", "--config.num_seeds=2"
+    train += ("--config.train.calibration_folds=0",)
     run(*train, "--config.train.epochs=1")
     run(*train, "--norefit")
     trained = Trained.open(workdir)
@@ -189,7 +194,13 @@ def test_a_refit_follows_its_run_and_a_split_of_ones_own_gets_none(made, tmp_pat
     assert Model.load(workdir).predict(made.images) == resumed
 
     run("hidc_tce_jax.dataset", made.train[1], f"--output={tmp_path}/split.csv")
-    own = made.train[0], tmp_path / "split.csv", *made.train[2:], f"--workdir={tmp_path}/own"
+    own = (
+        made.train[0],
+        tmp_path / "split.csv",
+        *made.train[2:],
+        f"--workdir={tmp_path}/own",
+        train[-1],
+    )
     run(*own)
     assert not (tmp_path / "own/refit").exists()
     run(*own, "--refit")

@@ -18,7 +18,7 @@ from safetensors.numpy import load_file
 
 from hidc_tce_jax import InputError, Model, evaluate_run, load_config
 
-from ..released import PAIRS, draw_shop
+from ..released import PAIRS, draw_shop, earlier_flags, without_verdicts
 from ..support import SAMPLES, contents
 from ..test_release import assert_near
 
@@ -206,18 +206,19 @@ def test_the_first_format_of_a_saved_model_opens(shop, random_weights, monkeypat
     monkeypatch.chdir(shop.parent)
     released = json.loads((SAMPLES / "release-1.json").read_text())["program"]["predict"]
     model = Model.load(SAMPLES / "model-1", weights=random_weights)
-    found = model.predict([answer["image"] for answer in released], top_k=3)
+    found = model.predict([answer["image"] for answer in released], top_k=3, candidates="listed")
     assert_near(found, released)
 
 
 def test_the_second_format_opens_with_its_calibration(shop, random_weights, monkeypatch):
     monkeypatch.chdir(shop.parent)
     model = Model.load(SAMPLES / "model-2", weights=random_weights)
+    earlier = earlier_flags(SAMPLES / "model-2")
     for options, released in json.loads((SAMPLES / "model-2.json").read_text()):
-        found = model.predict([answer["image"] for answer in released], **options)
+        found = model.predict([answer["image"] for answer in released], **earlier | options)
         for ranked in (ranked for answer in found for ranked in answer["columns"].values()):
             ranked[:] = [one for one in ranked if "accepted" in one]
-        assert_near(found, released)
+        assert_near(found, without_verdicts(released))
 
 
 @contextlib.contextmanager

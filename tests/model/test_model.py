@@ -26,7 +26,7 @@ from hidc_tce_jax import (
     write_report,
 )
 from hidc_tce_jax.checking.inputs import random_resnet18
-from hidc_tce_jax.model import backbone, index, opening, searching
+from hidc_tce_jax.model import backbone, index, searching
 from hidc_tce_jax.runs.trained import Trained
 
 from ..feature_extraction.backbones.backbone_cases import RECORDED, write_model
@@ -271,6 +271,7 @@ def changed_run(made, tmp_path, change):
     workdir = shutil.copytree(made.run, tmp_path / "changed")
     manifest = json.loads((workdir / "run.json").read_text())
     change(manifest)
+    shutil.rmtree(workdir / "model")  # It was made from the run as it was.
     (workdir / "run.json").write_text(json.dumps(manifest))
     return workdir
 
@@ -492,25 +493,14 @@ def test_a_store_of_other_features_is_not_searched(made, tmp_path, random_weight
     assert len(made.model.search(folder, "dry bag")) == 1
 
 
-def test_a_command_opens_a_run_from_the_cache_until_it_changes(made, tmp_path, monkeypatch):
-    folder, opened, real = shutil.copytree(made.run, tmp_path / "run"), [], opening._open_run
-    monkeypatch.setattr(opening, "_open_run", lambda *given: opened.append(1) or real(*given))
-    photo = made.images / "dry_bag/0.png"
-
-    def answers(*flags):
-        opened.clear()
-        out, _ = run("hidc_tce_jax.predict", f"--workdir={folder}", "--json", *flags, photo)
-        return json.loads(out), len(opened)
-
-    usual = made.model.predict(photo)
-    assert [answers(), answers()] == [(usual, 1), (usual, 0)]
-    assert answers("--candidates=all") == (made.model.predict(photo, candidates="all"), 1)
-    assert answers(f"--seed={1 - made.model.seed}")[0] != usual
-    for kept in (tmp_path / "cache/hidc_tce_jax/runs").iterdir():
-        kept.write_bytes(kept.read_bytes()[:999])
-    assert [answers(), answers()] == [(usual, 1), (usual, 0)]
-    (folder / "data/val.npz").touch()
-    assert answers() == (usual, 1)
+def test_a_finished_run_answers_without_its_checkpoints(made, tmp_path):
+    folder, photo = shutil.copytree(made.run, tmp_path / "run"), made.images / "dry_bag/0.png"
+    other = {"seed": 1 - made.model.seed}
+    assert load_model(folder, **other).predict(photo) != made.model.predict(photo)
+    shutil.rmtree(folder / "checkpoints")
+    assert load_model(folder).predict(photo) == made.model.predict(photo)
+    with pytest.raises(InputError, match="no checkpoint"):
+        load_model(folder, **other)
 
 
 @pytest.mark.parametrize(

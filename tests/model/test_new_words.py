@@ -9,7 +9,9 @@ import pytest
 from PIL import Image
 from scipy.special import softmax
 
+from feature_extraction.common.folders import as_path
 from hidc_tce_jax import InputError, Model, evaluate_run, export_model
+from hidc_tce_jax.runs.saved_model import read_model, write_model
 from hidc_tce_jax.scoring.calibrating import fit_text_mix
 from hidc_tce_jax.scoring.text_mix import TextMix
 
@@ -32,9 +34,11 @@ def made(tmp_path_factory):
 def test_the_probabilities_follow_the_equations(made, tmp_path):
     mix = TextMix(text_temperature=0.2, text_share=0.4, temperature=1.5)
     made.trained.save(tmp_path)
-    manifest = json.loads((tmp_path / "model.json").read_text())
-    assert len(manifest["text_mix"]) == 3
-    (tmp_path / "model.json").write_text(json.dumps(manifest | {"text_mix": mix}))
+    saved = read_model(as_path(tmp_path))
+    assert saved.calibration.text_mix
+    write_model(
+        as_path(tmp_path), saved._replace(calibration=saved.calibration._replace(text_mix=mix))
+    )
     model = Model.load(tmp_path).with_words(WORDS)
     pairs, known = model.classes_, made.trained.classes_
     assert set(pairs) - set(known) == {
@@ -150,6 +154,7 @@ def test_mistakes_are_named(made, tmp_path, random_weights):
 def test_saving_without_a_usable_tokenizer_says_what_is_lost(made, tmp_path, caplog):
     weights = shutil.copytree(made.weights, tmp_path / "weights")
     (weights / "tokenizer.json").write_text("{")
-    Model.load(made.run, weights=weights).save(tmp_path / "model")
+    unfinished = shutil.copytree(made.run, tmp_path / "run", ignore=shutil.ignore_patterns("model"))
+    Model.load(unfinished, weights=weights).save(tmp_path / "model")
     assert "without what new words need" in caplog.text
     assert "tokenizer cannot be read" in caplog.text

@@ -74,7 +74,8 @@ def test_as_a_config_it_is_evaluated_like_any_method(made, tmp_path):
     assert evaluate_run(tmp_path)["tce"]["obj_acc"] == pytest.approx(100 * np.mean(right))
     # A text that is no pair of its labels is a sentence.
     assert model.search(made.shop, "a mid calf")[0] == pytest.approx(
-        made.model().search(made.shop, "a mid calf")[0]
+        made.model().search(made.shop, "a mid calf")[0],
+        abs=1e-6,  # A cosine in single precision.
     )
 
 

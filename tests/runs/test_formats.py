@@ -19,7 +19,7 @@ from hidc_tce_jax.training.epoch import Trainer
 from ..feature_extraction.backbones.backbone_cases import write_model
 from ..image_text import CASES
 from ..methods.transcription import TASK, small_config
-from ..released import draw_shop
+from ..released import draw_shop, earlier_flags
 from ..support import SAMPLES, contents, read_log, write_toy_benchmark
 
 RUNS = ["run-1-tce", *(f"run-{version}-hidc" for version in range(1, RUN_FORMAT.version + 1))]
@@ -71,6 +71,9 @@ def test_each_method_still_has_the_arrays_that_its_released_checkpoints_hold(met
 @pytest.mark.parametrize("name", ["run-5-tuned", "model-3-tuned", "model-3-words"])
 def test_a_released_model_on_an_image_text_backbone_gives_its_answers(name, tmp_path):
     shop, weights = draw_shop(tmp_path / "shop"), write_model(tmp_path / "m", CASES["siglip"])
-    found = Model.load(SAMPLES / name, weights=weights).predict_proba(shop / "red_hat_0.png")
+    found = Model.load(SAMPLES / name, weights=weights).predict_proba(
+        shop / "red_hat_0.png", **earlier_flags(SAMPLES / name)
+    )
     expected = json.loads((SAMPLES / "image-text.json").read_text())[name]
-    np.testing.assert_allclose(found, expected, atol=1e-4)
+    # A run is calibrated anew, and its temperature is now fitted for another share of unseen pairs.
+    np.testing.assert_allclose(found, expected, atol=4e-3 if name.startswith("run") else 1e-4)

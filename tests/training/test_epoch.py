@@ -121,7 +121,7 @@ def test_bfloat16_rounds_the_inputs_of_a_layers_three_products():
         np.testing.assert_allclose(own, expected, atol=1e-6)
 
 
-@pytest.mark.parametrize("kind", ["adam", "sgd"])
+@pytest.mark.parametrize("kind", ["adam", "adamw", "sgd"])
 def test_the_optimizers_are_pytorchs_with_a_decaying_rate_for_each_group(kind):
     settings = OptimizerSettings(0.1, 0.5, {"slow": 0.001}, kind, 0.8, 0.25, 2)
     params = {"fast": {"kernel": jnp.array(2.0)}, "slow": jnp.array(2.0)}
@@ -131,11 +131,10 @@ def test_the_optimizers_are_pytorchs_with_a_decaying_rate_for_each_group(kind):
     for step, (gradient, factor) in enumerate([(-3.0, 1), (0.2, 1), (-1.5, 0.25)], start=1):
         gradients = jax.tree.map(lambda _, g=gradient: jnp.array(g), params)
         params, state = optimizer.step(params, gradients, state, jnp.int32(step - 1))
-        decayed = gradient + 0.5 * expected
+        decayed = gradient + (0 if kind == "adamw" else 0.5 * expected)
         mean, square = 0.9 * mean + 0.1 * decayed, 0.999 * square + 0.001 * decayed**2
         adam = mean / (1 - 0.9**step) / (np.sqrt(square / (1 - 0.999**step)) + 1e-8)
         velocity = 0.8 * velocity + decayed
-        expected = (
-            expected - factor * np.array([0.1, 0.001]) * {"adam": adam, "sgd": velocity}[kind]
-        )
+        direction = {"adam": adam, "adamw": adam + 0.5 * expected, "sgd": velocity}[kind]
+        expected = expected - factor * np.array([0.1, 0.001]) * direction
     np.testing.assert_allclose(jax.tree.leaves(params), expected, rtol=1e-5)

@@ -118,7 +118,7 @@ def test_a_run_answers_as_it_was_measured_and_its_features_stay_apart(made, tune
     for seed in (0, 1):
         model, held = Model.load(tuned, seed=seed), trained.held_out("test", seed)
         files, predictor = [made.shop / name for name in held.files], trained.predictor(seed)
-        wanted = predictor.probabilities(next(predictor.score_chunks(held.features)))
+        wanted = next(predictor.posteriors(held.features)).probabilities
         assert model.predict_proba(files) == pytest.approx(wanted, abs=5e-3)
         by_folder, by_file = (
             model.search(x, "red hat", top_k=3) for x in (made.shop, [*map(Image.open, made.files)])
@@ -173,6 +173,7 @@ def test_any_method_tunes_a_resnet(made, random_weights, config, changes, tmp_pa
         | {"data.word_vectors": tmp_path / "words.txt"}
     )
     changes |= {"data.weights": random_weights, "data.resolution": 32, "train.epochs": 2}
+    changes |= {"train.fewest_steps": 0}  # Each step may move a weight by the rate.
     model = Model(config, changes | {"finetune.rates": "stages.3.1.layers.1=1e-3"})
     model.fit(made.shop / "labels.csv", workdir=tmp_path / "run", refit=config == "recommended")
     (fitted,), recipe = (

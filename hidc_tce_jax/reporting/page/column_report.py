@@ -8,13 +8,13 @@ import numpy as np
 from jaxtyping import Bool, Int
 
 from hidc_tce_jax.data.labels import BLANK, Column
-from hidc_tce_jax.evaluation.columns import Best, Combinations
+from hidc_tce_jax.evaluation.answers import Answers
 from hidc_tce_jax.reporting.page.exports import METRICS_MARK, PREDICTIONS_MARK
 from hidc_tce_jax.reporting.page.outcomes import Confusion, confusion
 from hidc_tce_jax.reporting.page.run_report import RunBasics
 from hidc_tce_jax.reporting.tables import Cell
 
-FIGURES = ("accuracy", "seen", "unseen", "partial", "exact", "ece")
+FIGURES = ("accuracy", "seen", "unseen", "partial", "exact", "ece", "new_pairs")
 
 
 class ValueCount(NamedTuple):
@@ -39,14 +39,13 @@ class ColumnReport(RunBasics):
     columns: Sequence[Column]
     files: list[str]
     labels: Int[np.ndarray, "images columns"]
-    best: Best
-    combinations: Combinations
+    answers: Answers
     is_unseen: Bool[np.ndarray, " images"]
 
     def by_value(self, place: int) -> list[ValueCount]:
         """The commonest first."""
         column, rows = self.columns[place], self.labels[:, place] != BLANK
-        true, said = self.labels[rows, place], self.best.cells[rows, place]
+        true, said = self.labels[rows, place], self.answers.likeliest_cells[rows, place]
         both = [
             v
             for t, s in zip(true, said, strict=True)
@@ -60,18 +59,18 @@ class ColumnReport(RunBasics):
         """Of the images whose cell has one value."""
         values, true = self.columns[place].values, self.labels[:, place]
         rows = (true != BLANK) & (true < len(values))
-        return confusion(values, np.column_stack([true, self.best.values[:, place]])[rows], most)
+        return confusion(values, np.column_stack([true, self.answers.values[:, place]])[rows], most)
 
     def doubts(self, most: int) -> list[Doubt]:
-        is_wrong = ~self.best.has_value(self.columns, self.labels) & (self.labels != BLANK)
-        order = np.argsort(-self.best.value_probabilities[is_wrong], kind="stable")
+        is_wrong = ~self.answers.right(self.columns, self.labels)[:, 1:] & (self.labels != BLANK)
+        order = np.argsort(-self.answers.probabilities[:, 1:][is_wrong], kind="stable")
         return [
             Doubt(
                 self.files[row],
                 (column := self.columns[place]).name,
                 ";".join(column.words(int(self.labels[row, place]))),
-                column.values[self.best.values[row, place]],
-                float(self.best.value_probabilities[row, place]),
+                column.values[self.answers.values[row, place]],
+                float(self.answers.probabilities[row, 1 + place]),
             )
             for row, place in np.argwhere(is_wrong)[order[:most]].tolist()
         ]
@@ -82,12 +81,21 @@ def prediction_rows(runs: Sequence[ColumnReport]) -> Iterator[Sequence[Cell]]:
     yield *PREDICTIONS_MARK, "unseen", "column", "label", "predicted", "correct", "probability"
     for run in runs:
         about = run.name, run.seed["seed"], run.results["split"], run.seed["deployed_bias"]
-        right = run.best.has_value(run.columns, run.labels)
+        right = run.answers.right(run.columns, run.labels)[:, 1:]
         for (row, place), cell in np.ndenumerate(run.labels):
             column, at = run.columns[place], (row, place)
             truth = int(run.is_unseen[row]), column.name, ";".join(column.words(int(cell)))
-            answer = column.values[run.best.values[at]], None if cell == BLANK else int(right[at])
-            yield *about, run.files[row], *truth, *answer, float(run.best.value_probabilities[at])
+            answer = (
+                column.values[run.answers.values[at]],
+                None if cell == BLANK else int(right[at]),
+            )
+            yield (
+                *about,
+                run.files[row],
+                *truth,
+                *answer,
+                float(run.answers.probabilities[row, 1 + place]),
+            )
 
 
 def metric_rows(runs: Sequence[ColumnReport], *, for_print: bool) -> Iterator[Sequence[Cell]]:

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Bool, Int
 
 from hidc_tce_jax.data.labels import NamedPair, Vocabulary
-from hidc_tce_jax.evaluation.deployed import Answers
+from hidc_tce_jax.evaluation.answers import Answers
 
 # The groups of TCE's Figure 3: whether the attribute is right, and whether the object is.
 KINDS = {
@@ -70,7 +70,7 @@ class Outcomes:
 
     @property
     def predicted(self) -> Int[np.ndarray, "images 2"]:
-        return self.answers.pairs
+        return self.answers.cells
 
     @property
     def is_right(self) -> Bool[np.ndarray, " images"]:

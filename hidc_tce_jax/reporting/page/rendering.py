@@ -12,7 +12,7 @@ from etils import epath
 
 from feature_extraction.common.errors import InputError, name_some
 from feature_extraction.common.folders import as_path
-from hidc_tce_jax.data.labels import BLANK
+from hidc_tce_jax.evaluation.answers import is_labelled
 from hidc_tce_jax.reporting.page import charts
 from hidc_tce_jax.reporting.page.column_report import FIGURES, ColumnReport
 from hidc_tce_jax.reporting.page.run_report import (
@@ -158,13 +158,8 @@ def _base64(content: bytes) -> str:
 
 
 def _column_charts(run: ColumnReport) -> list[Chart]:
-    is_labelled, whole = run.labels != BLANK, run.combinations
-    targets = zip(
-        [whole.probabilities, *run.best.value_probabilities.T],
-        [whole.right(run.labels), *run.best.has_value(run.columns, run.labels).T],
-        [is_labelled.all(axis=1), *is_labelled.T],
-        strict=True,
-    )
+    right = run.answers.right(run.columns, run.labels)
+    targets = zip(run.answers.probabilities.T, right.T, is_labelled(run.labels).T, strict=True)
     judged = [(probabilities[rows], right[rows]) for probabilities, right, rows in targets]
     return _probability_charts(judged[: 1 + LIMITS["lines"]]) + _training_charts([run])
 

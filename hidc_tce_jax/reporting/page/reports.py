@@ -106,14 +106,14 @@ def examine(trained: Trained, name: str, split: str, image_folder: epath.Path | 
     run, seed_index, held = trained.spec, trained.best_seed_index, trained.held_out(split)
     summaries = trained.summaries(split)
     predictor = trained.predictor(seed_index)
-    answers = predictor.answers(predictor.score_chunks(held.features))
+    answers = predictor.answers(held.features)
     outcomes = Outcomes(
         run.vocabulary, held.files, held.labels, ~run.is_unseen(held.labels), answers
     )
 
     queries = []
     if len(pairs := outcomes.commonest_unseen(LIMITS["queries"])):
-        scores = retrieval_scores(trained.seeds[seed_index], held.features, pairs)
+        scores = retrieval_scores(predictor, held.features, pairs)
         for pair, column in zip(pairs.tolist(), scores.T, strict=True):
             best = np.argsort(-column, kind="stable")[: LIMITS["retrieved"]].tolist()
             queries.append(Query(tuple(pair), int((held.labels == pair).all(axis=1).sum()), best))
@@ -128,14 +128,13 @@ def examine_columns(
     trained: Trained, name: str, split: str, image_folder: epath.Path | None
 ) -> ColumnReport:
     basics, held = _basics(trained, name, split, image_folder), trained.held_out(split)
-    predictor = trained.column_predictor(basics.seed_index)
+    predictor = trained.predictor(basics.seed_index)
     return ColumnReport(
         **vars(basics),
         columns=predictor.columns,
         files=held.files,
         labels=held.labels,
-        best=predictor.best(held.features),
-        combinations=predictor.combinations(held.features),
+        answers=predictor.answers(held.features),
         is_unseen=kinds_of(held.labels, trained.spec.pairs["train"])["unseen"],
     )
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from feature_extraction.common.errors import shown
+from feature_extraction.common.errors import name_some, shown
 from hidc_tce_jax.data.audit.overview import describe_not_measurable
 from hidc_tce_jax.settings import flatten
 
@@ -33,6 +33,14 @@ HEADLINES = (
     "hidc.h_mean",
     "tce.all_hm",
 )
+_COLUMN_FIGURES = ("accuracy", "seen", "unseen", "new_pairs", "partial", "exact", "ece")
+_KINDS = {
+    "seen": "of seen combinations",
+    "unseen": "of unseen ones",
+    "partial": "with a blank cell",
+    "new_pairs": "of these with a new pair of values",
+    "unknown": "with an unknown value",
+}
 _BY_SEED = ("deployed.accuracy", "deployed.hm", "standard.auc", "standard.best_hm", "hidc.h_mean")
 
 
@@ -42,8 +50,7 @@ def format_results(results: Mapping[str, Any], only: Sequence[str] | None = None
     lines = [_heading(results), *_seed_table(results["seeds"]), *body]
     if absent := results.get("not_measurable"):
         lines += ["", *describe_not_measurable(absent, results["split"])]
-    if share := results.get("unseen_share"):
-        lines += ["", f"The deployed bias expects {100 * share:.3g}% of the images to be unseen."]
+    lines += _about_bias(results)
     if results.get("has_refit"):
         lines += [
             "All figures are those of the model that was trained on the split. predict, search and",
@@ -52,23 +59,46 @@ def format_results(results: Mapping[str, Any], only: Sequence[str] | None = None
     return "\n".join(lines)
 
 
-def _column_tables(results: Mapping[str, Any]) -> list[str]:
-    def row(name: str, means: Mapping[str, Any], spreads: Mapping[str, Any]) -> list[str]:
-        means, spreads = ({**own, **own.get("accepted", {})} for own in (means, spreads))
-        cells = [
-            ("" if means.get(key) is None else f"{means[key]:.2f}")
-            + ("" if spreads.get(key) is None else f" +- {spreads[key]:.2f}")
-            for key in keys
-        ]
-        return [name, *cells]
+def format_table_results(results: Mapping[str, Any]) -> str:
+    """Formats what `Model.evaluate` returns."""
+    counts = ", ".join(f"{n} {_KINDS[kind]}" for kind, n in results["images"].items() if n)
+    lines = [f"{results['method']}:{results['preset']}, as predict answers", f"Images: {counts}"]
+    lines += _column_tables(results)
+    for name, values in results["unknown_values"].items():
+        listed = name_some((f"{shown(value)} ({count})" for value, count in values.items()), 10)
+        lines += ["", f"The model knows no {shown(name)} {listed}."]
+    return "\n".join(lines + _about_bias(results))
 
-    keys = ["accuracy", "seen", "unseen", "partial", "exact", "ece"]
-    keys += list(results.get("accepted", ()))
-    std, accepted = results["std"], {"accepted": results.get("accepted", {})}
-    rows = [row(shown(name), own, std["columns"][name]) for name, own in results["columns"].items()]
-    spreads = std["deployed"] | {"accepted": std.get("accepted", {})}
-    rows.append(row("all together", results["deployed"] | accepted, spreads))
-    return ["", *_align([["%", *keys], *rows])]
+
+def _about_bias(results: Mapping[str, Any]) -> list[str]:
+    if not (share := results.get("unseen_share")):
+        return []
+    return ["", f"The deployed bias expects {100 * share:.3g}% of the images to show a new pair."]
+
+
+def _column_tables(results: Mapping[str, Any]) -> list[str]:
+    """Returns the accuracies, and then what is accepted. An empty column is left out."""
+
+    def rows(tree: Mapping[str, Any]) -> list[tuple[str, dict[str, Any]]]:
+        whole = tree["deployed"] | {"accepted": tree.get("accepted", {})}
+        every = [*tree["columns"].items(), ("all together", whole)]
+        return [(shown(name), flatten(figures)) for name, figures in every]
+
+    means = rows(results)
+    spreads = [row for _, row in rows(results["std"])] if "std" in results else [{}] * len(means)
+    accepted = {f"accepted.{key}": key for key in results.get("accepted", ())}
+    lines = []
+    for corner, titles in (("%", {key: key for key in _COLUMN_FIGURES}), ("accepted, %", accepted)):
+        keys = [key for key in titles if any(row.get(key) is not None for _, row in means)]
+        table = [[corner, *(titles[key] for key in keys)]]
+        for (name, mean), spread in zip(means, spreads, strict=True):
+            table.append([name, *(_figure(mean.get(key), spread.get(key)) for key in keys)])
+        lines += ["", *_align(table)] if keys else []
+    return lines
+
+
+def _figure(mean: float | None, spread: float | None) -> str:
+    return " +- ".join(f"{number:.2f}" for number in (mean, spread) if number is not None)
 
 
 def _protocol_tables(results: Mapping[str, Any], only: Sequence[str] | None) -> list[str]:

@@ -16,6 +16,7 @@ from PIL import Image
 
 from feature_extraction.common.folders import as_path
 from hidc_tce_jax import InputError, write_report
+from hidc_tce_jax.data.labels import rows_of
 from hidc_tce_jax.reporting import plots
 from hidc_tce_jax.reporting.page import charts, exports, reports
 from hidc_tce_jax.reporting.page.rendering import LIMITS, render_page
@@ -30,7 +31,6 @@ from ...support import (
     contents,
     read_log,
     run,
-    slow_retrieval_scores,
     write_images,
 )
 from .pages import made_up_run, notices, parse, section, text
@@ -44,7 +44,9 @@ def made_up_runs_need_no_network(monkeypatch):
     monkeypatch.setattr(
         reports,
         "retrieval_scores",
-        lambda f, *inputs: getattr(type(f), "retrieved", real)(f, *inputs),
+        lambda p, *inputs: (
+            p.fitted.retrieved(*inputs) if hasattr(p.fitted, "retrieved") else real(p, *inputs)
+        ),
     )
 
 
@@ -81,11 +83,11 @@ def counted(trained):
     manifest, held = json.loads((SAMPLE / "run.json").read_text()), trained.held_out("test")
     choice = max((fitted.best for fitted in trained.seeds), key=lambda choice: choice.score)
     seen = manifest["pairs"]["train"]
-    held_out = manifest["pairs"]["val"] + manifest["pairs"]["test"]
-    pairs = seen + [pair for pair in held_out if pair not in seen]
+    pairs = seen + [p for p in trained.spec.vocabulary.all_pairs().tolist() if p not in seen]
     seed_index = manifest["seeds"].index(choice.seed)
     (scores,) = trained.seeds[seed_index].score_chunks(held.features, np.array(pairs, np.int32))
-    biased = scores + np.array([[0 if pair in seen else choice.bias for pair in pairs]])
+    bias = trained.predictor(seed_index).bias
+    biased = scores + np.array([[0 if pair in seen else bias for pair in pairs]])
     assert (biased.argmax(1) != scores.argmax(1)).any()
 
     def named(pair):
@@ -213,8 +215,11 @@ def test_retrieval_shows_the_best_photos(report, counted, trained):
     queries = report.page.findall(".//div[@class='query']")
     pairs = [labels_in(query.find("h4")) for query in queries]
     assert sorted(pairs) == sorted({x.true for x in counted if not x.is_seen})
-    inputs = trained.held_out("test").features, trained.spec.vocabulary.encode(pairs)
-    scores = slow_retrieval_scores(trained.seeds[trained.best_seed_index], *inputs)
+    predictor = trained.predictor(trained.best_seed_index)
+    (posterior,) = predictor.posteriors(trained.held_out("test").features)
+    scores = posterior.probabilities[
+        :, rows_of(trained.spec.vocabulary.encode(pairs), predictor.pairs)
+    ]
     for query, pair, column in zip(queries, pairs, scores.T, strict=True):
         figures = query.findall(".//figure")
         rows = list(map(row_shown, figures))
@@ -281,8 +286,8 @@ def test_the_page_stands_alone_and_names_its_sources(report, trained):
         assert "unrecorded weights" in source
     choice = trained.seeds[trained.best_seed_index].best
     assert text(section(report.page, "examples").find(".//p[@class='source']")).startswith(
-        f"test split seed {choice.seed}, epoch {choice.epoch} as predict answers, 25 candidates "
-        f"bias {choice.bias:.4g}"
+        f"test split seed {choice.seed}, epoch {choice.epoch} as predict answers, 30 candidates "
+        f"bias {trained.predictor(trained.best_seed_index).bias:.4g}"
     )
 
 

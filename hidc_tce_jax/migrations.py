@@ -1,0 +1,116 @@
+"""Lifts what earlier releases stored to the newest format, in memory."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from hidc_tce_jax.arrays import below
+from hidc_tce_jax.data.labels import BLANK
+
+Manifest = dict[str, Any]
+Arrays = Mapping[str, np.ndarray]
+
+
+def lift_run(manifest: Manifest, feature_size: int) -> Manifest:
+    """Returns a `run.json` of any version as the newest."""
+    if "parts" not in manifest:  # Versions 1 and 2 had one store.
+        part = {"recipe": manifest["recipe"], "arrays": ["features"], "size": feature_size}
+        manifest = manifest | {"parts": [part]}
+    return _with_kind_of_data(manifest)
+
+
+def lift_model(manifest: Manifest, arrays: Arrays) -> tuple[Manifest, Arrays]:
+    """Returns a saved model of any version as the newest."""
+    if manifest["format_version"] >= 4:
+        return manifest, arrays
+    lifted = _with_kind_of_data(manifest)
+    old = below(arrays, "calibration")
+    new = {k: v for k, v in old.items() if k.startswith(("prior", "familiarity."))}
+    new["temperature"] = np.array(manifest.get("temperature", 1.0))
+    for name, value in zip(
+        ("text_temperature", "text_share", "temperature"),
+        manifest.get("text_mix") or (),
+        strict=False,
+    ):
+        new[f"text_mix.{name}"] = np.array(value)
+    for world, key in (("listed", "bias"), ("all", "open_world_bias")):
+        if sides := below(old, world):
+            new |= _prefixed(f"worlds.{world}.", _world_of_pairs(sides))
+        elif manifest[key] is not None:  # Version 1 has only validation's best bias.
+            new[f"worlds.{world}.balanced_bias"] = np.array(manifest[key])
+    if columns := below(old, "columns"):
+        new["column_temperatures"] = columns["temperatures"]
+        new |= _prefixed("worlds.listed.", _world_of_columns(columns))
+    kept = {name: array for name, array in arrays.items() if not name.startswith("calibration.")}
+    if manifest.get("new_words") and manifest["unseen_share"] and not lifted["is_benchmark"]:
+        # The head's bias is one of the weights here. It is raised to that for a fifth.
+        share, mix = manifest["unseen_share"], kept["buffers.mix"].copy()
+        mix[2] += max(math.log((1 - share) / share / 4), 0) / mix[0]
+        kept["buffers.mix"] = mix
+    return lifted, kept | _prefixed("calibration.", new)
+
+
+def _with_kind_of_data(manifest: Manifest) -> Manifest:
+    """Benchmarks once had an unseen share of exactly a half. Before that, the preset tells."""
+    share, preset = manifest.get("unseen_share"), manifest["config"].get("preset", "")
+    is_benchmark = share == 0.5 if share else preset.partition(",")[0] not in ("custom", "")
+    return {"is_benchmark": is_benchmark} | manifest
+
+
+def _world_of_pairs(old: Arrays) -> Arrays:
+    """Versions 2 and 3 kept each side's best pair, with its share of each side's mass."""
+    labels, totals = old["labels"], old["sides.log_masses"]
+    parts = (old["sides.pairs"] == labels[:, None]) & (old["sides.scores"] > -np.inf)[..., None]
+    right = np.concatenate([parts.all(axis=2, keepdims=True), parts], axis=2)
+    with np.errstate(divide="ignore"):
+        masses = np.log(old["sides.shares"]) + totals[:, None, None]
+    targets = [0, 1, 2, 1, 2, 1, 2]
+    return _world(
+        old["even_bias"],
+        masses.swapaxes(1, 2)[:, targets],
+        np.repeat(totals[:, None], len(targets), axis=1),
+        right.swapaxes(1, 2)[:, targets],
+        labels,
+        ~old["is_seen"],
+    )
+
+
+def _world_of_columns(old: Arrays) -> Arrays:
+    """Versions 2 and 3 had one side, and kept each target's best answer."""
+    (of_values, of_cells), (has_value, is_cell) = old["probabilities"], old["right"]
+    probabilities = np.hstack([np.exp(old["beam_scores"][:, :1]), of_values, of_cells, of_cells])
+    right = np.hstack([old["beam_is_true"][:, :1], has_value, is_cell, is_cell])
+    masses = np.full((*right.shape, 2, 2), -np.inf)
+    masses[..., 0, 0] = np.log(np.maximum(probabilities, 1e-30))
+    totals = np.tile([0, -np.inf], (*right.shape, 1))
+    return _world(
+        np.zeros(()), masses, totals, np.dstack([right] * 2), old["labels"], old["is_unseen"]
+    )
+
+
+def _world(
+    bias: np.ndarray,
+    log_masses: np.ndarray,
+    log_totals: np.ndarray,
+    right: np.ndarray,
+    labels: np.ndarray,
+    is_new: np.ndarray,
+) -> Arrays:
+    """Groups were not kept, so each image counts as one."""
+    has_label = labels != BLANK
+    combinations = np.unique(labels, axis=0, return_inverse=True)[1].ravel()
+    return {
+        "balanced_bias": bias,
+        "held_out.judged.log_masses": log_masses,
+        "held_out.judged.log_totals": log_totals,
+        "held_out.judged.right": right,
+        "held_out.judged.is_labelled": np.column_stack([has_label.all(axis=1), *[has_label] * 3]),
+        "held_out.new_combinations": np.where(is_new, combinations, -1),
+        "held_out.groups": np.arange(len(labels)),
+    }
+
+
+def _prefixed(prefix: str, arrays: Arrays) -> dict[str, np.ndarray]:
+    return {prefix + name: array for name, array in arrays.items()}

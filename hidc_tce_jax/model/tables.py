@@ -1,0 +1,98 @@
+"""Reads a new table as a model's own was read, to fill it or to score the model on it."""
+
+import dataclasses
+import filecmp
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from etils import epath
+from jaxtyping import Float
+
+from feature_extraction.common.errors import InputError, suggest
+from feature_extraction.common.folders import as_path, is_remote
+from hidc_tce_jax.data.audit.cells import CellReader
+from hidc_tce_jax.data.audit.findings import describe, name_row
+from hidc_tce_jax.data.audit.image_files import path_finder
+from hidc_tce_jax.data.listing import NO_COLUMN, Listing, Row
+from hidc_tce_jax.model.listed_features import listed_features
+from hidc_tce_jax.model.opening import Learnt
+from hidc_tce_jax.scoring.spec import ModelSpec
+from hidc_tce_jax.settings import READING_KEYS, DataSettings
+
+_LOG = logging.getLogger(__name__)
+
+
+def table_settings(spec: ModelSpec, source: str, reading: Mapping[str, Any]) -> DataSettings:
+    """Returns the training table's settings, but for those of `READING_KEYS` in `reading`."""
+    if unknown := [key for key in reading if key not in READING_KEYS]:
+        raise InputError(f"There is no option {unknown[0]}. {suggest(unknown[0], READING_KEYS)}")
+    trained = spec.settings.data
+    names = [column.name for column in spec.vocabulary.as_columns]
+    if not spec.vocabulary.columns:  # Earlier releases kept the titles only as settings.
+        names = [trained.attribute_column or names[0], trained.object_column or names[1]]
+    # Titles are matched without their punctuation, so a comma in one may go.
+    columns = ",".join(name.replace(",", " ") for name in names)
+    settings = DataSettings(
+        root=source, columns=columns, split_column=NO_COLUMN, group_column=NO_COLUMN
+    )
+    kept: dict[str, Any] = {
+        key: getattr(trained, key) for key in ("image_column", "separator", "blank_values")
+    }
+    kept |= {key: str(value) for key, value in reading.items() if value}
+    return dataclasses.replace(settings, **kept)
+
+
+def read_cells(
+    listing: Listing, settings: DataSettings, skip_bad: bool
+) -> dict[Row, list[list[str]]]:
+    """Returns the values in each usable row's cells."""
+    bad = [name_row(r, r.fault or "has no image") for r in listing.rows if r.fault or not r.image]
+    if bad and not skip_bad:
+        raise InputError(
+            f"{listing.source} has rows that cannot be used. To go on without them, add "
+            "--skip_bad_images.\n" + describe({"bad_rows": bad}, 10)
+        )
+    if notices := describe(listing.notices | {"bad_rows": bad}, 10):
+        _LOG.warning("%s", notices)
+    readers = [CellReader(title, settings) for title in listing.columns]
+    return {
+        row: [reader.values(text) for reader, text in zip(readers, row.labels, strict=True)]
+        for row in listing.rows
+        if row.image and not row.fault
+    }
+
+
+def row_images(
+    learnt: Learnt, listing: Listing, rows: list[Row], settings: DataSettings, skip_bad: bool
+) -> tuple[list[Row], Float[np.ndarray, "rows size"]]:
+    """Returns the rows that were not skipped, and their images' features."""
+    find = path_finder(listing.images, looks_below=bool(settings.images))
+    paths = [listing.images / find(row.image) for row in rows]
+    if not settings.images and (trained := learnt.fitted.spec.settings.data.images):
+        folder = as_path(trained)
+        find = path_finder(folder, looks_below=True)
+        others = (folder / find(row.image) for row in rows)
+        paths = list(map(_either, paths, others))
+    names = list(map(name_row, rows))
+    usable = listed_features(list(zip(names, paths, strict=True)), learnt.backbones, skip_bad)
+    by_name = dict(zip(names, rows, strict=True))
+    return [by_name[name] for name in usable.files], usable.features
+
+
+def _either(beside_table: epath.Path, as_in_training: epath.Path) -> epath.Path:
+    """Training named a folder of images, and the new table may mean that or its own."""
+    if not beside_table.is_file():
+        return as_in_training
+    is_local = not is_remote(beside_table) and not is_remote(as_in_training)
+    if (
+        is_local
+        and as_in_training.is_file()
+        and not filecmp.cmp(beside_table, as_in_training, False)
+    ):
+        raise InputError(
+            f"The table could mean {beside_table} or {as_in_training}, which differ. "
+            "Name the folder of its images with --images."
+        )
+    return beside_table
