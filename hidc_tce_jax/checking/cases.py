@@ -79,6 +79,7 @@ class Training:
 
     def __call__(self, folder: epath.Path) -> Outcome:
         changes: dict[str, Any] = {"num_seeds": self.seeds, "train.epochs": 10**6}
+        changes["train.fewest_steps"] = 0  # The limits are for a few steps; each adds rounding.
         for key in ("precision", "seed_mode", "across_devices"):
             changes[f"train.{key}"] = getattr(self, key)
         settings = check_settings(load_config(f"configs/{self.method}.py:ut_zappos", changes))
@@ -143,6 +144,7 @@ class Resuming(_OnImages):
         data = {
             "data.root": folder / "images/labels.csv",
             "data.features": workdir.parent / "store",
+            "train.calibration_folds": 0,  # They would add time, and nothing that is compared.
         }
         for epochs in [_EPOCHS] if self.side == "cpu" else [1, _EPOCHS]:
             config = load_config("configs/recommended.py:custom", {**data, "train.epochs": epochs})
