@@ -22,6 +22,9 @@ _RESOLUTION = flags.DEFINE_integer("resolution", 0, "In pixels. Default: the bac
 _FLIP = flags.DEFINE_bool("flip", False, "Average each picture's features with its mirror image's.")
 _POOLINGS = flags.DEFINE_list("poolings", [], "Besides the mean: std, grid or covariance.")
 _DRAFT = flags.DEFINE_bool("draft", False, "Decode large JPEGs faster, at a smaller size.")
+_PROFILES = flags.DEFINE_string(
+    "colour_profiles", "auto", "apply or ignore. A new store applies them, and the papers do not."
+)
 _BATCH_SIZE = flags.DEFINE_integer("batch_size", None, "Default: chosen for the device.")
 
 
@@ -44,6 +47,7 @@ def main() -> None:
         flip=_FLIP.value,
         poolings=_POOLINGS.value,
         draft=_DRAFT.value,
+        colour_profiles=_PROFILES.value,
     )
     if job.is_first:
         print(_OUTPUT.value)

@@ -8,10 +8,10 @@ from typing import Any
 import jax
 import numpy as np
 from etils import epath
-from jaxtyping import Float, UInt8
+from jaxtyping import UInt8
+from tqdm import tqdm
 
 from feature_extraction.common.cores import usable_cores
-from feature_extraction.common.progress import progress_bar
 from feature_extraction.encoder import MANY_IMAGES, Encoder, Pooled, choose_batch_size
 from feature_extraction.images import ImageSource, Preprocessing, decode
 from feature_extraction.store import Stamp, read_stamped
@@ -20,33 +20,46 @@ Stamps = dict[int, Any]  # Each picture's Stamp, by its position. None if it is 
 
 # A second batch fills the gaps of the first: a transfer, or a core that waits for another.
 _BATCHES_AT_ONCE, _MOST_AT_ONCE = 2, 16
-_FEWEST_FOR_A_BAR = 100
+_SHARD_SIZE = 256
 
 
-def compute_features(
-    encode: Encoder, sources: Sequence[ImageSource], wanted: Sequence[str]
-) -> Float[np.ndarray, "pictures size"]:
-    """The `wanted` arrays, side by side. Nothing is stored."""
-    parts = []
-    with progress_bar(len(sources), 0, "image", hidden=len(sources) < _FEWEST_FOR_A_BAR) as bar:
-
-        def keep(stamps: Stamps, arrays: Pooled) -> None:
-            parts.append(np.hstack([arrays[name] for name in wanted]))
-            bar.update(len(stamps))
-
-        encode_in_batches(encode, sources, None, keep)
-    return np.concatenate(parts)
-
-
-def encode_in_batches(
+def encode_in_shards(
     encode: Encoder,
     sources: Sequence[ImageSource],
     batch_size: int | None,
     keep: Callable[[Stamps, Pooled], None],
-    done: int = 0,
+    bar: tqdm,
 ) -> None:
-    """Hands each finished batch to `keep`, in order. The first `done` sources are left out."""
-    is_many, sources = len(sources) >= MANY_IMAGES, sources[done:]
+    """Hands the results to `keep` in order, a few hundred pictures at a time."""
+    waiting: list[tuple[Stamps, Pooled]] = []
+
+    def collect(stamps: Stamps, arrays: Pooled) -> None:
+        waiting.append((stamps, arrays))
+        bar.update(len(stamps))
+        if sum(len(batch) for batch, _ in waiting) >= _SHARD_SIZE:
+            hand_over()
+
+    def hand_over() -> None:
+        stamps = {position: stamp for batch, _ in waiting for position, stamp in batch.items()}
+        arrays = {n: np.concatenate([pooled[n] for _, pooled in waiting]) for n in encode.sizes}
+        waiting.clear()
+        keep(stamps, dict(arrays))
+
+    try:
+        _encode_in_batches(encode, sources, batch_size, collect)
+    finally:  # Ctrl-C or a bad image loses nothing that was computed.
+        if waiting:
+            hand_over()
+
+
+def _encode_in_batches(
+    encode: Encoder,
+    sources: Sequence[ImageSource],
+    batch_size: int | None,
+    keep: Callable[[Stamps, Pooled], None],
+) -> None:
+    """Hands each finished batch to `keep`, in order."""
+    is_many = len(sources) >= MANY_IMAGES
     running: collections.deque[tuple[Stamps, Future[Pooled]]] = collections.deque()
 
     def finish_oldest() -> None:
@@ -55,7 +68,7 @@ def encode_in_batches(
         running.popleft()
         keep(stamps, {name: array[: len(stamps)] for name, array in arrays.items()})
 
-    size = choose_batch_size(batch_size, done + len(sources), encode.preprocessing.crop)
+    size = choose_batch_size(batch_size, len(sources), encode.preprocessing.crop)
     size = size if is_many else encode.fixed_batch_size or size
     batches = _decoded_batches(sources, encode.preprocessing, size)
     # A CPU shares out the small products of one batch badly, so each core gets a batch.

@@ -3,34 +3,34 @@
 import itertools
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from etils import epath
-from tqdm import tqdm
 
-from feature_extraction.batches import Stamps, encode_in_batches
+from feature_extraction.batches import Stamps, encode_in_shards
 from feature_extraction.common import hosts
 from feature_extraction.common.errors import InputError, name_some
-from feature_extraction.common.folders import PathLike, as_path, cache_folder, is_remote
+from feature_extraction.common.folders import PathLike, as_path, is_remote
 from feature_extraction.common.lists import split_names
 from feature_extraction.common.progress import progress_bar
-from feature_extraction.encoder import Encoder, Pooled
-from feature_extraction.recipes import Options, describe, follow_recipe, make_recipe
-from feature_extraction.reuse import KnownImages, cached_stores
+from feature_extraction.encoder import Pooled
+from feature_extraction.recipes import Options, describe, follow_recipe, plan_recipe
 from feature_extraction.store import (
     STORE_FORMAT,
+    copy_rows,
+    image_digests,
     next_shard_number,
-    read_stamps,
+    read_digests,
     recipe_identity,
+    shard_paths,
     write_shard,
 )
 from feature_extraction.walking import find_images
-from feature_extraction.weights import PAPERS_WEIGHTS, find_weights
+from feature_extraction.weights import PAPERS_WEIGHTS
 
 _LOG = logging.getLogger(__name__)
-_SHARD_SIZE = 256
 
 
 def extract_features(
@@ -46,10 +46,12 @@ def extract_features(
     flip: bool = False,
     poolings: Sequence[str] = (),
     draft: bool = False,
+    colour_profiles: str = "auto",
 ) -> None:
     """Brings the store `output` up to date with the folder `images`.
 
-    Only images that are new or have changed are computed, so a killed run resumes.
+    Only images that are new or have changed are computed, so a killed run resumes. Until it
+    ends, a store that was finished before still opens, with its earlier files.
 
     Args:
         images: The folder of images.
@@ -65,17 +67,19 @@ def extract_features(
         flip: Averages the features of the picture and of its mirror image, in twice the time.
         poolings: What to store of each stage besides its mean, such as "std".
         draft: Decodes large JPEGs at a fraction of their size, so their features differ a little.
+        colour_profiles: "apply" converts pictures that have an ICC profile to sRGB, and "ignore"
+            does not, like the papers' loader. By default a new store applies them.
     """
     job = hosts.everyone() if across_hosts else hosts.ALONE
     with job.in_step():
         folder, store = as_path(images), as_path(output)
         if batch_size is not None and batch_size < 1:
             raise InputError(f"The batch size must be at least 1, not {batch_size}.")
-        options = Options(view, resolution, flip, split_names(poolings), draft)
+        options = Options(view, resolution, flip, split_names(poolings), draft, colour_profiles)
         names = _list_images(folder, files)
         STORE_FORMAT.check_usable(store)
-        found = find_weights(os.fspath(weights))
-        recipe = make_recipe(found, options)
+        earlier = _manifest(store).get("recipe")
+        recipe, found = plan_recipe(os.fspath(weights), options, earlier)
         encode = follow_recipe(recipe, found)
 
     def write_manifest(listed: list[str] | None) -> None:
@@ -87,43 +91,36 @@ def extract_features(
 
     with job.claim(STORE_FORMAT, store):
         with job.in_step():
-            pending = _pending_files(store, recipe, folder, names)
-            if pending and job.count == 1:
-                write_manifest(None)
-                pending = _without_known(store, recipe, list(encode.sizes), folder, pending)
+            manifest = _manifest(store)
+            pending = _pending_files(store, manifest, recipe, folder, names)
+            if pending and manifest and job.count == 1:
+                if moved := copy_rows(store, list(encode.sizes), pending):
+                    _LOG.info("Found the features of %d images under other paths.", len(moved))
+                pending = {name: digest for name, digest in pending.items() if name not in moved}
             first_shard = next_shard_number(store)
         job.require_equal({"weights": found.sha256, "images": [names, pending, first_shard]})
         if pending:
             _LOG.info("Extracting %d of %d images with %s", len(pending), len(names), found.name)
-            write_manifest(None)
+            write_manifest(manifest.get("files"))
             # The processes take turns, at the images and at the shards' numbers.
-            share = pending[job.index :: job.count]
+            share = list(pending)[job.index :: job.count]
             numbers = itertools.count(first_shard + job.index, job.count)
+
+            def keep(stamps: Stamps, arrays: Pooled) -> None:
+                named = {share[position]: stamp for position, stamp in stamps.items()}
+                write_shard(
+                    store, next(numbers), named, {k: np.asarray(x) for k, x in arrays.items()}
+                )
+
             done = (len(names) - len(pending)) // job.count
             with job.in_step(), progress_bar(done + len(share), done, "image") as bar:
-                _fill(store, numbers, folder, share, encode, batch_size, bar)
+                encode_in_shards(encode, [folder / name for name in share], batch_size, keep, bar)
         write_manifest(names)
 
 
-def add_to_store(
-    store: epath.Path, recipe: dict[str, Any], encode: Encoder, folder: epath.Path, names: list[str]
-) -> None:
-    """For a cache with this recipe alone. It keeps all its rows, and can be read at any time."""
-
-    def list_all() -> None:
-        fields = {"recipe": recipe, "arrays": encode.sizes, "files": list(read_stamps(store))}
-        STORE_FORMAT.write(store, fields)
-
-    with STORE_FORMAT.claim(store):
-        list_all()
-        stamps = read_stamps(store)
-        pending = [n for n in names if n not in stamps or not stamps[n].matches(folder / n)]
-        pending = _without_known(store, recipe, list(encode.sizes), folder, pending)
-        _LOG.info("Extracting %d images with %s", len(pending), recipe["weights"])
-        numbers = itertools.count(next_shard_number(store))
-        with progress_bar(len(pending), 0, "image") as bar:
-            _fill(store, numbers, folder, pending, encode, None, bar)
-        list_all()
+def _manifest(store: epath.Path) -> dict[str, Any]:
+    """A store without rows counts as new."""
+    return STORE_FORMAT.read(store) if shard_paths(store) else {}
 
 
 def _list_images(folder: epath.Path, files: Sequence[str] | None) -> list[str]:
@@ -138,74 +135,29 @@ def _list_images(folder: epath.Path, files: Sequence[str] | None) -> list[str]:
 
 
 def _pending_files(
-    store: epath.Path, recipe: dict[str, Any], folder: epath.Path, names: list[str]
-) -> list[str]:
-    """The files without a current row. Refuses a store that was made for something else."""
-    stamps = read_stamps(store)
-    if not stamps:
-        return names
-    stored = STORE_FORMAT.read(store)["recipe"]
-    if recipe_identity(stored) != recipe_identity(recipe):
-        raise InputError(
-            f"{store} was made with other weights or preprocessing ({describe(stored)}) than "
-            f"these ({describe(recipe)}). Name another output."
-        )
-    # The cache has a store for each folder, which two tables may describe different parts of.
-    if cache_folder() not in store.parents and not any(name in stamps for name in names):
-        raise InputError(f"{store} holds other images than those in {folder}. Name another output.")
-    changed = {name for name in names if name in stamps and not stamps[name].matches(folder / name)}
-    if changed:
-        _LOG.warning("Changed since they were extracted: %s", name_some(sorted(changed)))
-    return [name for name in names if name not in stamps or name in changed]
-
-
-def _without_known(
     store: epath.Path,
+    manifest: dict[str, Any],
     recipe: dict[str, Any],
-    arrays: list[str],
     folder: epath.Path,
     names: list[str],
-) -> list[str]:
-    """Copies the rows of images that were only moved. The cache's stores share theirs."""
-    others = cached_stores() if cache_folder() in store.parents else []
-    paths, number = {name: folder / name for name in names}, next_shard_number(store)
-    copied: set[str] = set()
-    for stamps, rows in KnownImages(recipe, [store, *others]).find(paths, arrays):
-        write_shard(store, number, stamps, rows)
-        copied.update(stamps)
-        number += 1
-    if copied:
-        _LOG.info("Found the features of %d images under other paths.", len(copied))
-    return [name for name in names if name not in copied]
+) -> dict[str, str]:
+    """Returns the files without a current row, with their digests unless the store is new.
 
-
-def _fill(
-    store: epath.Path,
-    numbers: Iterator[int],
-    folder: epath.Path,
-    names: list[str],
-    encode: Encoder,
-    batch_size: int | None,
-    bar: tqdm,
-) -> None:
-    unsaved: list[tuple[Stamps, Pooled]] = []
-
-    def keep(stamps: Stamps, arrays: Pooled) -> None:
-        unsaved.append((stamps, arrays))
-        bar.update(len(stamps))
-        if sum(len(batch) for batch, _ in unsaved) >= _SHARD_SIZE:
-            save()
-
-    def save() -> None:
-        stamps = {names[n]: stamp for batch, _ in unsaved for n, stamp in batch.items()}
-        arrays = {
-            name: np.concatenate([pooled[name] for _, pooled in unsaved]) for name in encode.sizes
-        }
-        write_shard(store, next(numbers), stamps, arrays)
-        unsaved.clear()
-
-    try:
-        encode_in_batches(encode, [folder / name for name in names], batch_size, keep)
-    finally:  # Ctrl-C or a bad image loses nothing that was computed.
-        if unsaved:
-            save()
+    It refuses a store that was made for something else.
+    """
+    if not manifest:
+        return dict.fromkeys(names, "")
+    if recipe_identity(manifest["recipe"]) != recipe_identity(recipe):
+        raise InputError(
+            f"{store} was made with other weights or preprocessing "
+            f"({describe(manifest['recipe'])}) than these ({describe(recipe)}). "
+            "Name another output."
+        )
+    stored = read_digests(store)
+    if not any(name in stored for name in names):
+        raise InputError(f"{store} holds other images than those in {folder}. Name another output.")
+    digests = zip(names, image_digests([folder / name for name in names]), strict=True)
+    pending = {name: digest for name, digest in digests if stored.get(name) != digest}
+    if changed := sorted(pending.keys() & stored.keys()):
+        _LOG.warning("Changed since they were extracted: %s", name_some(changed))
+    return pending

@@ -15,6 +15,7 @@ from etils import epath
 from jaxtyping import UInt8
 from PIL import Image, ImageOps
 
+from feature_extraction.colour import to_srgb
 from feature_extraction.common.errors import InputError, first_line
 from feature_extraction.common.folders import BinaryFile
 from feature_extraction.pixels import BadImageError, Upright
@@ -57,6 +58,17 @@ class Preprocessing:
     flip: bool = False  # The features are the mean of the picture's and its mirror image's.
     crop_rounds_down: bool = False  # As Transformers does with an odd margin.
     draft: bool = False  # A large JPEG is decoded at down to an eighth of its size.
+    srgb: bool = False  # A picture with a colour profile is converted to sRGB.
+
+    def __post_init__(self) -> None:
+        if not all(type(side) is int and side > 0 for side in (self.resize, self.crop)):
+            raise ValueError("the sizes to resize and crop to must be whole numbers above 0")
+        if self.interpolation.upper() not in Image.Resampling.__members__:
+            raise ValueError(f"there is no interpolation {self.interpolation}")
+        numbers = *self.mean, *self.std
+        is_usable = len(self.mean) == len(self.std) == 3 and all(map(math.isfinite, numbers))
+        if not is_usable or min(self.std) <= 0:
+            raise ValueError("the mean must have three finite values, and the std three above 0")
 
 
 def decode(
@@ -64,7 +76,7 @@ def decode(
 ) -> UInt8[np.ndarray, "size size 3"]:
     """Decodes, resizes and crops, with torchvision's rounding at each step."""
     resampling = Image.Resampling[preprocessing.interpolation.upper()]
-    with _upright(content, name, preprocessing.draft * preprocessing.resize) as upright:
+    with _upright(content, name, preprocessing, preprocessing.resize) as upright:
         if preprocessing.whole:
             return np.asarray(upright.resize((preprocessing.crop,) * 2, resampling))
         shorter = min(upright.size)
@@ -87,8 +99,8 @@ def decode_random_crop(
         (smallest, math.log(3 / 4), 0, 0, 0), (1, math.log(4 / 3), 1, 1, 1)
     )
     resampling = Image.Resampling[preprocessing.interpolation.upper()]
-    needed = math.ceil(preprocessing.draft * preprocessing.resize / math.sqrt(smallest))
-    with _upright(content, name, needed) as upright:
+    needed = math.ceil(preprocessing.resize / math.sqrt(smallest))
+    with _upright(content, name, preprocessing, needed) as upright:
         whole = np.array(upright.size, float)
         # The whole view squeezes a picture into the square, so its crops keep that shape.
         shape = whole if preprocessing.whole else np.sqrt(whole.prod())
@@ -100,13 +112,16 @@ def decode_random_crop(
 
 
 @contextlib.contextmanager
-def _upright(content: bytes | Image.Image, name: str, draft_side: int) -> Iterator[Upright]:
-    """With a `draft_side`, a JPEG's bytes may give fewer pixels, but enough for that side."""
+def _upright(
+    content: bytes | Image.Image, name: str, preprocessing: Preprocessing, side: int
+) -> Iterator[Upright]:
+    """As a draft, a JPEG's bytes may give fewer pixels, but enough for that `side`."""
     try:
         with _opened(io.BytesIO(content) if isinstance(content, bytes) else content) as opened:
-            if draft_side and isinstance(content, bytes):  # A user's own image is not changed.
-                opened.draft(None, (round(_DRAFT_MARGIN * draft_side),) * 2)
-            yield Upright(opened)
+            # A user's own image is not changed.
+            if preprocessing.draft and isinstance(content, bytes):
+                opened.draft(None, (round(_DRAFT_MARGIN * side),) * 2)
+            yield Upright(opened, preprocessing.srgb)
     except BadImageError as error:
         raise InputError(f"{name} {error}. Replace or remove it.") from error
 
@@ -116,7 +131,7 @@ def shrink(path: epath.Path, side: int, squeezes: bool = False) -> Image.Image:
     try:
         with path.open("rb") as file, _opened(file) as image:
             image.draft(None, (2 * side, 2 * side))
-            upright = Upright(image)
+            upright = Upright(image, srgb=True)
             width, height = (
                 side if squeezes else max(1, round(side * length / max(upright.size)))
                 for length in upright.size
@@ -147,6 +162,13 @@ def check_image(source: ImageSource) -> str:
     except OSError as error:
         return f"cannot be read: {error.strerror or first_line(error)}"
     return ""
+
+
+def has_colour_profile(path: Any) -> bool:
+    """Says whether the picture has a profile other than sRGB. Only its header is read."""
+    with contextlib.suppress(BadImageError, OSError), open(path, "rb") as f, _opened(f) as image:
+        return to_srgb(image) is not None
+    return False
 
 
 def is_closed(image: Image.Image) -> bool:

@@ -5,6 +5,8 @@ from collections.abc import Callable
 import numpy as np
 from PIL import ExifTags, Image
 
+from feature_extraction.colour import to_srgb
+
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -23,10 +25,11 @@ class BadImageError(Exception):
 
 
 class Upright:
-    """It loads the image, and never changes it."""
+    """It loads the image, and never changes it. With `srgb` it follows the colour profile."""
 
-    def __init__(self, image: Image.Image) -> None:
+    def __init__(self, image: Image.Image, srgb: bool = False) -> None:
         image.load()
+        self._to_srgb = to_srgb(image) if srgb else None
         self._image, self._orientation = image, _orientation(image)
         self._to_bytes = _byte_scale(image)
         self.size = image.size[::-1] if self._orientation in _SIDEWAYS else image.size
@@ -44,7 +47,9 @@ class Upright:
             step = max(1, _STRIP_PIXELS // width)
             for top in range(0, height, step):
                 image.paste(self._rows(top, min(top + step, height)), (0, top))
-        return image.resize(size, resampling, box)
+        image = image.resize(size, resampling, box)
+        # After the resizing, since converting a large photo would take longer than decoding it.
+        return self._to_srgb(image) if self._to_srgb and self._image.mode != "CMYK" else image
 
     def _rows(self, top: int, bottom: int) -> Image.Image:
         (width, height), is_sideways = self.size, self._orientation in _SIDEWAYS
@@ -55,6 +60,8 @@ class Upright:
             part = part.transpose(_TURNS[self._orientation])
         if self._to_bytes:
             part = Image.fromarray(self._to_bytes(np.asarray(part)).astype(np.uint8))
+        if self._to_srgb and part.mode == "CMYK":
+            return self._to_srgb(part)
         if part.has_transparency_data:
             part = Image.alpha_composite(
                 Image.new("RGBA", part.size, "white"), part.convert("RGBA")

@@ -14,11 +14,13 @@ import numpy as np
 from etils import epath
 from jaxtyping import Float
 
+from feature_extraction.common.digests import file_digests
 from feature_extraction.common.errors import InputError, name_some, suggest
 from feature_extraction.common.folders import FolderFormat, list_folder, read_arrays, write_arrays
 
 STORE_FORMAT = FolderFormat("feature store", "store.json", version=2)
 _STAMP_ARRAYS = ("file_sizes", "file_times", "file_digests")
+_DIGITS = 16  # Of an image's SHA-256.
 
 
 class Stamp(NamedTuple):
@@ -28,13 +30,6 @@ class Stamp(NamedTuple):
     time: int
     digest: str
 
-    def matches(self, path: epath.Path) -> bool:
-        # The content decides, so a copied folder stays current; the time only saves the reading.
-        status = os.stat(path)
-        if status.st_size != self.size:
-            return False
-        return status.st_mtime_ns == self.time or _digest(path.read_bytes()) == self.digest
-
 
 def read_stamped(path: epath.Path) -> tuple[bytes, Stamp]:
     time = os.stat(path).st_mtime_ns
@@ -43,7 +38,19 @@ def read_stamped(path: epath.Path) -> tuple[bytes, Stamp]:
 
 
 def _digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:16]
+    return hashlib.sha256(content).hexdigest()[:_DIGITS]
+
+
+def image_digests(sources: Sequence[object]) -> list[str]:
+    """Returns the digest of each path's or bytes' content, and empty text for anything else."""
+    of_files = iter(file_digests([one for one in sources if isinstance(one, os.PathLike)]))
+
+    def digest(source: object) -> str:
+        if isinstance(source, os.PathLike):
+            return next(of_files)[:_DIGITS]
+        return _digest(source) if isinstance(source, bytes) else ""
+
+    return list(map(digest, sources))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,28 +59,47 @@ class Features:
 
     `recipe` gives the backbone, the weights and the preprocessing. Only a store records it; for
     an `.npz` or `.t7` file it is None. `arrays` names the arrays that stand side by side in a row.
+    `digests` tell what each image's content was, and are a store's alone too.
     """
 
     features: Float[np.ndarray, "images size"]
     files: list[str]
     recipe: dict[str, Any] | None = None
     arrays: tuple[str, ...] = ("features",)
+    digests: list[str] | None = None
 
 
 def recipe_identity(recipe: Mapping[str, Any]) -> str:
     """Equal for recipes that give the same features. Weights count by content: a file may move."""
     parts = [recipe["backbone"], recipe["weights_sha256"], recipe["preprocessing"]]
-    parts += [recipe[key] for key in ("network", "poolings", "tuned") if key in recipe]
+    parts += [recipe[key] for key in ("network", "poolings", "tuned", "blocks") if key in recipe]
     return json.dumps(parts, sort_keys=True)
 
 
-def read_stamps(store: epath.Path) -> dict[str, Stamp]:
-    """The newest stamp of each file that has a row in a shard."""
-    stamps: dict[str, Stamp] = {}
-    for shard in _read_shards(shard_paths(store), _STAMP_ARRAYS):
-        columns = (shard[name].tolist() for name in _STAMP_ARRAYS)
-        stamps.update(zip(shard["files"].tolist(), map(Stamp, *columns), strict=True))
-    return stamps
+def read_digests(store: epath.Path) -> dict[str, str]:
+    """Returns the newest digest of each file that has a row in a shard."""
+    digests: dict[str, str] = {}
+    for shard in _read_shards(shard_paths(store), ["file_digests"]):
+        digests.update(zip(shard["files"].tolist(), shard["file_digests"].tolist(), strict=True))
+    return digests
+
+
+def copy_rows(store: epath.Path, arrays: Sequence[str], digests: Mapping[str, str]) -> set[str]:
+    """Gives files the rows that the store has for their content, and returns those files."""
+    names: dict[str, list[str]] = {}
+    for name, digest in digests.items():
+        names.setdefault(digest, []).append(name)
+    copied: set[str] = set()
+    for path in shard_paths(store):
+        (shard,) = _read_shards([path], _STAMP_ARRAYS)
+        held = enumerate(shard["file_digests"].tolist())
+        if rows := {name: row for row, digest in held for name in names.pop(digest, ())}:
+            (values,) = _read_shards([path], arrays)
+            stamps = {n: Stamp(*(shard[k][row] for k in _STAMP_ARRAYS)) for n, row in rows.items()}
+            taken = {name: values[name][list(rows.values())] for name in arrays}
+            write_shard(store, next_shard_number(store), stamps, taken)
+            copied.update(rows)
+    return copied
 
 
 def next_shard_number(store: epath.Path) -> int:
@@ -97,16 +123,17 @@ def read_store(store: epath.Path, wanted: Sequence[str]) -> Features:
     arrays = choose_arrays(manifest["arrays"], wanted, str(store))
     rows = {name: row for row, name in enumerate(manifest["files"])}
     features = np.empty((len(rows), sum(manifest["arrays"][name] for name in arrays)), np.float32)
-    missing = set(rows)
-    for shard in _read_shards(shard_paths(store), arrays):
+    missing, digests = set(rows), [""] * len(rows)
+    for shard in _read_shards(shard_paths(store), [*arrays, "file_digests"]):
         joined = np.concatenate([shard[name] for name in arrays], axis=1)
-        for name, values in zip(shard["files"].tolist(), joined, strict=True):
+        stamped = shard["files"].tolist(), shard["file_digests"].tolist()
+        for name, digest, values in zip(*stamped, joined, strict=True):
             if name in rows:
-                features[rows[name]] = values
+                features[rows[name]], digests[rows[name]] = values, digest
                 missing.discard(name)
     if missing:
         raise InputError(f"{store} has lost the rows of {name_some(sorted(missing), 3)}. {hint}")
-    return Features(features, manifest["files"], manifest["recipe"], arrays)
+    return Features(features, manifest["files"], manifest["recipe"], arrays, digests)
 
 
 def read_in_blocks(

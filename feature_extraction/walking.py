@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from etils import epath
 
+from feature_extraction.common.digests import file_state
 from feature_extraction.common.errors import InputError, name_some, shown
 
 _LOG = logging.getLogger(__name__)
@@ -81,10 +82,10 @@ def walk_images(folder: epath.Path) -> Walk:
 
 
 def folder_state(*folders: epath.Path) -> str:
-    """A digest of the path, the size and the times of every entry below them."""
+    """A digest of the path and the state of every entry below them."""
     digest, waiting, visited = hashlib.sha256(), list(map(os.fspath, folders)), set()
     while waiting:
-        names, numbers = [waiting.pop()], array.array("q")
+        names, numbers = [waiting.pop()], array.array("Q")
         with contextlib.suppress(OSError), os.scandir(names[0]) as entries:
             for entry in entries:
                 names.append(entry.name)
@@ -93,7 +94,7 @@ def folder_state(*folders: epath.Path) -> str:
                 except OSError:  # A link that leads nowhere.
                     continue
                 if not entry.is_dir():
-                    numbers.extend((status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+                    numbers.extend(number % 2**64 for number in file_state(status))
                 elif entry.name[0] != "." and (status.st_dev, status.st_ino) not in visited:
                     visited.add((status.st_dev, status.st_ino))
                     waiting.append(entry.path)

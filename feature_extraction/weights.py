@@ -6,7 +6,7 @@ import functools
 import hashlib
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import ml_dtypes
@@ -14,20 +14,21 @@ import numpy as np
 import safetensors
 from etils import epath
 
+from feature_extraction.common.digests import file_digests, file_state
 from feature_extraction.common.errors import InputError, first_line
-from feature_extraction.common.folders import (
-    as_path,
-    cache_folder,
-    is_remote,
-    local_file,
-    write_whole,
+from feature_extraction.common.folders import as_path, is_remote, local_file
+from feature_extraction.common.hub import (
+    NoSuchFileError,
+    hub_file,
+    is_hub_name,
+    repository_of,
+    revision_of,
 )
-from feature_extraction.common.hub import hub_file, is_hub_name, repository_of, revision_of
 from feature_extraction.common.torch_file import read_torch_file
 
 PAPERS_WEIGHTS = "timm/resnet18.tv_in1k"
 # The second is all that some older models have, such as OpenAI's base CLIPs.
-_FILES = ("model.safetensors", "pytorch_model.bin")
+WEIGHTS_FILES = ("model.safetensors", "pytorch_model.bin")
 # Whole numbers are counters and indices.
 _TYPES = {
     "F64": "<f8",
@@ -37,7 +38,6 @@ _TYPES = {
     "I32": "<i4",
     "BF16": ml_dtypes.bfloat16,
 }
-_BYTES_WORTH_A_RECORD = 10**7
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,11 +48,15 @@ class WeightsFile:
     revision: str = ""  # The commit of weights from the hub.
 
     def beside(self, name: str) -> epath.Path | None:
-        """A file that was saved with the weights. None if local weights have none."""
+        """A file that was saved with the weights, if they have one of that name."""
         if self.revision:
             model = f"{repository_of(self.name)}@{self.revision}"
-            return epath.Path(hub_file(model, name, "A transformer needs this file too."))
-        return path if (path := self.path.parent / name).exists() else None
+            with contextlib.suppress(NoSuchFileError):
+                return epath.Path(hub_file(model, [name], "A transformer needs this file too."))
+            return None
+        # In a saved model, each backbone's files share its stem.
+        paths = self.path.with_suffix(f".{name}"), self.path.with_name(name)
+        return next((path for path in paths if path.exists()), None)
 
     def read_beside(self, name: str) -> Any:
         return (path := self.beside(name)) and json.loads(path.read_bytes())
@@ -99,23 +103,17 @@ def _map_safetensors(path: epath.Path) -> dict[str, np.ndarray]:
 @functools.cache
 def _sha256(path: epath.Path, state: object) -> str:
     """Worked out once for each `state` of a local file, since a gigabyte takes seconds."""
-    record = cache_folder() / "digests" / hashlib.sha256(repr((path, state)).encode()).hexdigest()
-    with contextlib.suppress(OSError):
-        return record.read_text()
+    if not is_remote(path) and (digest := file_digests([path])[0]):
+        return digest
     with path.open("rb") as file:
-        digest = hashlib.file_digest(file, "sha256").hexdigest()
-    if not is_remote(path) and path.stat().length > _BYTES_WORTH_A_RECORD:
-        with contextlib.suppress(OSError):
-            record.parent.mkdir(parents=True, exist_ok=True)
-            write_whole(record, digest.encode())
-    return digest
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def find_weights(name: str) -> WeightsFile:
-    """Exactly the named weights: there is no fallback to others."""
+def find_weights(name: str, files: Sequence[str] = WEIGHTS_FILES) -> WeightsFile:
+    """Exactly the named weights. Of a folder or a hub model, the first of `files` that it has."""
     path, revision = as_path(name), ""
     if path.is_dir():
-        path = next((path / file for file in _FILES if (path / file).exists()), path / _FILES[0])
+        path = next((path / file for file in files if (path / file).exists()), path / files[0])
     if path.exists():
         name = str(path)
     elif is_hub_name(name):
@@ -125,11 +123,11 @@ def find_weights(name: str) -> WeightsFile:
         )
         if name == PAPERS_WEIGHTS:
             hint += " microsoft/resnet-18 has torchvision's weights too."
-        path = epath.Path(hub_file(name, _FILES[0], hint, otherwise=_FILES[1]))
+        path = epath.Path(hub_file(name, files, hint))
         revision = revision_of(str(path))
     else:
         raise InputError(
             f"There is no weights file {path}. Name a file, or a hub model like {PAPERS_WEIGHTS}."
         )
-    state = object() if is_remote(path) else ((s := os.stat(path)).st_ctime_ns, s.st_ino, s.st_size)
+    state = object() if is_remote(path) else file_state(os.stat(path))
     return WeightsFile(name, path, _sha256(path, state), revision)

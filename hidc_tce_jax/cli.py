@@ -17,6 +17,7 @@ COMMANDS = {
     "report": ("hidc_tce_jax.report", "write one HTML page about some runs"),
     "sweep": ("hidc_tce_jax.sweep", "train every combination of some settings"),
     "reproduce": ("hidc_tce_jax.reproduce", "regenerate both papers' tables and figures"),
+    "cache": ("hidc_tce_jax.cache", "show what the cache holds, or clear it"),
     "check": ("hidc_tce_jax.check", "check this machine's GPU or TPU against its CPU"),
 }
 _HELP = """Compositional zero-shot learning: recognise attribute-object pairs never seen together.

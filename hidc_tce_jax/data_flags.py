@@ -13,7 +13,7 @@ from hidc_tce_jax.settings import DataSettings
 
 _KEYS = {
     "columns": "The label columns, one or many, with commas between.",
-    "separator": "What parts several values in a cell, such as ';' or ';|'.",
+    "separator": "What parts several values in a cell, such as ';|'; by column, 'Tags=|,Type=;'.",
     "image_column": "The column with the images' paths or ids.",
     "attribute_column": "The column with the attributes.",
     "object_column": "The column with the objects.",
@@ -31,6 +31,7 @@ _KEYS = {
     "merge_rare": "Gives those labels this name instead, such as other.",
     "split_seed": "The seed of a new split.",
     "unseen_share": "A new split leaves up to this share of the pairs out of training.",
+    "group_copies": "Keeps identical files in one split.",
     "keep_split": "A run folder, whose images stay in the splits that they had there.",
     "split": "A benchmark's split: natural or old.",
     "holdout": "Makes the validation set from this share of the training pairs.",

@@ -17,7 +17,12 @@ from typing import Any
 
 from absl import flags
 
-from feature_extraction.common.command import one_argument, run_command, split_overrides
+from feature_extraction.common.command import (
+    NextArgument,
+    one_argument,
+    run_command,
+    split_overrides,
+)
 from feature_extraction.common.errors import InputError
 from hidc_tce_jax.data_flags import define_data_flags, given_data_flags
 
@@ -44,6 +49,11 @@ def main(overrides: dict[str, Any], data: Sequence[str] = ()) -> None:
 
     job = hosts.everyone()
     with job.in_step():
+        if swallowed := _after_switches(overrides):
+            data, overrides = (
+                [*data, *swallowed.values()],
+                overrides | dict.fromkeys(swallowed, True),
+            )
         if root := one_argument(data, overrides.get("data.root", ""), "the data"):
             overrides = overrides | {"data.root": root}
         if not _CONFIG.value and "data.root" not in overrides:
@@ -64,6 +74,21 @@ def main(overrides: dict[str, Any], data: Sequence[str] = ()) -> None:
         _LOG.info("\nAll test figures: %s", command)
     else:
         _LOG.info("\nThis split has no test set, so there are no test figures.")
+
+
+def _after_switches(overrides: dict[str, Any]) -> dict[str, str]:
+    """Returns the arguments that follow a key such as --config.finetune.augment, by that key."""
+    from hidc_tce_jax import load_config
+    from hidc_tce_jax.presets import locate
+
+    spaced = {key: value for key, value in overrides.items() if isinstance(value, NextArgument)}
+    config = load_config(_CONFIG.value or "recommended") if spaced else None
+    swallowed = {}
+    for key, value in spaced.items():
+        section, name = locate(config, key)
+        if isinstance(section.get(name), bool) and value.lower() not in ("true", "false"):
+            swallowed[key] = str(value)
+    return swallowed
 
 
 def _with_flags(overrides: dict[str, str]) -> dict[str, Any]:

@@ -24,6 +24,8 @@ def lift_run(manifest: Manifest, feature_size: int) -> Manifest:
 def lift_model(manifest: Manifest, arrays: Arrays) -> tuple[Manifest, Arrays]:
     """Returns a saved model of any version as the newest."""
     if manifest["format_version"] >= 4:
+        if "temperature" in manifest:
+            raise ValueError("a temperature there has no effect, since the weights' file holds it")
         return manifest, arrays
     lifted = _with_kind_of_data(manifest)
     old = below(arrays, "calibration")

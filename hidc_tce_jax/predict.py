@@ -107,7 +107,7 @@ def main(images: list[str]) -> None:
         model = model.with_words(words)
     spec = model._learnt.fitted.spec
     if output:
-        check_replaceable(output, answers.prediction_mark(spec))
+        check_replaceable(output, answers.prediction_mark(spec), answers.prediction_words(spec))
     found = model.predict(
         images,
         top_k=_TOP_K.value,

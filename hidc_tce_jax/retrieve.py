@@ -78,7 +78,7 @@ def main(images: list[str]) -> None:
 
         check_page(page)
     elif output:
-        check_replaceable(output, answers.MATCH_COLUMNS)
+        check_replaceable(output, answers.MATCH_COLUMNS, others=())
     if _WORKDIR.value:
         model = Model._of(open_model(_WORKDIR.value, _SEED.value, _WEIGHTS.value))
         model = model.with_words(new) if (new := given_words()) else model

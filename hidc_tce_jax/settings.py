@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import math
 import os
+import types
 import typing
 from collections.abc import Mapping
 from typing import Any, Literal, TypeVar
@@ -65,6 +66,8 @@ class DataSettings:
     flip: bool = False
     poolings: str = ""
     draft: bool = False
+    # auto applies them, except with a benchmark's preset.
+    colour_profiles: Literal["auto", "apply", "ignore"] = "auto"
     extraction_batch_size: int = at_least(0, default=0)  # 0 fits it to the device.
     standardize: bool = False
     word_vectors: str = ""
@@ -78,7 +81,7 @@ class DataSettings:
     attribute_column: str = ""
     object_column: str = ""
     columns: str = ""  # In place of those two: any number of label columns, with commas between.
-    separator: str = ""  # Each of its characters parts several values in a cell.
+    separator: str = ""  # Each of its characters parts a cell's values; by column, Tags=|,Type=;
     split_column: str = ""
     group_column: str = ""
     sheet: str = ""
@@ -93,6 +96,7 @@ class DataSettings:
     # For data that comes without a split.
     split_seed: int = at_least(0, below=2**32, default=0)
     unseen_share: float = at_least(0, below=1, default=0.25)
+    group_copies: bool = True  # Identical files stay in one split.
     keep_split: str = ""  # A run folder, whose images stay in the splits that they had there.
 
 
@@ -216,6 +220,8 @@ def _parse_value(hint: Any, value: Any, key: str) -> Any:
         if value not in arguments:
             raise InputError(f"{key} cannot be {value!r}. {suggest(str(value), arguments)}")
         return value
+    if origin is types.UnionType:  # A value, or None.
+        return value if value is None else _parse_value(arguments[0], value, key)
     if origin is typing.Union:  # A number, or a word in its place.
         value = int(value) if isinstance(value, str) and value.isdecimal() else value
         return _parse_value(arguments[-1 if isinstance(value, str) else 0], value, key)

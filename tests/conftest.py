@@ -14,7 +14,9 @@ import pytest
 from jaxtyping import install_import_hook
 
 # These must be set before the package is imported; commands that the tests start inherit them.
-_USER_CACHE = pathlib.Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
+# The workers of pytest-xdist inherit these variables, so the user's own place is noted first.
+os.environ.setdefault("HIDC_TCE_USER_CACHE", os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+_USER_CACHE = pathlib.Path(os.environ["HIDC_TCE_USER_CACHE"]).expanduser()
 os.environ.setdefault("HF_HOME", str(_USER_CACHE / "huggingface"))
 # Each of the tests' processes would take most of a GPU. `hidc_tce_jax.check` is for accelerators.
 os.environ["JAX_PLATFORMS"] = "cpu"
@@ -26,6 +28,9 @@ _HAS_OLDER = importlib.metadata.version("jaxlib").startswith("0.10.")
 if _HAS_OLDER and os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] == "1":
     os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 gc.set_threshold(50_000)  # Tracing makes many objects, and few cycles.
+# For the fixtures that outlast one test, and so its private cache.
+os.environ["XDG_CACHE_HOME"] = tempfile.mkdtemp(prefix="cache-")
+atexit.register(shutil.rmtree, os.environ["XDG_CACHE_HOME"], ignore_errors=True)
 if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
     os.environ["JAX_COMPILATION_CACHE_DIR"] = tempfile.mkdtemp(prefix="compiled-")
     os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.05"
@@ -79,8 +84,14 @@ def pytest_configure(config):
 
 
 @pytest.fixture(autouse=True)
-def private_cache(tmp_path, monkeypatch):
+def private_cache(request, tmp_path, monkeypatch):
+    """Only the tests that are marked `hub` see the hub, or what the user has from it."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.delenv("HIDC_TCE_CACHE_GIGABYTES", raising=False)
+    if not request.node.get_closest_marker("hub"):
+        for name, value in {"HF_HUB_CACHE": str(tmp_path / "hub"), "HF_HUB_OFFLINE": True}.items():
+            monkeypatch.setattr(f"huggingface_hub.constants.{name}", value)
+            monkeypatch.setenv(name, str(value))
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -114,7 +125,6 @@ def hub(tmp_path, monkeypatch):
         endpoint = f"http://127.0.0.1:{server.server_port}"
         download = functools.partial(huggingface_hub.hf_hub_download, endpoint=endpoint)
         monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
         yield server
         server.shutdown()

@@ -6,9 +6,7 @@ import shutil
 
 import numpy as np
 import pytest
-from etils import epath
 
-from feature_extraction.recipes import Options
 from hidc_tce_jax import (
     evaluate_run,
     evaluate_scores,
@@ -17,9 +15,7 @@ from hidc_tce_jax import (
     run_sweep,
     train_and_evaluate,
 )
-from hidc_tce_jax.data.extraction import cached_store
 from hidc_tce_jax.methods import check_settings
-from hidc_tce_jax.model.folder_features import _search_store
 from hidc_tce_jax.runs.resuming import default_workdir
 from hidc_tce_jax.settings import flatten
 
@@ -92,15 +88,6 @@ def test_every_config_has_its_keys_and_names_its_runs_as_before():
     for config, name in RECORD["run_names"].items():
         now = default_workdir(check_settings(load_config(f"configs/{config}")))
         assert (now != name) == (config in RETUNED), config
-
-
-def test_caches_are_found_where_they_were(random_weights):
-    folder, weights = epath.Path("/photos"), str(random_weights)
-    assert RECORD["cache_keys"] == {
-        "plain": cached_store(folder, weights, Options()).name,
-        "options": cached_store(folder, weights, Options("whole", 96, True, ("std",))).name,
-        "searched": _search_store(load_model(RUN)._learnt.backbones[0], folder).name,
-    }
 
 
 def test_a_released_run_with_a_backbone_gives_the_same_answers(shop, random_weights):

@@ -18,7 +18,7 @@ Network = Mapping[str, Any]  # What the tensors do not show. Recipes record it.
 
 class Family(NamedTuple):
     matches: Callable[[Tensors], bool]
-    read_config: Callable[[WeightsFile], tuple[Network, Preprocessing]]
+    read_config: Callable[[WeightsFile, Tensors], tuple[Network, Preprocessing]]
     # From the tensors, the network, the resolution, and the weights' name for messages.
     image_tower: Callable[[Tensors, Network, int, str], ImageTower]
     text_tower: Callable[[WeightsFile, Tensors], TextTransformer] | None = None
@@ -27,19 +27,23 @@ class Family(NamedTuple):
 def _resnet(name: str, mark: str) -> Family:
     return Family(
         functools.partial(resnet_weights.has_tensor, mark),
-        lambda _: ({}, Preprocessing()),
+        lambda *_: ({}, Preprocessing()),
         lambda tensors, _, __, source: resnet_weights.convert_resnet(tensors, name, source),
     )
 
 
 def _transformer(mark: str, variant: Variant, has_text: bool = False) -> Family:
+    def read_config(weights: WeightsFile, tensors: Tensors) -> tuple[Network, Preprocessing]:
+        side = transformer_weights.trained_resolution(tensors)
+        return transformer_settings.read_config(variant, weights, side)
+
     def text_tower(weights: WeightsFile, tensors: Tensors) -> TextTransformer:
         network = transformer_settings.read_text_config(variant, weights)
         return transformer_weights.convert_text(variant, tensors, network, weights.name)
 
     return Family(
         functools.partial(transformer_weights.has_tensor, mark),
-        functools.partial(transformer_settings.read_config, variant),
+        read_config,
         functools.partial(transformer_weights.convert_transformer, variant),
         text_tower if has_text else None,
     )

@@ -1,9 +1,9 @@
-"""What a transformer's tensors do not show, from the two JSON files that Transformers saves."""
+"""What a transformer's tensors do not show, from the JSON files that Transformers saves."""
 
-import functools
+import contextlib
+import dataclasses
 import logging
-import math
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from PIL import Image
@@ -28,26 +28,47 @@ class Variant(NamedTuple):
     has_class_token: bool = True
 
 
-def read_config(variant: Variant, weights: WeightsFile) -> tuple[dict[str, Any], Preprocessing]:
-    network = _read(variant, weights, functools.partial(_network, "vision_config"), "config.json")
-    return network, _read(variant, weights, _preprocessing, "preprocessor_config.json")
+def read_config(
+    variant: Variant, weights: WeightsFile, side: int
+) -> tuple[dict[str, Any], Preprocessing]:
+    """`side` is the resolution that the tensors were trained at, or 0."""
+    with _reading(variant, weights, "config.json") as config:
+        network = _network("vision_config", variant, config)
+    if side and variant.preprocessing.resize == variant.preprocessing.crop:
+        # These families take the size that they were trained at, unless a processor says more.
+        usual = dataclasses.replace(variant.preprocessing, resize=side, crop=side)
+        variant = variant._replace(preprocessing=usual)
+    with _reading(variant, weights, _processor_file(weights)) as config:
+        return network, _preprocessing(variant, config.get("image_processor", config))
 
 
 def read_text_config(variant: Variant, weights: WeightsFile) -> dict[str, Any]:
-    return _read(variant, weights, functools.partial(_network, "text_config"), "config.json")
+    with _reading(variant, weights, "config.json") as config:
+        return _network("text_config", variant, config)
 
 
-def _read(
-    variant: Variant, weights: WeightsFile, parse: Callable[[Variant, Any], Any], name: str
-) -> Any:
+def _processor_file(weights: WeightsFile) -> str:
+    """Transformers 5 nests the settings in the processor's file, and reads that first."""
+    path = None
+    with contextlib.suppress(InputError):  # Offline, the hub's cache may have only the other file.
+        path = weights.beside(nesting := "processor_config.json")
+    return (
+        nesting
+        if path and b'"image_processor"' in path.read_bytes()
+        else "preprocessor_config.json"
+    )
+
+
+@contextlib.contextmanager
+def _reading(variant: Variant, weights: WeightsFile, name: str) -> Iterator[Any]:
     try:
         if (settings := weights.read_beside(name)) is None:
             message = "There is no %s beside %s, so %s's usual values are taken."
             _LOG.warning(message, name, weights.name, variant.title)
-        return parse(variant, settings or {})
+        yield settings or {}
     except InputError:
         raise
-    except (ValueError, TypeError, AttributeError) as error:
+    except (ValueError, TypeError, AttributeError, ZeroDivisionError) as error:
         raise InputError(f"{name} of {weights.name} is not usable: {first_line(error)}.") from error
 
 
@@ -65,7 +86,7 @@ def _network(tower: str, variant: Variant, config: Mapping[str, Any]) -> dict[st
 
 
 def _preprocessing(variant: Variant, config: Mapping[str, Any]) -> Preprocessing:
-    """From preprocessor_config.json."""
+    """From the image processor's settings."""
     usual = variant.preprocessing
     whole = not config.get("do_center_crop", not usual.whole)
     resize = _side(config.get("size", usual.resize))
@@ -73,9 +94,9 @@ def _preprocessing(variant: Variant, config: Mapping[str, Any]) -> Preprocessing
     mean, std = config.get("image_mean", usual.mean), config.get("image_std", usual.std)
     if not config.get("do_normalize", True):
         mean, std = (0,) * 3, (1,) * 3
-    mean, std = tuple(map(float, mean)), tuple(map(float, std))
-    if len(mean) != 3 or len(std) != 3 or not all(map(math.isfinite, mean + std)) or min(std) <= 0:
-        raise ValueError("image_mean must have three finite values, and image_std three above 0")
+    # The encoder divides by 255, so another factor moves into the mean and the deviation.
+    factor = config.get("rescale_factor", 1 / 255) if config.get("do_rescale", True) else 1
+    mean, std = (tuple(float(x) / round(255 * factor, 6) for x in xs) for xs in (mean, std))
     return Preprocessing(
         resize=resize,
         crop=resize if whole else _side(config.get("crop_size", usual.crop)),

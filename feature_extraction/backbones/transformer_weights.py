@@ -58,6 +58,14 @@ def has_tensor(name: str, tensors: Tensors) -> bool:
     return {name, "class_token"} <= set(map(_our_name, names))
 
 
+def trained_resolution(tensors: Tensors) -> int:
+    """Returns the side in pixels that the position embeddings cover, or 0 without them."""
+    names = (name for name in tensors if "embeddings." in name)
+    shapes = {_our_name(name): tensors[name].shape for name in names}
+    positions, patches = (shapes.get(name, ()) for name in ("positions", "patches.weight"))
+    return math.isqrt(positions[-2]) * patches[-1] if len(positions) > 1 and patches else 0
+
+
 def convert_transformer(
     variant: Variant, tensors: Tensors, network: Mapping[str, Any], resolution: int, source: str
 ) -> VisionTransformer:

@@ -128,6 +128,10 @@ def one_argument(arguments: Sequence[str], flag: str, what: str) -> str:
     return "".join(given)
 
 
+class NextArgument(str):
+    """What followed `--config.key` after a space. For a switch it may be no value at all."""
+
+
 def split_overrides(argv: Sequence[str], flag: str = "config") -> tuple[list[str], dict[str, str]]:
     """Separates `--config.key=value`, `--config.key value` and `--[no]config.key` from the rest."""
     rest, overrides = [], {}
@@ -139,7 +143,8 @@ def split_overrides(argv: Sequence[str], flag: str = "config") -> tuple[list[str
         elif argument.startswith(f"--{flag}."):
             key, equals, value = argument.removeprefix(f"--{flag}.").partition("=")
             if not equals:
-                value = waiting.pop(0) if waiting and not waiting[0].startswith("--") else "True"
+                has_next = waiting and not waiting[0].startswith("--")
+                value = NextArgument(waiting.pop(0)) if has_next else "True"
             overrides[key] = value
         else:
             rest.append(argument)

@@ -8,13 +8,12 @@ from typing import Any
 
 import jax
 
-from feature_extraction.common.folders import cache_folder
+from feature_extraction.common.cache_folder import cache_folder, compiled_limit
 
 # On a CPU, XLA by default hands products, convolutions and sums to the YNNPACK library, with the
 # arithmetic around them. Its own kernels are faster at all but a large, bare product.
 _OPTION = "xla_cpu_experimental_ynn_fusion_type"
 _PRODUCTS_ALONE = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
-_MOST_CACHED_BYTES = 10**9
 
 
 @functools.cache
@@ -71,4 +70,4 @@ def keep_compiled_programs() -> None:
     warnings.filterwarnings("ignore", "Error .* persistent compilation cache")
     jax.config.update("jax_compilation_cache_dir", str(folder))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    jax.config.update("jax_compilation_cache_max_size", _MOST_CACHED_BYTES)
+    jax.config.update("jax_compilation_cache_max_size", compiled_limit())

@@ -1,14 +1,13 @@
 """Folders that survive a kill: whole-file writes, a versioned manifest, one writer at a time."""
 
-import atexit
 import contextlib
 import dataclasses
 import functools
 import io
 import json
-import logging
 import os
 import re
+import secrets
 import shutil
 import tempfile
 import zipfile
@@ -29,9 +28,9 @@ if TYPE_CHECKING:
 else:  # The tests check annotations at run time, when an archive's member is no IO[bytes].
     BinaryFile = io.IOBase
 
-_LOG = logging.getLogger(__name__)
 _LOCK = ".lock"
-_PARTIAL = ".partial"
+PARTIAL = ".partial"  # The ending of what is not yet, or no longer, in its place.
+_PARTIAL_NAME = re.compile(rf"\.[0-9a-f]{{16}}\{PARTIAL}")
 NPZ_FAULTS = (ValueError, EOFError, zipfile.BadZipFile, zlib.error)
 
 
@@ -46,23 +45,6 @@ def as_path(path: PathLike) -> epath.Path:
     if not re.match(r"gs://[^/]", str(path)):
         raise InputError(f"{path} is neither a local path nor of the form gs://BUCKET/NAME.")
     return BucketPath(path)
-
-
-def cache_folder() -> epath.Path:
-    """Where it cannot be made, a temporary folder stands in for it."""
-    folder = as_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "hidc_tce_jax"
-    nearest = next(above for above in (folder, *folder.parents) if os.path.exists(above))
-    if os.path.isdir(nearest) and (nearest == folder or os.access(nearest, os.W_OK)):
-        return folder
-    return _stand_in(folder)
-
-
-@functools.cache
-def _stand_in(folder: epath.Path) -> epath.Path:
-    _LOG.warning("%s cannot be made, so nothing is kept. XDG_CACHE_HOME names its place.", folder)
-    temporary = tempfile.mkdtemp(prefix="hidc_tce_jax-")
-    atexit.register(shutil.rmtree, temporary, ignore_errors=True)
-    return epath.Path(temporary)
 
 
 @contextlib.contextmanager
@@ -83,39 +65,72 @@ def list_folder(folder: epath.Path) -> list[epath.Path]:
 
 
 def remove_folder(folder: epath.Path) -> None:
-    """Deletes a folder with all that is in it, if there is one."""
+    """Deletes a folder with all that is in it, if there is one. A kill leaves all of it or none."""
     if isinstance(folder, BucketPath):
         for file in folder.files():
             file.unlink()
     elif folder.exists():
-        shutil.rmtree(folder)
+        os.rename(folder, doomed := _partial_beside(folder))
+        shutil.rmtree(doomed)
 
 
-def write_whole(path: epath.Path, content: bytes) -> None:
-    with whole_file(path) as file:
+def remove_if_empty(folder: epath.Path) -> None:
+    with contextlib.suppress(OSError):  # It is not there, is not empty, or is in a bucket.
+        os.rmdir(folder)
+
+
+def write_whole(path: epath.Path, content: bytes, *, replaces: bool = True) -> None:
+    with whole_file(path, replaces=replaces) as file:
         file.write(content)
 
 
 @contextlib.contextmanager
-def whole_file(path: epath.Path) -> Iterator[IO[bytes]]:
-    """Writes so that a reader, even after a kill, sees all of the old file or all of the new."""
+def whole_file(
+    path: epath.Path, *, replaces: bool = True, like: epath.Path | None = None
+) -> Iterator[IO[bytes]]:
+    """Writes so that a reader, even after a kill, sees all of the old file or all of the new.
+
+    Of two writers at once the later one wins, or is refused unless it `replaces`. The file is no
+    more widely readable than the one that it replaces, or than `like`.
+    """
     if is_remote(path):
         yield (buffer := io.BytesIO())
+        if not replaces and path.exists():
+            raise _taken(path)
         path.write_bytes(buffer.getvalue())
         return
-    partial = path.with_name(path.name + _PARTIAL)
+    partial, mode = _partial_beside(path), 0o666
+    with contextlib.suppress(OSError):
+        mode &= os.stat(like or path).st_mode | 0o600
     try:
-        with open(partial, "wb") as file:
+        with open(partial, "xb", opener=functools.partial(os.open, mode=mode)) as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        os.replace(partial, path)
-    except BaseException as error:
+        (os.replace if replaces else _place_new)(partial, path)
+    except OSError as error:
+        error.filename, error.filename2 = os.fspath(path), None
+        raise
+    finally:
         with contextlib.suppress(OSError):  # It would only keep a full disk full.
             os.unlink(partial)
-        if isinstance(error, OSError):
-            error.filename = os.fspath(path)
-        raise
+
+
+def _partial_beside(path: epath.Path) -> epath.Path:
+    return path.with_name(f".{secrets.token_hex(8)}{PARTIAL}")
+
+
+def _place_new(partial: epath.Path, path: epath.Path) -> None:
+    try:
+        os.link(partial, path)  # Unlike a renaming, it fails if the name is taken.
+    except OSError:
+        if os.path.lexists(path):
+            raise _taken(path) from None
+        os.replace(partial, path)  # Some file systems have no hard links.
+
+
+def _taken(path: epath.Path) -> InputError:
+    return InputError(f"{path} appeared during this command, and was left as it is.")
 
 
 def write_arrays(path: epath.Path, arrays: Mapping[str, Any]) -> None:
@@ -153,6 +168,7 @@ class FolderFormat:
     kind: str
     manifest: str
     version: int
+    written_first: str = ""  # A pattern for the files that a kill may leave without a manifest.
 
     def is_at(self, folder: epath.Path) -> bool:
         return (folder / self.manifest).exists()
@@ -168,9 +184,15 @@ class FolderFormat:
             raise InputError(f"{folder} is not a {self.kind}: {reason}.")
         try:
             manifest = json.loads(path.read_bytes())
-            is_newer = manifest["format_version"] > self.version
-        except (ValueError, KeyError, TypeError) as error:
+            is_ours = isinstance(manifest, dict) and manifest.get("format") == self.kind
+            is_newer = is_ours and manifest["format_version"] > self.version
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
             raise InputError(f"{path} is damaged: {first_line(error)}.") from error
+        if not is_ours:
+            raise InputError(
+                f"{folder} is not a {self.kind}: its {self.manifest} is another program's. "
+                "Name another folder."
+            )
         if is_newer:
             raise InputError(
                 f"{folder} has format version {manifest['format_version']}, and this release "
@@ -178,23 +200,36 @@ class FolderFormat:
             )
         return manifest
 
+    @contextlib.contextmanager
+    def using(self, folder: epath.Path) -> Iterator[None]:
+        """Words the faults that a manifest's wrong or missing values cause."""
+        try:
+            yield
+        except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
+            reason = f"it lacks {error}" if isinstance(error, KeyError) else first_line(error)
+            raise InputError(f"{folder} does not fit its {self.manifest}: {reason}.") from error
+
     def check_usable(self, folder: epath.Path) -> None:
-        """Refuses a path that holds something other than a folder of this kind."""
+        """Refuses a path unless it is new, empty, or a folder of this kind that can be read."""
         if isinstance(folder, BucketPath):
             folder.check_bucket()
-        if not folder.exists() or self.is_at(folder):
+        if not folder.exists():
             return
-        ours = (_LOCK, self.manifest + _PARTIAL, ".DS_Store")
-        if not folder.is_dir() or any(entry.name not in ours for entry in folder.iterdir()):
+        ours = rf"\.lock|\.DS_Store|{_PARTIAL_NAME.pattern}|{self.written_first}"
+        # Listed before the manifest is looked for, since another writer may be at work.
+        is_empty = folder.is_dir() and all(re.fullmatch(ours, one.name) for one in folder.iterdir())
+        if self.is_at(folder):
+            self.read(folder)
+        elif not is_empty:
             raise InputError(
                 f"{folder} holds other files and is not a {self.kind}. Name a new or empty folder."
             )
 
     @contextlib.contextmanager
-    def claim(self, folder: epath.Path) -> Iterator[None]:
-        """Makes this process the folder's only writer. The system frees the lock on any exit.
+    def claim(self, folder: epath.Path, *, waits: bool = False) -> Iterator[None]:
+        """Makes this thread the folder's only writer. The system frees the lock on any exit.
 
-        A bucket has no such lock, so there a second writer is not refused.
+        A second writer is refused unless it `waits`. A bucket has no lock, and refuses none.
         """
         self.check_usable(folder)
         folder.mkdir(parents=True, exist_ok=True)
@@ -202,10 +237,18 @@ class FolderFormat:
             yield
             return
         try:
-            held = filelock.FileLock(os.fspath(folder / _LOCK)).acquire(blocking=False)
+            held = filelock.FileLock(os.fspath(folder / _LOCK)).acquire(blocking=waits)
         except filelock.Timeout:
             raise InputError(
                 f"Another process is writing to {folder}. Wait for it, or name another folder."
             ) from None
         with held:
-            yield
+            for left in folder.iterdir():
+                if _PARTIAL_NAME.fullmatch(left.name) and not left.is_dir():
+                    left.unlink()  # A killed writer left it.
+            try:
+                yield
+            finally:
+                # While it is held: a waiting writer then sees that it is gone, and makes a new one.
+                with contextlib.suppress(OSError):
+                    os.unlink(folder / _LOCK)

@@ -1,23 +1,24 @@
-"""Files from the Hugging Face hub, downloaded once.
-
-The hub's cache is shared, and any program that uses a model moves its `main`. So the revision that
-a name first stood for is kept here, and the name keeps that meaning.
-"""
+"""Files from the Hugging Face hub. Its client resolves the names, and keeps what it downloads."""
 
 import contextlib
+import logging
 import pathlib
 import re
+from collections.abc import Sequence
 
 import huggingface_hub
-from etils import epath
-from huggingface_hub import constants
 
 from feature_extraction.common.errors import InputError, first_line
-from feature_extraction.common.folders import cache_folder, write_whole
 
+_LOG = logging.getLogger(__name__)
 _FILE_ENDINGS = (".safetensors", ".pth", ".pt", ".bin", ".txt", ".vec", ".gz", ".zip", ".npz")
 IMAGE_TEXT_WEIGHTS = "google/siglip2-base-patch16-224"
 _NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@\w[\w./-]*)?")
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+
+
+class NoSuchFileError(InputError):
+    """The hub has the model, and the model lacks the file."""
 
 
 def is_hub_name(name: str) -> bool:
@@ -34,62 +35,63 @@ def revision_of(file: str) -> str:
     return pathlib.Path(file).parent.name
 
 
-def hub_file(name: str, filename: str, hint: str, otherwise: str = "") -> str:
-    """The local path of a file of owner/model or owner/model@revision.
+def hub_file(name: str, filenames: Sequence[str], hint: str) -> str:
+    """Returns the local path of the first of the files that owner/model[@revision] has."""
+    from huggingface_hub import errors  # It imports the HTTP library.
 
-    `otherwise` is the file to take if the model has no `filename`.
-    """
     repository, _, revision = name.partition("@")
-    wanted = list(filter(None, (filename, otherwise)))
-    try:
-        path = _cached(repository, revision, wanted) or _download(repository, revision, wanted)
-    except Exception as error:  # The client lets its HTTP library's own errors through.
-        reason = first_line(error.__cause__ or error)
-        raise InputError(f"Could not download {filename} of {name} ({reason}).\n{hint}") from error
-    if not revision and _kept_revision(repository) != revision_of(path):
-        with contextlib.suppress(OSError):  # Without a cache, there is only the hub's own.
-            _record(repository).parent.mkdir(parents=True, exist_ok=True)
-            write_whole(_record(repository), revision_of(path).encode())
-    return path
+    for number, filename in enumerate(filenames):
+        if _COMMIT.fullmatch(revision) and _is_known_absent(name, filename):
+            continue
+        try:
+            return huggingface_hub.hf_hub_download(repository, filename, revision=revision or None)
+        except errors.RemoteEntryNotFoundError:
+            continue
+        except Exception as error:  # The client lets its HTTP library's own errors through.
+            is_offline = isinstance(error, errors.LocalEntryNotFoundError)
+            if is_offline and number + 1 < len(filenames) and _is_known_absent(name, filename):
+                continue
+            if is_offline and (path := _stand_in(name, filenames)):
+                return path
+            reason = first_line(error.__cause__ or error)
+            message = f"Could not download {filename} of {name} ({reason}).\n{hint}"
+            raise InputError(message) from error
+    raise NoSuchFileError(f"{name} has no {' or '.join(filenames)}.\n{hint}")
 
 
 def cached_hub_file(name: str, filename: str) -> str | None:
-    """What `hub_file` would give without a download."""
+    """Returns the file that the name last stood for, without asking the hub."""
+    path = _look_up(name, filename) if is_hub_name(name) else None
+    return path if isinstance(path, str) else None
+
+
+def _is_known_absent(name: str, filename: str) -> bool:
+    return _look_up(name, filename) is huggingface_hub._CACHED_NO_EXIST
+
+
+def _look_up(name: str, filename: str) -> object:
     repository, _, revision = name.partition("@")
-    return _cached(repository, revision, [filename]) if is_hub_name(name) else None
+    return huggingface_hub.try_to_load_from_cache(repository, filename, revision=revision or None)
 
 
-def _record(repository: str) -> epath.Path:
-    return cache_folder() / "revisions" / repository
-
-
-def _kept_revision(repository: str) -> str:
-    with contextlib.suppress(OSError):
-        return _record(repository).read_text()
-    return ""
-
-
-def _cached(repository: str, revision: str, filenames: list[str]) -> str | None:
-    """A branch or a tag is never taken from the cache unasked, because it may have moved."""
-    folder = pathlib.Path(constants.HF_HUB_CACHE, "--".join(["models", *repository.split("/")]))
-    newest = sorted(
-        folder.glob("snapshots/*"), key=lambda snapshot: snapshot.stat().st_mtime, reverse=True
-    )
-    commits = [snapshot.name for snapshot in newest]
-    usable = [revision] * (revision in commits)
-    if not revision:
-        main = [reference.read_text() for reference in folder.glob("refs/main")]
-        usable = [*filter(None, [_kept_revision(repository)]), *main, *commits]
-    paths = (folder / "snapshots" / commit / name for commit in usable for name in filenames)
-    # The client's own function for this takes longer to import than a photo does to name.
-    return next((str(path) for path in paths if path.is_file()), None)
-
-
-def _download(repository: str, revision: str, filenames: list[str]) -> str:
-    from huggingface_hub.errors import RemoteEntryNotFoundError  # It imports the HTTP library.
-
-    *first, last = filenames
-    for filename in first:
-        with contextlib.suppress(RemoteEntryNotFoundError):
-            return huggingface_hub.hf_hub_download(repository, filename, revision=revision or None)
-    return huggingface_hub.hf_hub_download(repository, last, revision=revision or None)
+def _stand_in(name: str, filenames: Sequence[str]) -> str | None:
+    """Returns the nearest cached file when the hub is out of reach, and says which that is."""
+    repository, _, wanted = name.partition("@")
+    snapshots = []
+    with contextlib.suppress(huggingface_hub.errors.CacheNotFound, OSError):
+        cached = huggingface_hub.scan_cache_dir().repos
+        snapshots = [s for one in cached if one.repo_id == repository for s in one.revisions]
+    # A commit that no branch names is most likely an earlier main.
+    snapshots.sort(key=lambda s: ("main" not in s.refs, bool(s.refs), -s.last_modified))
+    for snapshot in snapshots:
+        if wanted not in ("", snapshot.commit_hash, *snapshot.refs):
+            continue
+        for path in (snapshot.snapshot_path / filename for filename in filenames):
+            if path.is_file():
+                _LOG.warning(
+                    "The hub cannot be reached, so %s is taken from the cache: %s of commit %s. "
+                    "Online, the name may mean another file.",
+                    *(name, path.name, " ".join([snapshot.commit_hash, *sorted(snapshot.refs)])),
+                )
+                return str(path)
+    return None

@@ -6,11 +6,11 @@ import json
 import logging
 from collections.abc import Callable, Iterable
 
-import filelock
 import numpy as np
 from etils import epath
 from jaxtyping import Shaped
 
+from feature_extraction.common.cache_folder import in_turn, mark_used, trim
 from feature_extraction.common.folders import whole_file
 
 Blocks = Callable[[], Iterable[Shaped[np.ndarray, "_ ..."]]]
@@ -21,9 +21,10 @@ _HEADER_BYTES = 256  # A multiple of 64, so that JAX takes the rows without a co
 
 def read_mapped(path: epath.Path, state: str) -> Shaped[np.ndarray, "rows ..."] | None:
     """None unless it was written for this `state` of its sources, which is a short digest."""
-    with contextlib.suppress(OSError, ValueError), path.open("rb") as file:
+    with contextlib.suppress(OSError, ValueError, TypeError), path.open("rb") as file:
         written_for, dtype, shape = json.loads(file.read(_HEADER_BYTES))
         if written_for == state:
+            mark_used(path)
             return np.asarray(np.memmap(file, dtype, "r", _HEADER_BYTES, tuple(shape)))
     return None
 
@@ -35,8 +36,7 @@ def mapped(
     if (found := read_mapped(path, state)) is not None:
         return found
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(f"{path}.lock"):
+        with in_turn(path):
             if read_mapped(path, state) is None:  # Another process may have made it meanwhile.
                 first = next(others := iter(blocks()))
                 header = json.dumps([state, first.dtype.str, [rows, *first.shape[1:]]])
@@ -44,6 +44,7 @@ def mapped(
                     file.write(header.encode().ljust(_HEADER_BYTES))
                     file.writelines(x.tobytes() for x in itertools.chain([first], others))
             if (found := read_mapped(path, state)) is not None:
+                trim()  # The matrix stays mapped even if its file goes.
                 return found
     except OSError as error:
         _LOG.warning("An index cannot be kept for the next search: %s", error)

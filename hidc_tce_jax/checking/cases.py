@@ -9,9 +9,10 @@ from typing import Any, Literal, NamedTuple
 import jax
 import numpy as np
 from etils import epath
+from tqdm import tqdm
 
 from feature_extraction import extract_features, load_features
-from feature_extraction.batches import compute_features
+from feature_extraction.batches import encode_in_shards
 from feature_extraction.encoder import choose_batch_size
 from feature_extraction.recipes import follow_recipe, make_recipe
 from feature_extraction.walking import walk_images
@@ -132,7 +133,7 @@ class Extraction(_OnImages):
         count = 4 * choose_batch_size(None, len(files), encoder.preprocessing.crop)
         sources = list(itertools.islice(itertools.cycle(_images(folder)), count))
         began = time.perf_counter()
-        compute_features(encoder, sources, ["features"])
+        encode_in_shards(encoder, sources, None, lambda *_: None, tqdm(disable=True))
         return Outcome(answers, f"{count / (time.perf_counter() - began):,.0f} images/s")
 
 

@@ -1,6 +1,7 @@
 """Puts labels, features and word vectors together, as the data settings ask."""
 
 import dataclasses
+import functools
 import hashlib
 import logging
 from collections.abc import Callable, Mapping, Sequence
@@ -12,27 +13,30 @@ from jaxtyping import Float, Int, Shaped
 
 from feature_extraction.common.errors import shown
 from feature_extraction.common.lists import split_names
-from feature_extraction.recipes import make_recipe
-from feature_extraction.weights import find_weights
 from hidc_tce_jax.data.assigning import SplitBy
-from hidc_tce_jax.data.extraction import extract_cached, planned_passes
+from hidc_tce_jax.data.extraction import Extraction, Recipe
 from hidc_tce_jax.data.image_features import (
     FeatureSource,
-    Stored,
     get_features,
     open_features,
     text_part,
 )
 from hidc_tce_jax.data.labels import Labels, Split, distinct
 from hidc_tce_jax.data.listing import Listing
-from hidc_tce_jax.data.sources import Audited, read_labels
+from hidc_tce_jax.data.sources import Audited, FeaturesFrom, read_labels
 from hidc_tce_jax.data.word_vectors import load_word_vectors
 from hidc_tce_jax.settings import DataSettings
 
-# Called before extraction, with the fingerprints so far and the hashes of the weights it will use.
-EarlyCheck = Callable[[dict[str, str], list[str]], None]
-
 _LOG = logging.getLogger(__name__)
+
+
+class EarlierRun(NamedTuple):
+    """What a run that resumes was trained on."""
+
+    fingerprints: Mapping[str, str]
+    recipes: Sequence[Recipe | None]
+    # Called before extraction, with the fingerprints so far and the digests of its weights.
+    check: Callable[[dict[str, str], list[str]], None]
 
 
 class NewWordImages(NamedTuple):
@@ -80,26 +84,35 @@ class Dataset:
 def load_dataset(
     settings: DataSettings,
     with_word_vectors: bool,
-    check: EarlyCheck | None = None,
+    earlier: EarlierRun | None = None,
     listing: Listing | None = None,
     needs_pairs: bool = False,
 ) -> Dataset:
     """Reads the quick parts first, so that a mistake shows before a long extraction."""
-    stores = open_features(settings)
-    audited = read_labels(
-        settings, stores, will_extract=not stores, listing=listing, needs_pairs=needs_pairs
-    )
-    return with_features(audited, stores, settings, with_word_vectors, check)
+    source = feature_source(settings, earlier)
+    read = functools.partial(read_labels, source=source, listing=listing, needs_pairs=needs_pairs)
+    audited = read(settings)
+    if (
+        earlier
+        and audited.has_copies
+        and audited.labels.fingerprint() != earlier.fingerprints["labels"]
+    ):
+        _LOG.info("The run may have been split with its identical files apart. Trying that.")
+        audited = read(dataclasses.replace(settings, group_copies=False))
+    return with_features(audited, source, settings, with_word_vectors, earlier)
+
+
+def feature_source(settings: DataSettings, earlier: EarlierRun | None = None) -> FeaturesFrom:
+    return open_features(settings) or Extraction(settings, earlier.recipes if earlier else ())
 
 
 def with_features(
     audited: Audited,
-    stores: Sequence[Stored],
+    source: FeaturesFrom,
     settings: DataSettings,
     with_word_vectors: bool = False,
-    check: EarlyCheck | None = None,
+    earlier: EarlierRun | None = None,
 ) -> Dataset:
-    """Without `stores`, the features are extracted."""
     images, labels, _, groups, split_by, *_ = audited
     vocabulary, fingerprint = labels.vocabulary, labels.fingerprint()
     kinds = [f"{len(vocabulary.attributes)} attributes", f"{len(vocabulary.objects)} objects"]
@@ -122,13 +135,14 @@ def with_features(
         "word_vectors": hashlib.sha256(word_vectors.tobytes()).hexdigest(),
     }
     if audited.held_rows:
-        _check_text_tower(stores, settings)
-    if check:
-        passes = [] if stores else planned_passes(settings)
-        check(fingerprints, [find_weights(name).sha256 for name, _ in passes])
+        text_part(_planned_parts(source, settings))  # Before the hours of extraction and training.
+    if earlier:
+        recipes = source.recipes if isinstance(source, Extraction) else []
+        earlier.check(fingerprints, [recipe["weights_sha256"] for recipe in recipes])
 
     files = labels.files() + [row.image for row in audited.held_rows]
-    found = get_features(images, files, stores or extract_cached(images, files, settings))
+    stores = source.run(images, files) if isinstance(source, Extraction) else source
+    found = get_features(images, files, stores)
     ends = np.cumsum([len(split.files) for split in labels.splits.values()])
     *by_split, held = np.split(found.values, ends)
     features = dict(zip(labels.splits, by_split, strict=True))
@@ -147,9 +161,8 @@ def with_features(
     )
 
 
-def _check_text_tower(stores: Sequence[Stored], settings: DataSettings) -> None:
-    """Before extraction and training, which may take hours."""
+def _planned_parts(source: FeaturesFrom, settings: DataSettings) -> list[FeatureSource]:
+    if not isinstance(source, Extraction):
+        return [FeatureSource(one.loaded.recipe, one.loaded.arrays, 0) for one in source]
     arrays = split_names(settings.arrays.replace("all", "features"))
-    planned = [] if stores else planned_passes(settings)
-    parts = [FeatureSource(one.loaded.recipe, one.loaded.arrays, 0) for one in stores]
-    text_part(parts + [FeatureSource(make_recipe(find_weights(n)), arrays, 0) for n, _ in planned])
+    return [FeatureSource(recipe, arrays, 0) for recipe in source.recipes]

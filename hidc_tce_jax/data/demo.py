@@ -9,7 +9,9 @@ from etils import epath
 from jaxtyping import Bool, Float
 from PIL import Image, ImageDraw
 
+from feature_extraction.common.cache_folder import mark_used
 from feature_extraction.common.folders import write_whole
+from feature_extraction.images import check_image
 from hidc_tce_jax.data.labels import Labels, NamedPair
 
 ATTRIBUTES = ("checked", "dotted", "hollow", "plain", "striped")
@@ -29,10 +31,11 @@ def draw_demo(images: epath.Path, one_in: int = 1) -> Labels:
         counts = {unseen_in: _IMAGES_PER_UNSEEN_PAIR} if unseen_in else _IMAGES_PER_SEEN_PAIR
         folder = "_".join(pair)
         (images / folder).mkdir(parents=True, exist_ok=True)
+        mark_used(images / folder)
         splits = [split for split, count in counts.items() for _ in range(0, count, one_in)]
         for number, split in enumerate(splits):
             name = f"{folder}/{number:02d}.jpg"
-            if not (images / name).exists():
+            if check_image(images / name):  # It is missing or damaged.
                 write_whole(images / name, _draw(a, o, np.random.RandomState([a, o, number])))
             pairs[split].append(pair)
             labelled[split].append((name, pair))

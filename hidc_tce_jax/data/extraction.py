@@ -1,25 +1,23 @@
-"""Extracts features into the cache, for a run that is given none."""
+"""Extracts features by the cache, for a run that is given none."""
 
-import dataclasses
-import hashlib
-import logging
-import os
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-import filelock
 from etils import epath
 
-from feature_extraction import InputError, extract_features, load_features
-from feature_extraction.common.folders import cache_folder
+from feature_extraction.cache import FeatureCache, Images
+from feature_extraction.common.errors import InputError
+from feature_extraction.common.folders import is_remote
 from feature_extraction.common.lists import split_names, split_paths
-from feature_extraction.recipes import Options, follow_recipe, make_recipe
-from feature_extraction.store import choose_arrays
-from feature_extraction.weights import PAPERS_WEIGHTS, find_weights
+from feature_extraction.recipes import Options, follow_recipe, plan_recipe
+from feature_extraction.store import Features, choose_arrays
+from feature_extraction.weights import PAPERS_WEIGHTS, WeightsFile
 from hidc_tce_jax.data.image_features import Stored
 from hidc_tce_jax.settings import DataSettings
 
 Pass = tuple[str, Options]  # Over the images, with these weights.
-
-_LOG = logging.getLogger(__name__)
+Recipe = Mapping[str, Any]
 
 
 def planned_passes(settings: DataSettings) -> list[Pass]:
@@ -35,54 +33,60 @@ def planned_passes(settings: DataSettings) -> list[Pass]:
             f"data.resolutions has {len(sides)} numbers, for {len(names)} weights. Give one for "
             "each, or one for all as data.resolution."
         )
+    profiles = settings.colour_profiles
+    if profiles == "auto" and settings.split != "auto":
+        profiles = "ignore"  # A benchmark's preset reads images as the papers' loader does.
+    others = settings.flip, split_names(settings.poolings), settings.draft, profiles
     return [
-        (
-            weights,
-            Options(view, side, settings.flip, split_names(settings.poolings), settings.draft),
-        )
+        (weights, Options(view, side, *others))
         for weights, side in zip(names, sides, strict=True)
         for view in split_names(settings.view) or [""]
     ]
 
 
-def cached_store(images: epath.Path, weights: str, options: Options) -> epath.Path:
-    # Without a draft, the key is the one that earlier releases gave.
-    fields = dataclasses.astuple(options)[: None if options.draft else -1]
-    changes = "" if options == Options() else repr(fields)
-    key = hashlib.sha256(os.fsencode(images) + f"{find_weights(weights).sha256}{changes}".encode())
-    return cache_folder() / "features" / key.hexdigest()[:16]
+class Extraction:
+    """The passes of the data settings. A run that resumes gives its `earlier` recipes."""
 
+    def __init__(self, settings: DataSettings, earlier: Sequence[Recipe | None] = ()) -> None:
+        self._settings, self._passes = settings, planned_passes(settings)
+        self._earlier = earlier if len(earlier) == len(self._passes) else [None] * len(self._passes)
 
-def extract_cached(images: epath.Path, files: list[str], settings: DataSettings) -> list[Stored]:
-    if not images.is_dir():
-        raise InputError(
-            f"There is no folder {images}. Put the images there, or set data.features."
-        )
-    passes, arrays = planned_passes(settings), split_names(settings.arrays)
-    if len(passes) > 1 or arrays not in (("features",), ("all",)):
-        for name, options in passes:  # So that a mistake shows before the first long pass.
-            weights = find_weights(name)
-            choose_arrays(follow_recipe(make_recipe(weights, options), weights).sizes, arrays, name)
-    return [_extract(images, files, *planned, settings) for planned in passes]
+    @functools.cached_property
+    def _planned(self) -> list[tuple[dict[str, Any], WeightsFile]]:
+        return [
+            plan_recipe(*one, then) for one, then in zip(self._passes, self._earlier, strict=True)
+        ]
 
+    @property
+    def recipes(self) -> list[dict[str, Any]]:
+        return [recipe for recipe, _ in self._planned]
 
-def _extract(
-    images: epath.Path, files: list[str], weights: str, options: Options, settings: DataSettings
-) -> Stored:
-    store = cached_store(images, weights, options)
-    store.parent.mkdir(parents=True, exist_ok=True)
-    # Two runs on the same images share this store, so the second waits instead of failing.
-    lock = filelock.FileLock(f"{store}.lock")
-    try:
-        lock.acquire(blocking=False)
-    except filelock.Timeout:
-        _LOG.info("Waiting for another process to finish %s", store)
-        lock.acquire()
-    try:
-        size = settings.extraction_batch_size or None
-        extract_features(
-            images, store, weights=weights, files=files, batch_size=size, **vars(options)
-        )
-        return Stored(store, load_features(store, array=settings.arrays))
-    finally:
-        lock.release()
+    @functools.cached_property
+    def _caches(self) -> list[FeatureCache]:
+        return [
+            FeatureCache(one[0], functools.partial(follow_recipe, *one)) for one in self._planned
+        ]
+
+    def lacks(self, folder: epath.Path, files: Sequence[str]) -> list[str]:
+        """Returns the files that the first pass has never decoded."""
+        images = Images.of([folder / name for name in files])
+        return [files[position] for position in self._caches[0].lacks(images)]
+
+    def run(self, folder: epath.Path, files: list[str]) -> list[Stored]:
+        if is_remote(folder):
+            raise InputError(f"The images must be in a local folder. Copy or mount {folder}.")
+        if not folder.is_dir():
+            raise InputError(
+                f"There is no folder {folder}. Put the images there, or set data.features."
+            )
+        arrays = split_names(self._settings.arrays)
+        if len(self._passes) > 1 or arrays not in (("features",), ("all",)):
+            for recipe, weights in self._planned:  # So a mistake shows before the first long pass.
+                choose_arrays(follow_recipe(recipe, weights).sizes, arrays, weights.name)
+        images, stores = Images.of([folder / name for name in files]), []
+        for recipe, cache in zip(self.recipes, self._caches, strict=True):
+            batch_size = self._settings.extraction_batch_size or None
+            values, names = cache.get(images, arrays, batch_size=batch_size)
+            features = Features(values, files, recipe, names, list(images.digests))
+            stores.append(Stored("the cache", features))
+        return stores

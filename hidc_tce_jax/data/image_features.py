@@ -3,7 +3,6 @@
 import collections
 import hashlib
 import logging
-import os
 import posixpath
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -19,7 +18,7 @@ from feature_extraction.common.folders import as_path, is_remote
 from feature_extraction.common.hub import IMAGE_TEXT_WEIGHTS, is_hub_name, repository_of
 from feature_extraction.common.lists import split_paths
 from feature_extraction.recipes import describe
-from feature_extraction.store import read_stamps, recipe_identity
+from feature_extraction.store import image_digests, recipe_identity
 from feature_extraction.walking import has_image_suffix
 from feature_extraction.weights import find_weights
 from hidc_tce_jax.data.names import normalise
@@ -44,7 +43,7 @@ class ImageFeatures(NamedTuple):
 
 
 class Stored(NamedTuple):
-    path: epath.Path
+    path: epath.Path | str  # For messages.
     loaded: Features
 
 
@@ -99,6 +98,14 @@ def find_unusable(stored: Stored, files: Sequence[str]) -> dict[str, str]:
     return reasons
 
 
+def stored_digests(stored: Stored, files: Sequence[str]) -> dict[str, str]:
+    """Returns the digests that a store recorded for these files. A file of features has none."""
+    if not (digests := stored.loaded.digests):
+        return {}
+    matches = zip(files, _match_rows(stored.loaded.files, files), strict=True)
+    return {name: digests[rows[0]] for name, rows in matches if len(rows) == 1}
+
+
 def get_features(images: epath.Path, files: list[str], stores: Sequence[Stored]) -> ImageFeatures:
     """Rows in the order of `files`, with the stores side by side. This uses `stores` up."""
     values, digests = zip(*(_rows_of_one(images, files, stored) for stored in stores), strict=True)
@@ -131,17 +138,17 @@ def _rows_of_one(
     _LOG.info(
         "Features: %s, made with %s; %d an image", path, describe(loaded.recipe), len(values.T)
     )
-    every = read_stamps(path)
-    stamps = {name: every[loaded.files[row]] for name, row in zip(files, rows, strict=True)}
-    if not is_remote(images):
-        present = (name for name in stamps if os.path.exists(images / name))
-        if changed := [name for name in present if not stamps[name].matches(images / name)]:
+    assert loaded.digests
+    digests = [loaded.digests[row] for row in rows]
+    if not is_remote(images) and isinstance(path, epath.Path):
+        now = zip(files, digests, image_digests([images / name for name in files]), strict=True)
+        if changed := [name for name, then, digest in now if digest and digest != then]:
             raise InputError(
                 f"{path} is stale: {name_some(changed, 3)} changed after extraction. "
                 "Run feature_extraction on it again; only those images are computed."
             )
     # By their inputs, not their values: extraction on another device differs by rounding.
-    inputs = [recipe_identity(loaded.recipe), *(stamps[name].digest for name in files)]
+    inputs = [recipe_identity(loaded.recipe), *digests]
     return values, _digest([*inputs, *(loaded.arrays if loaded.arrays != ("features",) else ())])
 
 
@@ -149,7 +156,7 @@ def _digest(texts: Sequence[str]) -> str:
     return hashlib.sha256("".join(texts).encode()).hexdigest()
 
 
-def _check_weights(path: epath.Path, loaded: Features, weights: str) -> None:
+def _check_weights(path: object, loaded: Features, weights: str) -> None:
     recipe = loaded.recipe
     if not weights or recipe is None:
         return

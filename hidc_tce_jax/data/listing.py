@@ -3,7 +3,7 @@
 import dataclasses
 import json
 from collections.abc import Callable, Generator, Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 from etils import epath
 
@@ -23,6 +23,29 @@ def split_named(text: str) -> str:
     """One of `SPLITS`, or empty text."""
     name = fold(text)
     return name if name in SPLITS else _OTHER_NAMES.get(name, "")
+
+
+class Typed(str):
+    """A cell that is not text in its file, with its `value` there: a number, a date, an error."""
+
+    value: Any
+
+    def __new__(cls, text: str, value: Any) -> Self:
+        cell = super().__new__(cls, text)
+        cell.value = value
+        return cell
+
+    def __getnewargs__(self) -> tuple[Any, ...]:
+        return str(self), self.value
+
+
+class Unsaved(Typed):
+    """A formula whose result the workbook does not hold."""
+
+
+def is_used(cell: str) -> bool:
+    """An error or a formula reads as blank, but still takes up its cell."""
+    return bool(cell) or isinstance(cell, Typed)
 
 
 class Nested(str):
@@ -63,6 +86,14 @@ class Table(NamedTuple):
     read: Reading
     way: str = ""  # Its key in `Readings.ways`.
     encoding: str = ""  # Of a text file.
+
+    def used_width(self) -> int:
+        """Returns the number of columns up to the last that has anything, with a title or not."""
+        width = 0
+        for _, cells in self.read():
+            used = (n + 1 for n in range(width, len(cells)) if is_used(cells[n]))
+            width = max(used, default=width)
+        return width
 
 
 @dataclasses.dataclass(frozen=True)

@@ -15,6 +15,9 @@ from hidc_tce_jax.data.labels import SEVERAL
 
 _LOG = logging.getLogger(__name__)
 _INVISIBLE = dict.fromkeys(map(ord, "\0\ufeff\u200b"))
+# pandas writes whole numbers so in a column with a gap. Three zeros may stand for a thousand.
+_WHOLE = re.compile(r"(-?\d+)\.00?")
+_NUMBER = re.compile(r"[+-]?\d*[.,]?\d+")
 
 
 def tidy(label: str) -> str:
@@ -22,19 +25,63 @@ def tidy(label: str) -> str:
     return " ".join(normalise(label).translate(_INVISIBLE).split())
 
 
+def caseless(text: str) -> str:
+    """Equal for texts that differ only in case or spacing."""
+    return normalise(tidy(text).casefold())
+
+
 def fold(label: str) -> str:
-    """Equal for labels that differ only in case or spacing."""
-    return normalise(tidy(label).casefold())
+    """Equal for one label's spellings: in any case or spacing, and 4.0 as well as 4."""
+    text = caseless(label)
+    return whole[1] if text.endswith("0") and (whole := _WHOLE.fullmatch(text)) else text
+
+
+def title_key(name: str) -> str:
+    """Equal for one column's titles, whatever their case, spaces and punctuation."""
+    return re.sub(r"[\W_]+", "", caseless(name))
+
+
+def column_separators(separator: str) -> dict[str, str]:
+    """Returns the signs by title if `separator` names columns, as in `Tags=|,Categories=,`."""
+    if not re.match(r"[^=]*\w[^=]*=", separator):
+        return {}
+    return dict(part.partition("=")[::2] for part in re.split(r",(?=[^,=]*\w[^,=]*=)", separator))
+
+
+def separator_of(separator: str, *titles: str) -> str:
+    """Returns the signs that part the values of the column with one of these titles."""
+    if not (by_title := column_separators(separator)):
+        return separator
+    keys = set(map(title_key, titles))
+    return "".join(signs for title, signs in by_title.items() if title_key(title) in keys)
 
 
 def split_cell(cell: str, separator: str) -> list[str]:
-    """Its values. Once a separator is named, a list that was saved as text counts too."""
+    """Returns its values. A backslash keeps a separator in a value, as in `Cups\\, Mugs`.
+
+    Once a separator is named, a list that was saved as text counts too.
+    """
+    parts = cell.split(SEVERAL)
+    if separator:
+        sign = _sign_pattern(separator)
+        parts = re.split(rf"(?<!\\){sign}|{SEVERAL}", cell)
+        parts = [re.sub(rf"\\({sign})", r"\1", part) for part in parts]
     if separator and cell.startswith("[") and cell.endswith("]"):
         with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError):
             listed = json.loads(cell) if '"' in cell[:3] else ast.literal_eval(_with_commas(cell))
-            cell = SEVERAL.join(str(value) for value in listed if value is not None)
-    signs = (separator.replace(" ", "") or separator) + SEVERAL
-    return [value for part in re.split(f"[{re.escape(signs)}]", cell) if (value := part.strip())]
+            parts = [str(value) for value in listed if value is not None]
+    return [value for part in parts if (value := part.strip())]
+
+
+def join_cell(values: Iterable[str], separator: str) -> str:
+    """Returns the text that `split_cell` parts into these values."""
+    if separator:
+        values = (re.sub(_sign_pattern(separator), r"\\\g<0>", value) for value in values)
+    return (separator.strip() or separator or ";")[0].join(values)
+
+
+def _sign_pattern(separator: str) -> str:
+    return f"[{re.escape(separator.replace(' ', '') or separator)}]"
 
 
 def _with_commas(listed: str) -> str:
@@ -57,17 +104,19 @@ def merge_spellings(labels: Iterable[str] | Mapping[str, int], kind: str) -> dic
     changed = (old for old, new in sorted(merged.items()) if normalise(old).strip() != new)
     if notices := [f"{old!r} into {merged[old]!r}" for old in changed]:
         _LOG.warning(
-            "Merged %s that differ only in case or spacing: %s", kind, name_some(notices, 10)
+            "Merged %s that differ only in case, spacing or a .0: %s", kind, name_some(notices, 10)
         )
     return merged
 
 
 def find_similar(labels: Iterable[str]) -> list[list[str]]:
-    """Labels that differ only in punctuation or letter width. That may be meant, as in 1.5, 15."""
+    """Returns the labels that differ only in punctuation or letter width. That may be meant."""
     alike = collections.defaultdict(list)
     for label in sorted(labels):
         plain = unicodedata.normalize("NFKC", label).casefold()
-        alike["".join(s for s in plain if unicodedata.category(s)[0] not in "PZC")].append(label)
+        letters = "".join(s for s in plain if unicodedata.category(s)[0] not in "PZC")
+        # A number's sign and point are its meaning.
+        alike[plain.replace(",", ".") if _NUMBER.fullmatch(plain) else letters].append(label)
     return [group for group in alike.values() if len(group) > 1]
 
 

@@ -7,28 +7,30 @@ import logging
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import filelock
 from etils import epath
 
+from feature_extraction.common.cache_folder import cache_folder
 from feature_extraction.common.errors import InputError, name_some, shown
-from feature_extraction.common.folders import cache_folder, is_remote
+from feature_extraction.common.folders import is_remote
 from feature_extraction.common.lists import split_names
-from feature_extraction.store import read_stamps
 from hidc_tce_jax.data import limits
-from hidc_tce_jax.data.assigning import SplitBy, assign_splits
+from hidc_tce_jax.data.assigning import SplitBy
 from hidc_tce_jax.data.audit import image_files
 from hidc_tce_jax.data.audit.findings import Findings, describe
 from hidc_tce_jax.data.audit.rows import audit
+from hidc_tce_jax.data.copies import find_copies, note_copies, split_with_copies
 from hidc_tce_jax.data.demo import draw_demo
-from hidc_tce_jax.data.extraction import Pass, cached_store, planned_passes
+from hidc_tce_jax.data.extraction import Extraction
 from hidc_tce_jax.data.held_words import hold_out_words
 from hidc_tce_jax.data.holdout import hold_out
-from hidc_tce_jax.data.image_features import Stored, find_unusable
+from hidc_tce_jax.data.image_features import Stored, find_unusable, stored_digests
 from hidc_tce_jax.data.labels import SPLITS, Labels, NamedPair, encode_cells
 from hidc_tce_jax.data.listing import NO_COLUMN, Listing, Row, Table
 from hidc_tce_jax.data.readers.choosing import noting_unused, read_listing
 from hidc_tce_jax.data.splitting import NoSplitError
 from hidc_tce_jax.settings import DataSettings
+
+FeaturesFrom = Sequence[Stored] | Extraction
 
 _LOG = logging.getLogger(__name__)
 
@@ -42,31 +44,30 @@ class Audited(NamedTuple):
     table: Table | None = None  # If the source is one table.
     rows: Sequence[Row] = ()
     held_rows: Sequence[Row] = ()  # Those of `data.holdout_words`, which are in no split.
+    has_copies: bool = False  # Whether identical files were kept together.
 
 
 def read_labels(
     settings: DataSettings,
-    features: Sequence[Stored],
+    source: FeaturesFrom,
     *,
-    will_extract: bool = False,
     most: int | None = 10,
     listing: Listing | None = None,
     needs_pairs: bool = False,
 ) -> Audited:
     """Raises an error that names up to `most` faults of each kind, unless bad rows are skipped.
 
-    With `features`, those are checked in place of the images. If it `will_extract`, the images that
-    the cache already has features of are not opened. A `listing` takes the place of `data.root`.
+    Stored features are checked in place of the images. Before an extraction, the images that
+    the cache already has features of are not decoded. A `listing` takes the place of `data.root`.
     A method that `needs_pairs` makes faults of blank cells and of several values.
     """
     needs_pairs = needs_pairs or bool(settings.holdout_words)
     _check_settings(settings, needs_pairs)
-    planned = planned_passes(settings)[0] if will_extract else None
     if settings.demo and not listing:
         audited = _demo(settings)
     else:
         listing = listing or read_listing(settings)
-        audited = _audited(listing, settings, features, planned, most, needs_pairs)
+        audited = _audited(listing, settings, source, most, needs_pairs)
     labels = audited.labels
     if settings.holdout:
         labels = hold_out(labels, settings.holdout, settings.holdout_seed, audited.groups)
@@ -106,26 +107,24 @@ def _demo(settings: DataSettings) -> Audited:
         raise InputError("The demo draws its own pictures. For data.root use another preset.")
     # The number changes whenever the pictures do.
     folder = cache_folder() / "demo-1"
-    folder.mkdir(parents=True, exist_ok=True)
-    with filelock.FileLock(f"{folder}.lock"):
-        return Audited(folder, draw_demo(folder), Findings(), {})
+    return Audited(folder, draw_demo(folder), Findings(), {})
 
 
 def _audited(
     listing: Listing,
     settings: DataSettings,
-    features: Sequence[Stored],
-    planned: Pass | None,
+    source: FeaturesFrom,
     most: int | None,
     needs_pairs: bool,
 ) -> Audited:
     findings = Findings()
+    extraction, features = (source, ()) if isinstance(source, Extraction) else (None, source)
 
     def check_files(files: list[str]) -> dict[str, dict[str, str]]:
         if features:
             reasons = [_bad_features(stored, files) for stored in features]
             return {"bad_features": dict(collections.ChainMap(*reasons))}
-        return _bad_images(listing, files, planned, bool(settings.images))
+        return _bad_images(listing, files, extraction, bool(settings.images))
 
     if settings.split_column == NO_COLUMN:
         rows = [row._replace(split="") for row in listing.rows]
@@ -152,18 +151,29 @@ def _audited(
     if settings.holdout_words:
         listing, rows, held = hold_out_words(listing, rows, settings.holdout_words)
         _LOG.info("%d rows have the held-out words, and are in no split.", len(held))
-    split_by: SplitBy = "benchmark"
-    if listing.pairs is None:
-        try:
-            rows, split_by = assign_splits(rows, listing.images, settings, are_pairs)
-        except NoSplitError:
-            if needs_pairs or not settings.columns:
-                raise
-            are_pairs = False  # As when one column's values are kinds of the other's.
-            rows, split_by = assign_splits(rows, listing.images, settings, are_pairs)
     groups = {row.image: row.group for row in rows if row.group}
+    if listing.pairs is not None:
+        labels = _as_pairs(listing, rows)
+        return Audited(listing.images, labels, findings, groups, "benchmark", None, rows, held)
+    files = [row.image for row in rows]
+    recorded = stored_digests(features[0], files) if features else {}
+    copies = find_copies(listing.images, files, recorded)
+    joined = copies if settings.group_copies else []
+    try:
+        grouped, split_by = split_with_copies(rows, joined, listing.images, settings, are_pairs)
+    except NoSplitError:
+        if needs_pairs or not settings.columns:
+            raise
+        are_pairs = False  # As when one column's values are kinds of the other's.
+        grouped, split_by = split_with_copies(rows, joined, listing.images, settings, are_pairs)
+    note_copies(copies, {row.image: row.split for row in grouped}, findings)
+    # The rows keep the user's own groups, for the tables that are written from them.
+    rows = [row._replace(group=groups.get(row.image, "")) for row in grouped] if joined else grouped
+    groups = {row.image: row.group for row in grouped if row.group}
     labels = _as_pairs(listing, rows) if are_pairs else _as_columns(listing, rows)
-    return Audited(listing.images, labels, findings, groups, split_by, listing.table, rows, held)
+    return Audited(
+        listing.images, labels, findings, groups, split_by, listing.table, rows, held, bool(joined)
+    )
 
 
 def _bad_features(features: Stored, files: list[str]) -> dict[str, str]:
@@ -177,7 +187,7 @@ def _bad_features(features: Stored, files: list[str]) -> dict[str, str]:
 
 
 def _bad_images(
-    listing: Listing, files: list[str], planned: Pass | None, is_folder_named: bool
+    listing: Listing, files: list[str], extraction: Extraction | None, is_folder_named: bool
 ) -> dict[str, dict[str, str]]:
     folder = listing.images
     if is_remote(folder):
@@ -196,11 +206,10 @@ def _bad_images(
             f"None of the {len(files)} images of {listing.source} is in {folder}, as in "
             f"{files[0]!r}. That folder {state}. {hint}, or set data.features."
         )
-    extracted = {}
+    new = [name for name in files if name not in missing]
     with contextlib.suppress(InputError):  # Extraction will say so, after the audit has spoken.
-        extracted = read_stamps(cached_store(folder, *planned)) if planned else {}
-    present = [name for name in files if name not in missing]
-    corrupt = image_files.find_corrupt(folder, present, extracted)
+        new = extraction.lacks(folder, new) if extraction else new
+    corrupt = image_files.find_corrupt(folder, new)
     return {"missing_images": missing, "corrupt_images": corrupt}
 
 

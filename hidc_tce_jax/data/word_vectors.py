@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import gzip
 import itertools
 import logging
 import re
@@ -23,7 +22,7 @@ from feature_extraction.common.tokenizing import open_tokenizer
 from feature_extraction.texts import TextEncoder
 from feature_extraction.weights import find_weights
 from hidc_tce_jax.data.prompts import plain_names
-from hidc_tce_jax.data.readers.decoding import guess_encoding, read_lines
+from hidc_tce_jax.data.readers.decoding import guess_encoding, open_unpacked, read_lines
 
 _LOG = logging.getLogger(__name__)
 _GLOVE_REPOSITORY, _GLOVE_ARCHIVE = "stanfordnlp/glove", "glove.6B.zip"
@@ -32,7 +31,7 @@ GLOVE_NAMES = {"glove": "glove.6B.300d.txt"} | {
 }
 _TOKEN_TABLES = ("word_embeddings.weight", "wte.weight", "shared.weight", "embed_tokens.weight")
 _MODEL_FILES = ("model.safetensors", "tokenizer.json")
-_LINES_TO_GUESS_FROM = 1000  # The file may have gigabytes.
+_BYTES_TO_GUESS_FROM = 2**17  # The file may have gigabytes.
 _HINT = "Word vectors are a GloVe or word2vec text file, glove.6B.300d, or a text model."
 
 
@@ -47,14 +46,14 @@ def load_word_vectors(
     if source and path.exists() and not path.is_dir():
         return _from_text(path, None, labels, aliases)
     if source in GLOVE_NAMES:
-        archive = epath.Path(hub_file(_GLOVE_REPOSITORY, _GLOVE_ARCHIVE, _HINT))
+        archive = epath.Path(hub_file(_GLOVE_REPOSITORY, [_GLOVE_ARCHIVE], _HINT))
         return _from_text(archive, GLOVE_NAMES[source], labels, aliases)
     if source and all((path / name).exists() for name in _MODEL_FILES):
         model, tokenizer = (str(path / name) for name in _MODEL_FILES)
     elif is_hub_name(source) and not path.exists():
-        model = hub_file(source, _MODEL_FILES[0], _HINT)
+        model = hub_file(source, _MODEL_FILES[:1], _HINT)
         same_revision = f"{repository_of(source)}@{revision_of(model)}"
-        tokenizer = hub_file(same_revision, _MODEL_FILES[1], _HINT)
+        tokenizer = hub_file(same_revision, _MODEL_FILES[1:], _HINT)
     else:
         raise InputError(f"There are no word vectors at {source!r}. {_HINT}")
     with (
@@ -87,9 +86,10 @@ def _from_text(
     wanted |= {form for label in labels for word in words(label) for form in (word, word.lower())}
     try:
         with _open_vectors(path, member) as file:
-            lines = read_lines(file, guess_encoding(file, _LINES_TO_GUESS_FROM))
-            table = _read_vectors(path, lines, wanted)
-    except (EOFError, gzip.BadGzipFile, zipfile.BadZipFile, zlib.error) as error:
+            encoding = guess_encoding(file.read(_BYTES_TO_GUESS_FROM))
+            file.seek(0)
+            table = _read_vectors(path, read_lines(file, encoding), wanted)
+    except (EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(f"{path} is damaged: {first_line(error)}.") from error
 
     vectors, unknown = [], []
@@ -114,13 +114,10 @@ def _from_text(
 
 @contextlib.contextmanager
 def _open_vectors(path: epath.Path, member: str | None) -> Iterator[BinaryFile]:
-    with path.open("rb") as file:
+    with open_unpacked(path) as file:
         start = file.read(4)
         file.seek(0)
-        if start.startswith(b"\x1f\x8b"):
-            with gzip.open(file) as unpacked:
-                yield unpacked
-        elif start == b"PK\x03\x04":
+        if start == b"PK\x03\x04":
             with zipfile.ZipFile(file) as archive:
                 names = archive.namelist()
                 member = member or (names[0] if len(names) == 1 else GLOVE_NAMES["glove"])

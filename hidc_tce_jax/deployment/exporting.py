@@ -76,5 +76,5 @@ def export_model(
     contents = _CONVERTERS[ending](pipeline), json.dumps(pipeline.metadata()).encode()
     path.parent.mkdir(parents=True, exist_ok=True)
     for one, content in zip(paths, contents, strict=False):
-        write_whole(one, content)
+        write_whole(one, content, replaces=False)
     return list(map(str, paths))

@@ -56,11 +56,11 @@ class Pipeline:
 
 def _view(steps: Preprocessing) -> Preprocessing:
     """Without what the function does itself."""
-    return dataclasses.replace(steps, mean=(), std=(), flip=False)
+    return dataclasses.replace(steps, mean=(0,) * 3, std=(1,) * 3, flip=False)
 
 
 def _describe(view: Preprocessing) -> dict[str, Any]:
-    steps = {"size": view.crop, "interpolation": view.interpolation}
+    steps = {"size": view.crop, "interpolation": view.interpolation, "srgb": view.srgb}
     if view.whole:
         return {"view": "whole", **steps}
     return {"view": "crop", **steps, "resize": view.resize, "rounds_down": view.crop_rounds_down}

@@ -2,17 +2,18 @@
 
 import functools
 import logging
+import threading
 from collections.abc import Sequence
 from typing import Any
 
 from feature_extraction.backbones.families import FAMILIES
+from feature_extraction.cache import FeatureCache
 from feature_extraction.common.errors import InputError
 from feature_extraction.common.folders import as_path, is_remote
 from feature_extraction.common.hub import is_hub_name
 from feature_extraction.common.lists import split_paths
 from feature_extraction.encoder import Encoder, small_batch_size
 from feature_extraction.recipes import describe, find_recorded, follow_recipe, make_recipe
-from feature_extraction.reuse import KnownImages, cached_stores
 from feature_extraction.store import choose_arrays
 from feature_extraction.texts import TextEncoder
 from feature_extraction.tuning import Arrays
@@ -21,6 +22,7 @@ from hidc_tce_jax.data.image_features import FeatureSource
 from hidc_tce_jax.scoring.fitted import Fitted
 
 _LOG = logging.getLogger(__name__)
+_LOADING = threading.Lock()  # So that threads do not each load the backbone.
 
 
 def backbones_of(fitted: Fitted, folder: str, weights: str) -> list["Backbone"]:
@@ -103,12 +105,15 @@ class Backbone:
         return recipe
 
     @functools.cached_property
-    def known_images(self) -> KnownImages | None:
-        """Those in the run's own stores, and in the cache's."""
-        if not self._recorded:
-            return None
+    def cache(self) -> FeatureCache:
+        """It takes rows from the stores that the run was trained on, too."""
+
+        def load() -> Encoder:
+            with _LOADING:
+                return self.encoder
+
         self.weights  # noqa: B018  Wrong weights are refused, whether or not an image needs them.
-        return KnownImages(self._recorded, [*map(as_path, self._stores), *cached_stores()])
+        return FeatureCache(self.recipe, load, list(map(as_path, self._stores)))
 
     @functools.cached_property
     def encoder(self) -> Encoder:

@@ -1,6 +1,7 @@
 """The rows that a search ranks. Many are kept as a mapped matrix, while no source has changed."""
 
 import hashlib
+import logging
 import os
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -9,14 +10,15 @@ import numpy as np
 from etils import epath
 from jaxtyping import Float
 
+from feature_extraction.common.cache_folder import cache_folder
 from feature_extraction.common.errors import InputError
-from feature_extraction.common.folders import cache_folder
 from feature_extraction.common.mapped import Blocks, mapped, read_mapped
-from feature_extraction.recipes import describe
+from feature_extraction.recipes import describe, is_same_network
 from feature_extraction.store import STORE_FORMAT, Features, read_in_blocks, recipe_identity
 from feature_extraction.walking import folder_state
 from hidc_tce_jax.model.backbone import Backbone
 
+_LOG = logging.getLogger(__name__)
 # Below this, gathering the rows from their stores is as quick.
 _FEWEST_IMAGES = 1000
 _ROWS_AT_ONCE = 2**14
@@ -77,7 +79,9 @@ def store_index(stores: Sequence[epath.Path], backbones: Sequence[Backbone]) -> 
 def _store_for(backbone: Backbone, stores: Sequence[epath.Path]) -> epath.Path:
     recipes = {store: STORE_FORMAT.read(store)["recipe"] for store in stores}
     for store, recipe in recipes.items():
-        if recipe_identity(recipe) == recipe_identity(backbone.recipe):
+        if is_same_network(recipe, backbone.recipe):
+            if "srgb" in backbone.recipe["preprocessing"].keys() - recipe["preprocessing"].keys():
+                _LOG.warning("%s ignored its photos' colour profiles. A new store has them.", store)
             return store
     made = "; ".join(f"{store} has {describe(recipe)}" for store, recipe in recipes.items())
     raise InputError(f"This search needs features of {describe(backbone.recipe)}, but {made}.")

@@ -14,10 +14,11 @@ import numpy as np
 from feature_extraction.common.errors import InputError
 from feature_extraction.common.folders import PathLike, as_path
 from feature_extraction.store import Features
+from hidc_tce_jax.data.names import title_key
 from hidc_tce_jax.model import answering
 from hidc_tce_jax.model.backbone import Backbone
+from hidc_tce_jax.model.features import features_of
 from hidc_tce_jax.model.images import ImageLike, gather
-from hidc_tce_jax.model.listed_features import listed_features
 from hidc_tce_jax.model.opening import CandidatesLike, Learnt, open_model
 from hidc_tce_jax.model.saving import save_model
 from hidc_tce_jax.model.searched import open_searched
@@ -29,6 +30,10 @@ from hidc_tce_jax.scoring.predictor import Predictor
 from hidc_tce_jax.settings import RunSettings
 
 _LOG = logging.getLogger(__name__)
+
+
+class MissingAttributeError(InputError, AttributeError):
+    """The model has no such property as it is, so `hasattr` says False."""
 
 
 class Model:
@@ -64,7 +69,7 @@ class Model:
         labels: Iterable[Any] | None = None,
         *,
         columns: str | Sequence[str] = (),
-        separator: str = "",
+        separator: str | Mapping[str, str] = "",
         workdir: PathLike | None = None,
         refit: bool | None = None,
     ) -> Self:
@@ -74,7 +79,7 @@ class Model:
             data: A table's path, a folder, a pandas or Polars DataFrame, or a list of images.
             labels: With a list of images, each one's (attribute, object), or cells of `columns`.
             columns: The label columns, one or many. Their cells may be blank, or lists.
-            separator: What parts several values in a cell's text, such as ";".
+            separator: What parts several values in a cell's text, such as ";"; or that by column.
             workdir: Keeps the run in this folder, to resume, evaluate or report on.
             refit: After measuring on the split, trains again on every row; `validation` is still
                 the first model's. By default, if the data has no split of its own.
@@ -83,6 +88,10 @@ class Model:
 
         # Titles are matched without their punctuation, so a comma in one may go.
         names = [columns] if isinstance(columns, str) else [c.replace(",", " ") for c in columns]
+        if not isinstance(separator, str):
+            separator = ",".join(
+                f"{title_key(title)}={signs}" for title, signs in separator.items()
+            )
         given = {"data.columns": ",".join(names), "data.separator": separator}
         overrides = self.overrides | {key: value for key, value in given.items() if value}
         with tempfile.TemporaryDirectory(prefix="hidc_tce_jax-") as scratch:
@@ -155,7 +164,10 @@ class Model:
     @property
     def classes_(self) -> list[Any]:
         """The default candidates, which are the columns of `predict_proba`."""
-        return self.classes()
+        try:
+            return self.classes()
+        except InputError as error:
+            raise MissingAttributeError(str(error)) from None
 
     def classes(
         self, *, column: str | None = None, candidates: CandidatesLike | None = None
@@ -293,8 +305,8 @@ class Model:
         elif query:
             raise InputError("Search by a query or by example images, not by both.")
         else:
-            rank = by_cosine(listed_features(gather(like), backbones, False).features, spec)
-        index, start = open_searched(images, spec, backbones, features, skip_bad_images)
+            rank = by_cosine(features_of(gather(like), backbones, False).features, spec)
+        index, start = open_searched(images, backbones, features, skip_bad_images)
         scores = rank(index)
         if ruled_out := int((scores == -np.inf).sum()):
             _LOG.warning("The model rules this pair out for %d of the images.", ruled_out)
@@ -332,7 +344,9 @@ class Model:
         if self._state is None:
             settings = self._settings_without_fit()
             if self.vocabulary is None:
-                raise InputError("This model knows no labels. Give it a vocabulary, or call fit.")
+                raise MissingAttributeError(
+                    "This model knows no labels. Give it a vocabulary, or call fit."
+                )
             self._state = untrained(settings, self.vocabulary)
         return self._state
 
@@ -344,7 +358,9 @@ class Model:
         from hidc_tce_jax.training.config_files import settings_of
 
         if (settings := settings_of(self.config, self.overrides)).method != "zero_shot":
-            raise InputError("This model is not fitted. Call fit, or open one with Model.load.")
+            raise MissingAttributeError(
+                "This model is not fitted. Call fit, or open one with Model.load."
+            )
         return settings
 
     def _place(self, column: str | None) -> int | None:
@@ -361,7 +377,7 @@ class Model:
     ) -> Features:
         named = gather(images)
         predictor.check_count(len(named))
-        return listed_features(named, self._learnt.backbones, skip_bad)
+        return features_of(named, self._learnt.backbones, skip_bad)
 
 
 def load_model(

@@ -68,7 +68,7 @@ def open_model(
     def backbones(fitted: Fitted) -> list[Backbone]:
         return backbones_of(fitted, str(folder), os.fspath(weights or ""))
 
-    if MODEL_FORMAT.is_at(folder):
+    if MODEL_FORMAT.is_at(folder) and not RUN_FORMAT.is_at(folder):
         model = read_model(folder)
         _choose_seed(folder, [model.fitted], seed)
     elif RUN_FORMAT.is_at(folder):

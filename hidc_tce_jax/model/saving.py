@@ -30,10 +30,12 @@ def save_model(
         recipe = backbone.recipe if backbone.name else None
         if recipe and (copies_hub_weights or not is_hub_name(recipe["weights"])):
             weights = backbone.weights
-            name = f"{COPY_PREFIX}{recipe['weights_sha256'][:8]}{weights.path.suffix}"
+            stem = COPY_PREFIX + recipe["weights_sha256"][:8]
+            name = stem + (weights.path.suffix or ".weights")
             recipe, copies[name] = recipe | {"weights": name}, weights.path
             if number == find_text_part(spec.parts):
-                copies |= {file: path for file in _TEXT_FILES if (path := weights.beside(file))}
+                texts = {f"{stem}.{file}": weights.beside(file) for file in _TEXT_FILES}
+                copies |= {file: path for file, path in texts.items() if path}
         parts.append(part._replace(recipe=recipe))
     data: Any = {"root": "", "images": "", "features": "", "keep_split": ""}
     for key in ("weights", "word_vectors"):

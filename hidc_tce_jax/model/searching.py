@@ -128,7 +128,7 @@ def _ranking_for(predictor: Predictor, query: Query) -> Ranking:
 def _for_column(
     predictor: Predictor, place: int, allowed: Bool[np.ndarray, " values"], index: Index
 ) -> Float[np.ndarray, " images"]:
-    masses = _derived(predictor, index, "words", functools.partial(word_masses, predictor))
+    masses = _derived(predictor, index, "word masses", functools.partial(word_masses, predictor))
     by_column = np.split(masses, [predictor.fitted.spec.task.num_attributes], axis=1)
     return log_share(by_column[place], allowed)
 

@@ -14,9 +14,9 @@ from feature_extraction.common.errors import InputError, suggest
 from feature_extraction.common.folders import as_path, is_remote
 from hidc_tce_jax.data.audit.cells import CellReader
 from hidc_tce_jax.data.audit.findings import describe, name_row
-from hidc_tce_jax.data.audit.image_files import path_finder
+from hidc_tce_jax.data.audit.image_files import find_paths
 from hidc_tce_jax.data.listing import NO_COLUMN, Listing, Row
-from hidc_tce_jax.model.listed_features import listed_features
+from hidc_tce_jax.model.features import features_of
 from hidc_tce_jax.model.opening import Learnt
 from hidc_tce_jax.scoring.spec import ModelSpec
 from hidc_tce_jax.settings import READING_KEYS, DataSettings
@@ -68,15 +68,19 @@ def row_images(
     learnt: Learnt, listing: Listing, rows: list[Row], settings: DataSettings, skip_bad: bool
 ) -> tuple[list[Row], Float[np.ndarray, "rows size"]]:
     """Returns the rows that were not skipped, and their images' features."""
-    find = path_finder(listing.images, looks_below=bool(settings.images))
-    paths = [listing.images / find(row.image) for row in rows]
+    listed = [row.image for row in listing.rows]  # All of them, since they may claim one file.
+
+    def below(folder: epath.Path, is_named: bool) -> list[epath.Path]:
+        found = find_paths(folder, listed, is_named)
+        return [folder / found[row.image] for row in rows]
+
+    paths = below(listing.images, bool(settings.images))
     if not settings.images and (trained := learnt.fitted.spec.settings.data.images):
-        folder = as_path(trained)
-        find = path_finder(folder, looks_below=True)
-        others = (folder / find(row.image) for row in rows)
+        others = below(as_path(trained), True)
         paths = list(map(_either, paths, others))
     names = list(map(name_row, rows))
-    usable = listed_features(list(zip(names, paths, strict=True)), learnt.backbones, skip_bad)
+    named = list(zip(names, paths, strict=True))
+    usable = features_of(named, learnt.backbones, skip_bad, keeps=True)
     by_name = dict(zip(names, rows, strict=True))
     return [by_name[name] for name in usable.files], usable.features
 

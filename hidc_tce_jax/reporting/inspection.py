@@ -1,6 +1,5 @@
 """The audit in full, without training: every finding, the counts, and the split as a table."""
 
-import logging
 import os
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -8,17 +7,15 @@ from typing import Any
 from etils import epath
 
 from feature_extraction.common.folders import as_path, is_remote
-from hidc_tce_jax.data.audit.findings import Findings, describe
-from hidc_tce_jax.data.audit.image_files import find_copies
 from hidc_tce_jax.data.audit.overview import overview, shortcomings
+from hidc_tce_jax.data.copies import find_copies, note_copies
 from hidc_tce_jax.data.image_features import open_features
 from hidc_tce_jax.data.labels import PAIR_COLUMNS, Column
-from hidc_tce_jax.data.readers.header import title_key
+from hidc_tce_jax.data.listing import is_used
+from hidc_tce_jax.data.names import title_key
 from hidc_tce_jax.data.sources import Audited, read_labels
 from hidc_tce_jax.reporting.tables import check_new_table, write_table
 from hidc_tce_jax.settings import DataSettings
-
-_LOG = logging.getLogger(__name__)
 
 
 def inspect_dataset(settings: DataSettings, output: str = "") -> dict[str, Any]:
@@ -33,20 +30,15 @@ def inspect_dataset(settings: DataSettings, output: str = "") -> dict[str, Any]:
             if has_titles
             else _rows(audited, target.parent)
         )
-        write_table(target, rows)
+        write_table(target, rows, replaces=False)
     return summarise(audited)
 
 
 def summarise(audited: Audited) -> dict[str, Any]:
     labels, findings = audited.labels, audited.findings
-    if not is_remote(audited.images):
+    if audited.split_by == "benchmark":  # Training does not look for a benchmark's copies.
         split_of = {file: name for name, split in labels.splits.items() for file in split.files}
-        copies, extra = find_copies(audited.images, split_of), Findings()
-        named = (", ".join(f"{file} ({split_of[file]})" for file in group) for group in copies)
-        extra.add("copies_in_two_splits", named, is_fault=False)
-        findings.notices |= extra.notices
-        if copies:
-            _LOG.warning("%s", describe(extra.notices, 10))
+        note_copies(find_copies(audited.images, list(split_of), {}), split_of, findings)
     return overview(labels) | {
         "skipped": findings.faults,
         "notices": findings.notices,
@@ -58,13 +50,15 @@ def other_columns(audited: Audited, taken: Sequence[str]) -> tuple[list[str], di
     """The user's titles, apart from those that are `taken`, and each image's cells under them."""
     if not (table := audited.table):
         return [], {}
-    keys = {"", *map(title_key, taken)}
-    places = [n for n, title in enumerate(table.titles) if title_key(title) not in keys]
-    images = {row.number: row.image for row in audited.rows}
-    return [table.titles[n] for n in places], {
-        images[number]: [cells[n] if n < len(cells) else "" for n in places]
-        for number, cells in table.read()
-        if number in images
+    keys, images = set(map(title_key, taken)), {row.number: row.image for row in audited.rows}
+    rows = {images[number]: cells for number, cells in table.read() if number in images}
+    used = {n for cells in rows.values() for n, cell in enumerate(cells) if is_used(cell)}
+    titles = {n: f"column {n + 1}" for n in used} | {
+        n: x for n, x in enumerate(table.titles) if x.strip()
+    }
+    places = sorted(n for n, title in titles.items() if title_key(title) not in keys)
+    return [titles[n] for n in places], {
+        image: [cells[n] if n < len(cells) else "" for n in places] for image, cells in rows.items()
     }
 
 
@@ -79,13 +73,14 @@ def _rows(audited: Audited, folder: epath.Path) -> Iterator[list[str]]:
     """Under the titles that need no flags, and then the user's other columns."""
     start, columns = _start(audited, folder), audited.labels.vocabulary.as_columns
     names = [c.name for c in audited.labels.vocabulary.columns] or list(PAIR_COLUMNS)
-    titles = ["image", *names, "split", *["group"] * bool(audited.groups)]
+    groups = {row.image: row.group for row in audited.rows if row.group}
+    titles = ["image", *names, "split", *(["group"] if groups else [])]
     others, cells = other_columns(audited, [*titles, "group"])
     yield titles + others
     for name, split in audited.labels.splits.items():
         for file, ids in zip(split.files, split.labels.tolist(), strict=True):
             labels = map(";".join, map(Column.words, columns, ids))
-            row = [os.path.join(start, file), *labels, name, audited.groups.get(file, "")]
+            row = [os.path.join(start, file), *labels, name, groups.get(file, "")]
             yield row[: len(titles)] + cells.get(file, [])
 
 
@@ -98,8 +93,11 @@ def _users_rows(
     split_of = {file: name for name, split in audited.labels.splits.items() for file in split.files}
     images = {row.number: row.image for row in audited.rows if row.image in split_of}
     named = [n for n, title in enumerate(table.titles) if title_key(title) == "split"]
-    place = next(iter(named), len(table.titles)) if table.split is None else table.split
-    titles = table.titles + ["split"] * (place == len(table.titles))
+    width = max(len(table.titles), table.used_width())  # A note may stand in an untitled column.
+    place = next(iter(named), width) if table.split is None else table.split
+    titles = (
+        table.titles + [""] * (width - len(table.titles)) + (["split"] if place == width else [])
+    )
     yield titles
     for number, found in table.read():
         if number in images:

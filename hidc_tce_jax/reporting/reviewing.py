@@ -5,13 +5,13 @@ from typing import Any
 
 from feature_extraction.common.folders import as_path, write_whole
 from hidc_tce_jax.data.audit.near_copies import find_near_copies
-from hidc_tce_jax.data.dataset import with_features
-from hidc_tce_jax.data.image_features import open_features
+from hidc_tce_jax.data.dataset import feature_source, with_features
+from hidc_tce_jax.data.labels import Column
+from hidc_tce_jax.data.names import join_cell, separator_of
 from hidc_tce_jax.data.sources import Audited, read_labels
 from hidc_tce_jax.methods import check_settings
 from hidc_tce_jax.reporting.inspection import other_columns, summarise
 from hidc_tce_jax.reporting.page.rendering import check_page, render_suspects
-from hidc_tce_jax.reporting.rewriting import joiner
 from hidc_tce_jax.reporting.tables import Cell, check_new_table, write_table
 from hidc_tce_jax.training.config_files import load_config
 from hidc_tce_jax.training.suspects import find_suspects
@@ -27,21 +27,22 @@ def review_labels(overrides: Mapping[str, Any], output: str, report: str) -> dic
     if page:
         check_page(page)
     settings = check_settings(load_config("recommended", overrides))
-    stores = open_features(settings.data)
-    audited = read_labels(settings.data, stores, will_extract=not stores, most=None)
-    dataset = with_features(audited, stores, settings.data)
+    source = feature_source(settings.data)
+    audited = read_labels(settings.data, source, most=None)
+    dataset = with_features(audited, source, settings.data)
     files = dataset.labels.files()
-    numbers, between = (
-        {row.image: row.number for row in audited.rows},
-        joiner(settings.data.separator),
-    )
+    numbers = {row.image: row.number for row in audited.rows}
+
+    def as_cell(column: Column, cell: int) -> str:
+        return join_cell(column.words(cell), separator_of(settings.data.separator, column.name))
+
     suspects = [
         {
             "row": numbers.get(files[one.row]) or None,
             "image": files[one.row],
             "column": one.column.name,
-            "label": between.join(one.column.words(one.given)),
-            "suggested": between.join(one.column.words(one.suggested)),
+            "label": as_cell(one.column, one.given),
+            "suggested": as_cell(one.column, one.suggested),
             "label_probability": one.given_probability,
             "probability": one.probability,
         }
@@ -49,7 +50,7 @@ def review_labels(overrides: Mapping[str, Any], output: str, report: str) -> dic
     ]
     copies = [copy._asdict() for copy in find_near_copies(dataset)]
     if table:
-        write_table(table, _rows(audited, suspects))
+        write_table(table, _rows(audited, suspects), replaces=False)
     if page:
         page.parent.mkdir(parents=True, exist_ok=True)
         write_whole(page, render_suspects(audited.images, len(files), suspects, copies))

@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import datetime
 import io
 import re
 from collections.abc import Iterable, Sequence
@@ -10,11 +11,17 @@ from etils import epath
 
 from feature_extraction.common.errors import InputError
 from feature_extraction.common.folders import write_whole
+from hidc_tce_jax.data.listing import Typed
+from hidc_tce_jax.data.readers.workbooks import escape_text
 
 Cell = str | int | float | None
 Rows = Iterable[Sequence[Cell]]  # The first is the header.
 
 _MOST_XLSX_ROWS = 2**20  # Excel's limit.
+_MOST_XLSX_DIGITS = 15
+_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?")
+# A negative number is no formula.
+_FORMULA_START = re.compile(r"^(?!-[0-9][0-9.,]*(?:[eE][+-]?[0-9]+)?%?\Z)(?='*\s*[=+@\t\r-])")
 _LATEX = {
     **{sign: f"\\{sign}" for sign in "&%$#_{}"},
     "\\": r"\textbackslash{}",
@@ -30,13 +37,23 @@ _LATEX = {
 }
 
 
-def as_csv(rows: Rows, delimiter: str = ",") -> str:
+def is_plain_number(text: str) -> bool:
+    """Says whether a spreadsheet keeps every digit of it, as it does not of 007 or a long id."""
+    return bool(_NUMBER.fullmatch(text)) and len(text.lstrip("-0.")) <= _MOST_XLSX_DIGITS
+
+
+def as_csv(rows: Rows, delimiter: str = ",", *, guards: bool = True) -> str:
     """Text that a spreadsheet would run as a formula gets an apostrophe before it."""
+
+    def written(cell: Cell) -> Cell:
+        if isinstance(cell, Typed):
+            # Its text may have lost digits, or stand blank for an error.
+            is_inexact = isinstance(cell.value, float) and float(cell) != cell.value
+            cell = cell.value if is_inexact or not cell else cell
+        return _FORMULA_START.sub("'", cell) if guards and isinstance(cell, str) else cell
+
     buffer = io.StringIO()
-    csv.writer(buffer, delimiter=delimiter).writerows(
-        [re.sub(r"^(?='*\s*[=+@\t\r-])", "'", c) if isinstance(c, str) else c for c in row]
-        for row in rows
-    )
+    csv.writer(buffer, delimiter=delimiter).writerows(map(written, row) for row in rows)
     return buffer.getvalue()
 
 
@@ -65,18 +82,26 @@ def _one_line(cell: Cell) -> str:
 
 def _as_xlsx(rows: Rows) -> bytes:
     import openpyxl  # Slow to import, and seldom needed.
-    from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE, WriteOnlyCell
+    from openpyxl.cell.cell import WriteOnlyCell
 
     book = openpyxl.Workbook(write_only=True)
     sheet = book.create_sheet()
 
-    def text_cell(text: str) -> object:
-        cell = WriteOnlyCell(sheet, ILLEGAL_CHARACTERS_RE.sub("\ufffd", _printable(text)))
+    def written(content: Cell) -> object:
+        if isinstance(content, Typed):
+            value = content.value
+            is_date = isinstance(value, datetime.date) and not getattr(value, "tzinfo", None)
+            if isinstance(value, bool) or is_date or is_plain_number(content):
+                return value
+            content = content or value
+        if not isinstance(content, str):
+            return content
+        cell = WriteOnlyCell(sheet, escape_text(_printable(content)))
         cell.data_type = "s"
         return cell
 
     for row in rows:
-        sheet.append([text_cell(cell) if isinstance(cell, str) else cell for cell in row])
+        sheet.append(list(map(written, row)))
     buffer = io.BytesIO()
     book.save(buffer)
     return buffer.getvalue()
@@ -104,40 +129,65 @@ def check_table_name(path: epath.Path) -> None:
 
 def check_new_table(path: epath.Path, also: str = ".csv") -> None:
     """For a table of labels, which replaces nothing. It may have the ending `also` too."""
-    if path.suffix.lower() not in (endings := dict.fromkeys([also, ".csv", ".xlsx"])):
+    if not path.name.lower().endswith(endings := tuple(dict.fromkeys([also, ".csv", ".xlsx"]))):
         raise InputError(f"{path} must end in {' or '.join(endings)}.")
     if path.exists():
         raise InputError(f"{path} exists, and may be your labels. Remove it, or name a new file.")
 
 
-def check_replaceable(path: epath.Path, columns: Sequence[str]) -> None:
-    """Also refuses a file that is not an earlier table whose header begins with these columns."""
+def check_replaceable(
+    path: epath.Path, columns: Sequence[str], others: Sequence[str] | None = None
+) -> None:
+    """Also refuses a file that is not an earlier table whose header begins with these columns.
+
+    If `others` lists the words that its further titles may have, a user's added column is kept so.
+    """
     check_table_name(path)
-    words = re.findall(r"\w+", " ".join(columns))
-    if path.exists() and not (path.is_file() and _header_words(path)[: len(words)] == words):
+    if not path.exists():
+        return
+    words, found = _words(" ".join(columns)), _header_words(path) if path.is_file() else []
+    is_table = others is not None and path.suffix.lower() in (".csv", ".xlsx")
+    known = _words(" ".join([*columns, *(others or ())])) if is_table else found
+    if found[: len(words)] != words or not set(found) <= set(known):
         raise InputError(
             f"{path} exists and holds something else. Name another file, or remove it."
         )
 
 
+def _words(text: str) -> list[str]:
+    return re.findall(r"[^\W_]+", text)
+
+
 def _header_words(path: epath.Path) -> list[str]:
     with path.open("rb") as file:
         if path.suffix.lower() != ".xlsx":
-            start = file.read(4096).decode(errors="replace")
-            return re.findall(r"\w+", re.sub(r"^\\begin\{tabular}\{l+}\n\\hline", "", start))
+            start = file.read(2**16).decode(errors="replace")
+            start = re.sub(r"^\\begin\{tabular}\{l+}\n\\hline\n", "", start)
+            return _words(start.partition("\n")[0])
         import openpyxl
 
         try:
             with contextlib.closing(openpyxl.load_workbook(file, read_only=True)) as book:
-                return re.findall(r"\w+", str(next(book.worksheets[0].iter_rows(values_only=True))))
+                (sheet,) = book.worksheets  # Another sheet would be the user's.
+                return _words(" ".join(map(str, filter(None, next(sheet.values)))))
         except Exception:  # openpyxl raises many kinds for a file that it cannot read.
             return []
 
 
-def write_table(path: epath.Path, rows: Rows) -> None:
-    """In the format that the name's ending gives."""
-    check_table_name(path)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    if path.suffix.lower() == ".xlsx" and len(rows := list(rows)) > _MOST_XLSX_ROWS:
+def check_row_count(path: epath.Path, rows: int) -> None:
+    if path.suffix.lower() == ".xlsx" and rows > _MOST_XLSX_ROWS:
         raise InputError(f"{path} would have more rows than Excel opens. Name a .csv file.")
-    write_whole(path, _WRITERS[path.suffix.lower()](rows))
+
+
+def table_content(path: epath.Path, rows: Rows) -> bytes:
+    """Returns the table in the format that the name's ending gives."""
+    check_table_name(path)
+    if path.suffix.lower() == ".xlsx":
+        check_row_count(path, len(rows := list(rows)))
+    return _WRITERS[path.suffix.lower()](rows)
+
+
+def write_table(path: epath.Path, rows: Rows, *, replaces: bool = True) -> None:
+    content = table_content(path, rows)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_whole(path, content, replaces=replaces)

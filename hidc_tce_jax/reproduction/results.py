@@ -74,8 +74,6 @@ class ResultsFolder:
             raise InputError(f"{path} is a bucket, which has no locks. Name a local --output.")
         self.path = as_path(path)
         _FOLDER_FORMAT.check_usable(self.path)
-        if _FOLDER_FORMAT.is_at(self.path):
-            _FOLDER_FORMAT.read(self.path)  # Refuses a newer release's folder.
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:

@@ -4,6 +4,7 @@ It holds the held-out features too, so a run can be evaluated alone. See docs/re
 """
 
 import contextlib
+import re
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
@@ -17,22 +18,23 @@ from feature_extraction.common.folders import (
     list_folder,
     read_arrays,
     remove_folder,
+    remove_if_empty,
     write_arrays,
     write_whole,
 )
 from feature_extraction.tuning import Arrays
 from hidc_tce_jax.arrays import below, evenly
 from hidc_tce_jax.data.dataset import Dataset, NewWordImages
-from hidc_tce_jax.formats import RUN_FORMAT
+from hidc_tce_jax.formats import MODEL_FORMAT, RUN_FORMAT
 from hidc_tce_jax.migrations import lift_run
-from hidc_tce_jax.runs.saved_model import SavedModel, read_model
+from hidc_tce_jax.runs.saved_model import WEIGHTS, SavedModel, read_model, write_model
 from hidc_tce_jax.scoring.calibration import Calibration
 from hidc_tce_jax.scoring.scorer import by_name
 from hidc_tce_jax.scoring.spec import SPEC_ARRAYS, ModelSpec
 
 REFIT = "refit"  # The run folder, inside a run's, of the same model trained on every row.
 MODEL = "model"  # The saved model, inside a finished run, that answers for it.
-FOLDS = "folds"  # Their run folders, until the calibration is made.
+_FOLDS = "folds"  # Their run folders, until the calibration is made.
 _CALIBRATIONS, _GROUPS = "calibration.safetensors", "data/groups.npz"
 _SAMPLE, _MOST_SAMPLED = "data/train_sample.npz", 4096
 _NEW_WORDS, _TUNED = "data/new_words.npz", "data/tuned"
@@ -103,7 +105,8 @@ def _read_tuned(workdir: epath.Path, digest: str, split: str) -> Float[np.ndarra
 def read_run(workdir: epath.Path) -> ModelSpec:
     manifest = RUN_FORMAT.read(workdir)
     arrays = read_arrays(workdir / "data/inputs.npz", SPEC_ARRAYS)
-    return ModelSpec.from_json(lift_run(manifest, len(arrays["feature_mean"])), arrays)
+    with RUN_FORMAT.using(workdir):
+        return ModelSpec.from_json(lift_run(manifest, len(arrays["feature_mean"])), arrays)
 
 
 def write_calibrations(workdir: epath.Path, by_seed: Sequence[Calibration]) -> None:
@@ -123,18 +126,50 @@ def read_calibrations(workdir: epath.Path) -> list[Calibration]:
     return [Calibration.from_arrays(below(arrays, str(index))) for index in range(count)]
 
 
+def _has_inner_model(workdir: epath.Path) -> bool:
+    """Tells it from a model that the user saved in that place, which has no local paths."""
+    with contextlib.suppress(InputError, FileNotFoundError):
+        return bool(MODEL_FORMAT.read(workdir / MODEL).get("images"))
+    return False
+
+
 def read_inner_model(workdir: epath.Path) -> SavedModel | None:
     """Returns None unless it is whole. The same model can then be made from the checkpoints."""
     with contextlib.suppress(InputError, FileNotFoundError):
-        return read_model(workdir / MODEL)
+        return read_model(workdir / MODEL) if _has_inner_model(workdir) else None
     return None
+
+
+def write_inner_model(workdir: epath.Path, model: SavedModel) -> None:
+    """Writes nothing where the user keeps something else under that name."""
+    if _has_inner_model(workdir) or not MODEL_FORMAT.is_at(workdir / MODEL):
+        with contextlib.suppress(InputError):
+            write_model(workdir / MODEL, model)
+
+
+def remove_inner_model(workdir: epath.Path) -> None:
+    if _has_inner_model(workdir):
+        for name in (WEIGHTS, MODEL_FORMAT.manifest):
+            (workdir / MODEL / name).unlink(missing_ok=True)
+        remove_if_empty(workdir / MODEL)
+
+
+def fold_folder(workdir: epath.Path, number: int, count: int) -> epath.Path:
+    return workdir / _FOLDS / f"{number}-of-{count}"
+
+
+def remove_folds(workdir: epath.Path) -> None:
+    for folder in list_folder(workdir / _FOLDS):
+        if re.fullmatch(r"\d+-of-\d+", folder.name):
+            remove_folder(folder)
+    remove_if_empty(workdir / _FOLDS)
 
 
 def remove_finished_parts(workdir: epath.Path) -> None:
     """Removes what was made from the run's last weights, before training goes on."""
-    remove_folder(workdir / MODEL)
+    remove_inner_model(workdir)
     (workdir / _CALIBRATIONS).unlink(missing_ok=True)
-    remove_folder(workdir / FOLDS)
+    remove_folds(workdir)
 
 
 class HeldOut(NamedTuple):

@@ -1,6 +1,7 @@
 """What makes a run the same run: its name, and what may change when it resumes."""
 
 import dataclasses
+import functools
 import hashlib
 import json
 import re
@@ -10,6 +11,7 @@ from typing import Any
 from etils import epath
 
 from feature_extraction.common.errors import InputError, name_some
+from hidc_tce_jax.data.dataset import EarlierRun
 from hidc_tce_jax.formats import RUN_FORMAT
 from hidc_tce_jax.methods import check_settings
 from hidc_tce_jax.scoring.spec import ModelSpec
@@ -37,6 +39,7 @@ _FREE_KEYS = (
     "data.encoding",
     "data.extraction_batch_size",
     "data.skip_bad_rows",
+    "data.group_copies",
 )
 
 
@@ -83,6 +86,17 @@ def refuse_other_settings(workdir: epath.Path, settings: RunSettings) -> None:
         )
 
 
+def earlier_run(workdir: epath.Path) -> EarlierRun | None:
+    if not RUN_FORMAT.is_at(workdir):
+        return None
+    manifest, check = RUN_FORMAT.read(workdir), functools.partial(refuse_other_inputs, workdir)
+    return EarlierRun(manifest["fingerprints"], _recipes(manifest), check)
+
+
+def _recipes(manifest: Mapping[str, Any]) -> list[Any]:
+    return [part["recipe"] for part in manifest.get("parts", [manifest])]
+
+
 def refuse_other_inputs(
     workdir: epath.Path, fingerprints: Mapping[str, str], weights: Sequence[str] = ()
 ) -> None:
@@ -92,7 +106,7 @@ def refuse_other_inputs(
     manifest = RUN_FORMAT.read(workdir)
     old = manifest["fingerprints"]
     changes = [name.replace("_", " ") for name, new in fingerprints.items() if old[name] != new]
-    recipes = [part["recipe"] for part in manifest.get("parts", [manifest])]
+    recipes = _recipes(manifest)
     if (
         weights
         and all(recipes)

@@ -1,17 +1,20 @@
 """A saved model: `model.json`, and `weights.safetensors`. See docs/reference.md."""
 
+import contextlib
 import dataclasses
 import hashlib
+import os
+import re
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 import safetensors.numpy
 from etils import epath
 
-from feature_extraction.common.errors import InputError, first_line
-from feature_extraction.common.folders import write_whole
+from feature_extraction.common.errors import InputError
+from feature_extraction.common.folders import is_remote, list_folder, write_whole
 from hidc_tce_jax.arrays import below
 from hidc_tce_jax.formats import MODEL_FORMAT
 from hidc_tce_jax.migrations import lift_model
@@ -19,9 +22,11 @@ from hidc_tce_jax.scoring.calibration import Calibration
 from hidc_tce_jax.scoring.fitted import BestEpoch, Fitted
 from hidc_tce_jax.scoring.scorer import Scorer, by_name, from_names
 from hidc_tce_jax.scoring.spec import SPEC_ARRAYS, ModelSpec
+from hidc_tce_jax.settings import parse_settings
 
 COPY_PREFIX = "backbone-"  # Of a backbone's weights that lie in the model's folder.
-_WEIGHTS = "weights.safetensors"
+WEIGHTS = "weights.safetensors"
+_STAGED = re.compile(r"weights-[0-9a-f]{8}\.safetensors")
 
 
 class SavedModel(NamedTuple):
@@ -33,7 +38,10 @@ class SavedModel(NamedTuple):
 def write_model(
     folder: epath.Path, model: SavedModel, copies: Mapping[str, epath.Path] | None = None
 ) -> None:
-    """`copies` are further files for the folder, by their names there."""
+    """Replaces an earlier model at one instant: that at which the manifest is written.
+
+    `copies` are further files for the folder, by names that follow from their content.
+    """
     fitted = model.fitted
     inputs = {name: getattr(fitted.spec, name) for name in SPEC_ARRAYS}
     others = {"inputs": inputs, "calibration": model.calibration.to_arrays(), "tuned": fitted.tuned}
@@ -41,23 +49,48 @@ def write_model(
     content = safetensors.numpy.save({k: np.array(v, order="C") for k, v in arrays.items()})
     manifest = fitted.spec.to_json() | dataclasses.asdict(fitted.best)
     manifest |= {"is_refit": model.is_refit, "weights_sha256": hashlib.sha256(content).hexdigest()}
-    with MODEL_FORMAT.claim(folder):
-        # A new folder is marked first. In an old one, a full disk leaves the old model whole.
-        if not MODEL_FORMAT.is_at(folder):
-            MODEL_FORMAT.write(folder, manifest)
+    staged = _staged(folder, manifest)
+    with MODEL_FORMAT.claim(folder, waits=True):
         for name, path in (copies or {}).items():
             write_whole(folder / name, path.read_bytes())
-        write_whole(folder / _WEIGHTS, content)
+        write_whole(staged, content)
         MODEL_FORMAT.write(folder, manifest)
-    (folder / ".lock").unlink(missing_ok=True)
+        if is_remote(folder):
+            write_whole(folder / WEIGHTS, content)
+        else:
+            os.replace(staged, folder / WEIGHTS)
+        for path in list_folder(folder):
+            if _STAGED.fullmatch(path.name):
+                path.unlink()
+
+
+def _staged(folder: epath.Path, manifest: Mapping[str, Any]) -> epath.Path:
+    """Returns where new weights wait, so that the old ones stay until the manifest is replaced."""
+    return folder / f"weights-{manifest.get('weights_sha256')!s:.8}.safetensors"
+
+
+def _read_files(folder: epath.Path) -> tuple[dict[str, Any], bytes]:
+    """Returns a manifest and its own weights, even while a save is under way."""
+    tried = None
+    while True:
+        manifest = MODEL_FORMAT.read(folder)
+        for path in (_staged(folder, manifest), folder / WEIGHTS):
+            with contextlib.suppress(FileNotFoundError):
+                content = path.read_bytes()
+                if hashlib.sha256(content).hexdigest() == manifest.get("weights_sha256"):
+                    return manifest, content
+        # Another save may have finished since the manifest was read.
+        state = manifest, None if is_remote(folder) else os.stat(folder).st_mtime_ns
+        if state == tried:
+            raise InputError(
+                f"{folder / WEIGHTS} is missing, damaged or another model's. Copy or save it again."
+            )
+        tried = state
 
 
 def read_model(folder: epath.Path) -> SavedModel:
-    manifest, path = MODEL_FORMAT.read(folder), folder / _WEIGHTS
-    content = path.read_bytes() if path.exists() else b""
-    if hashlib.sha256(content).hexdigest() != manifest.get("weights_sha256"):
-        raise InputError(f"{path} is missing, damaged or another model's. Copy or save it again.")
-    try:
+    manifest, content = _read_files(folder)
+    with MODEL_FORMAT.using(folder):
         manifest, arrays = lift_model(manifest, safetensors.numpy.load(content))
         for recipe in filter(None, (part["recipe"] for part in manifest["parts"])):
             if recipe["weights"].startswith(COPY_PREFIX) and "/" not in recipe["weights"]:
@@ -65,13 +98,10 @@ def read_model(folder: epath.Path) -> SavedModel:
         spec = ModelSpec.from_json(manifest, below(arrays, "inputs"))
         scorer = Scorer.create(spec.settings, spec.task)
         weights = jax.device_put(from_names(scorer.abstract_weights(), arrays))
-        best = BestEpoch(*(manifest[field.name] for field in dataclasses.fields(BestEpoch)))
+        fields = {field.name: manifest[field.name] for field in dataclasses.fields(BestEpoch)}
+        best = parse_settings(BestEpoch, fields, "model")
         return SavedModel(
             Fitted(spec, scorer, weights, best, below(arrays, "tuned") or None),
             Calibration.from_arrays(below(arrays, "calibration")),
             manifest.get("is_refit", False),
         )
-    except InputError:
-        raise
-    except (KeyError, TypeError, ValueError) as error:
-        raise InputError(f"{folder} does not fit its model.json: {first_line(error)}.") from error

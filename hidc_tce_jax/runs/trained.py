@@ -21,7 +21,7 @@ from hidc_tce_jax.evaluation.protocols import closed_world_protocols, open_world
 from hidc_tce_jax.evaluation.results import check_top_k, make_results
 from hidc_tce_jax.evaluation.selection import selection_figure
 from hidc_tce_jax.evaluation.summary import Summary
-from hidc_tce_jax.formats import MODEL_FORMAT
+from hidc_tce_jax.formats import MODEL_FORMAT, RUN_FORMAT
 from hidc_tce_jax.runs import checkpoints
 from hidc_tce_jax.runs.column_results import column_results
 from hidc_tce_jax.runs.folder import (
@@ -64,7 +64,7 @@ class Trained:
     @classmethod
     def open(cls, workdir: PathLike) -> "Trained":
         folder = as_path(workdir)
-        if MODEL_FORMAT.is_at(folder):
+        if MODEL_FORMAT.is_at(folder) and not RUN_FORMAT.is_at(folder):
             raise InputError(
                 f"{folder} is a saved model, which has no held-out images. Name a run folder, or "
                 "score it on a table: hidc-tce evaluate --workdir=MODEL TABLE"

@@ -73,6 +73,15 @@ class Calibration(NamedTuple):
                 return None
             return kind(**{field: arrays[key] for field, key in keys.items()}, **known)
 
+        for name, array in arrays.items():
+            is_temperature = "temperature" in name
+            if (is_temperature or name.endswith(("bias", "share"))) and not (
+                array.dtype.kind in "fi"
+                and np.isfinite(array).all()
+                and (not is_temperature or (array > 0).all())
+            ):
+                wanted = "a number above 0" if is_temperature else "a finite number"
+                raise ValueError(f"its {name} must be {wanted}, not {array.tolist()!r}")
         worlds = {}
         for name in WORLDS:
             if (bias := arrays.get(f"worlds.{name}.balanced_bias")) is not None:

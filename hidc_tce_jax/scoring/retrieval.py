@@ -19,6 +19,7 @@ from hidc_tce_jax.scoring.predictor import Predictor
 Derivation = Callable[[np.ndarray], np.ndarray]
 
 # Each size of block is compiled, so there are two.
+_LEAST_LOG_MASS = -690
 _FEW_ROWS, _MANY_ROWS = 64, 2048
 
 
@@ -87,16 +88,18 @@ def word_masses(
 ) -> Float[np.ndarray, "n words"]:
     """Each attribute's probability, then each object's, up to a factor. It has all pairs."""
     attributes = np.arange(predictor.fitted.spec.task.num_attributes)
-    return _calibrated(_word_masses, predictor, rows, attributes)
+    logs = _calibrated(_word_log_masses, predictor, rows, attributes).astype(np.float64)
+    # Sums of masses are quicker than sums of logarithms, but a mass must not round to nothing.
+    return np.where(logs > -np.inf, np.exp(np.maximum(logs, _LEAST_LOG_MASS)), 0)
 
 
 def log_share(
     masses: Float[np.ndarray, "n parts"], wanted: Bool[np.ndarray, " parts"]
 ) -> Float[np.ndarray, " n"]:
-    """From the odds, which still tell the surest images apart in single precision."""
-    own, others = (np.einsum("ij,j->i", masses, np.float32(side)) for side in (wanted, ~wanted))
+    """From the odds, which still tell the surest images apart."""
+    own, others = (np.einsum("ij,j->i", masses, side.astype(float)) for side in (wanted, ~wanted))
     with np.errstate(divide="ignore", invalid="ignore"):
-        return np.where(own > 0, -np.log1p(others.astype(np.float64) / own), -np.inf)
+        return np.where(own > 0, -np.log1p(others / own), -np.inf)
 
 
 def _calibrated(
@@ -192,14 +195,12 @@ def _side_log_masses(
     return jnp.column_stack([jax.nn.logsumexp(side, axis=1) for side in sides])
 
 
-def _word_masses(
+def _word_log_masses(
     method: Method, rows: Array, pairs: Any, attributes: Array, *shared: Array
 ) -> Array:
     logits = _logits(method, rows, pairs, *shared)
-    table = jnp.exp(logits - logits.max(axis=1, keepdims=True)).reshape(
-        len(rows), len(attributes), -1
-    )
-    return jnp.hstack([table.sum(axis=2), table.sum(axis=1)])
+    table = (logits - logits.max(axis=1, keepdims=True)).reshape(len(rows), len(attributes), -1)
+    return jnp.hstack([jax.nn.logsumexp(table, axis=axis) for axis in (2, 1)])
 
 
 def _among_cells(

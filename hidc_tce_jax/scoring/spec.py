@@ -9,11 +9,11 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from feature_extraction.common.errors import InputError
-from feature_extraction.recipes import recorded_weights
+from feature_extraction.recipes import read_preprocessing, recorded_weights
 from feature_extraction.texts import TextEncoder
 from hidc_tce_jax.data.dataset import Dataset
 from hidc_tce_jax.data.image_features import FeatureSource
-from hidc_tce_jax.data.labels import LabelIds, Vocabulary, distinct, rows_of
+from hidc_tce_jax.data.labels import BLANK, LabelIds, Vocabulary, distinct, rows_of
 from hidc_tce_jax.data.prompts import Prompter
 from hidc_tce_jax.data.value_pairs import MissingPairs, find_missing_pairs
 from hidc_tce_jax.methods import check_settings, find_method
@@ -86,7 +86,7 @@ class ModelSpec:
     def from_json(cls, saved: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> "ModelSpec":
         width = len(saved["vocabulary"].get("columns", ())) or 2
         new_words = saved.get("new_words")
-        return cls(
+        spec = cls(
             check_settings(saved["config"]),
             Vocabulary.from_json(saved["vocabulary"]),
             {
@@ -103,6 +103,25 @@ class ModelSpec:
             new_words=new_words and NewWords(tuple(new_words[0]), *new_words[1:]),
             text_size=saved.get("text_size", 0),
         )
+        spec._check_stored()
+        return spec
+
+    def _check_stored(self) -> None:
+        """Raises a ValueError for what a damaged or edited manifest would get wrong in silence."""
+        columns = self.vocabulary.as_columns
+        for column in columns:
+            if len({value for value in column.values if isinstance(value, str)}) < len(
+                column.values
+            ):
+                raise ValueError(f"the values of {column.name} must be different texts")
+        sizes = np.array([[len(column.cells) for column in columns]])
+        lowest = BLANK if self.vocabulary.columns else 0
+        if any((ids < lowest).any() or (ids >= sizes).any() for ids in self.pairs.values()):
+            raise ValueError("its pairs name labels that its vocabulary lacks")
+        if not isinstance(self.is_benchmark, bool):
+            raise ValueError("is_benchmark must be true or false")
+        for recipe in filter(None, (part.recipe for part in self.parts)):
+            read_preprocessing(recipe)
 
     @functools.cached_property
     def task(self) -> Task:

@@ -95,8 +95,10 @@ def _find(name: str) -> pathlib.Path:
 def _convert(config: ConfigDict, key: str, value: Any) -> Any:
     """Text stays text where the setting is text; elsewhere it is read as a Python literal."""
     section, name = locate(config, key)
-    if not isinstance(value, str) or isinstance(section.get(name), str):
+    if not isinstance(value, str):
         return value
+    if isinstance(section.get(name), str):
+        return str(value)
     try:
         return ast.literal_eval({"true": "True", "false": "False"}.get(value.lower(), value))
     except (ValueError, SyntaxError):

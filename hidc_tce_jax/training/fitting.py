@@ -19,14 +19,15 @@ from hidc_tce_jax.formats import RUN_FORMAT
 from hidc_tce_jax.methods import check_settings, find_method
 from hidc_tce_jax.runs import checkpoints
 from hidc_tce_jax.runs.folder import (
-    FOLDS,
-    MODEL,
     REFIT,
+    fold_folder,
     read_calibrations,
     read_inner_model,
+    remove_folds,
+    remove_inner_model,
     write_calibrations,
+    write_inner_model,
 )
-from hidc_tce_jax.runs.saved_model import write_model
 from hidc_tce_jax.runs.trained import Trained, validation_figures
 from hidc_tce_jax.scoring.calibrating import calibrate
 from hidc_tce_jax.settings import RunSettings
@@ -95,8 +96,7 @@ def train_model(
         with job.in_step():
             run = dataclasses.replace(run)  # It forgets that it had no refit.
             if job.is_first and not read_inner_model(workdir):
-                remove_folder(workdir / MODEL)
-                write_model(workdir / MODEL, run.deployed_model(run.best_seed_index))
+                write_inner_model(workdir, run.deployed_model(run.best_seed_index))
             return validation_figures(run)
 
 
@@ -117,7 +117,7 @@ def _cross_fit(run: Trained, settings: RunSettings, dataset: Dataset) -> None:
     groups, columns = np.unique(names, return_inverse=True)[1], labels.vocabulary.as_columns
     masks = held_out_rows(columns, ids[rows], groups, count, settings.data.split_seed)
     masks = masks[masks.any(axis=1)]  # A tiny table may have nothing to spare.
-    folders = [run.folder / FOLDS / f"{n}-of-{count}" for n in range(1, len(masks) + 1)]
+    folders = [fold_folder(run.folder, n, count) for n in range(1, len(masks) + 1)]
     for number, (folder, is_held) in enumerate(zip(folders, masks, strict=True), start=1):
         _LOG.info("Calibrating: model %d of %d, without some pairs and groups.", number, len(masks))
         fold = dataset.resplit({"train": rows[~is_held], "test": rows[is_held]})
@@ -129,9 +129,9 @@ def _cross_fit(run: Trained, settings: RunSettings, dataset: Dataset) -> None:
                 calibrate([fold.fold("test", seed_index) for fold in folds], run.spec)
                 for seed_index in range(len(run.seeds))
             ]
-            remove_folder(run.folder / MODEL)
+            remove_inner_model(run.folder)
             write_calibrations(run.folder, calibrations)
-            remove_folder(run.folder / FOLDS)
+            remove_folds(run.folder)
 
 
 def _refit(run: Trained, settings: RunSettings, dataset: Dataset) -> None:
@@ -142,7 +142,7 @@ def _refit(run: Trained, settings: RunSettings, dataset: Dataset) -> None:
         return
     with job.in_step():
         if job.is_first and not run.refit:
-            remove_folder(run.folder / MODEL)
+            remove_inner_model(run.folder)
             if checkpoints.latest_epoch(folder):
                 earlier = Trained.open(folder)
                 # The run has gone on since, and found other best epochs.

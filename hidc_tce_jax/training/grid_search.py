@@ -60,9 +60,7 @@ def run_sweep(config: Any, grid: Mapping[str, Sequence[Any]], workdir: PathLike)
     runs: list[dict[str, Any]] = []
     ranking = {"ranked_by": ranked_by, "runs": runs}
     with SWEEP_FORMAT.claim(folder):
-        if SWEEP_FORMAT.is_at(folder):
-            SWEEP_FORMAT.read(folder)  # Refuses a newer release's folder.
-        else:
+        if not SWEEP_FORMAT.is_at(folder):
             SWEEP_FORMAT.write(folder, ranking)
         for number, (name, point) in enumerate(named.items(), start=1):
             values = json.dumps(point.values, ensure_ascii=False)

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from hidc_tce_jax.data.dataset import Dataset, EarlyCheck, load_dataset
+from hidc_tce_jax.data.dataset import Dataset, EarlierRun, load_dataset
 from hidc_tce_jax.data.listing import Listing
 from hidc_tce_jax.methods import method_of
 from hidc_tce_jax.methods.contract import Method
@@ -22,7 +22,7 @@ class InputCache:
         self._dataset = dataset  # In place of all `data` settings.
         self._latest: dict[str, tuple[Any, Any]] = {}
 
-    def dataset(self, settings: RunSettings, check: EarlyCheck | None = None) -> Dataset:
+    def dataset(self, settings: RunSettings, earlier: EarlierRun | None = None) -> Dataset:
         if self._dataset:
             return self._dataset
         kind, model_settings = method_of(settings)
@@ -30,10 +30,14 @@ class InputCache:
             (settings.data, kind.needs_word_vectors(model_settings)),
             not kind.for_columns,
         )
+        _, latest = self._latest.get("dataset", (None, None))
+        if earlier and latest and latest.fingerprints != earlier.fingerprints:
+            self._latest.clear()  # This run may go on from another revision or split.
+        del latest
         return self._reuse(
             "dataset",
             (source, needs_pairs),
-            lambda: load_dataset(*source, check, self._listing, needs_pairs),
+            lambda: load_dataset(*source, earlier, self._listing, needs_pairs),
         )
 
     def fitted(self, run: ModelSpec) -> dict[str, np.ndarray]:

@@ -1,7 +1,6 @@
 """The host's side of training: it claims the folder, and logs and saves as the run advances."""
 
 import contextlib
-import functools
 import logging
 import time
 from collections.abc import Sequence
@@ -24,6 +23,7 @@ from hidc_tce_jax.runs.folder import (
 )
 from hidc_tce_jax.runs.logs import Log, Record, read_records
 from hidc_tce_jax.runs.resuming import (
+    earlier_run,
     refuse_other_inputs,
     refuse_other_settings,
     shared_by_processes,
@@ -53,8 +53,7 @@ def train_run(
         refuse_other_settings(folder, settings)
         check_devices(settings)
         check_finetune(settings)
-        before_extraction = functools.partial(refuse_other_inputs, folder)
-        run = ModelSpec.plan(settings, inputs.dataset(settings, before_extraction))
+        run = ModelSpec.plan(settings, inputs.dataset(settings, earlier_run(folder)))
     job.require_equal(shared_by_processes(run))
     with job.claim(RUN_FORMAT, folder):
         with job.in_step():

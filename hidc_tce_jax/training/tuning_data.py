@@ -11,12 +11,12 @@ from flax import nnx
 from jaxtyping import Float, Int, Shaped
 
 from feature_extraction.backbones.convolution import with_fast_gradients
-from feature_extraction.block_cache import cached_blocks
 from feature_extraction.common.compiling import tuned_jit
 from feature_extraction.common.cores import usable_cores
 from feature_extraction.common.errors import InputError, name_some
 from feature_extraction.common.folders import is_remote
 from feature_extraction.encoder import Encoder, choose_batch_size
+from feature_extraction.frozen_blocks import cached_blocks
 from feature_extraction.images import decode, decode_random_crop
 from feature_extraction.recipes import load_tower, recorded_weights
 from feature_extraction.tuning import Arrays

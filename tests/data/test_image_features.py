@@ -3,7 +3,7 @@ import pytest
 from etils import epath
 
 from feature_extraction import InputError, extract_features
-from hidc_tce_jax.data.extraction import extract_cached
+from hidc_tce_jax.data.extraction import Extraction
 from hidc_tce_jax.data.image_features import get_features, open_features
 from hidc_tce_jax.settings import DataSettings
 
@@ -14,7 +14,7 @@ FILES = ["b/1.png", "a/1.png"]
 
 def features_of(images, source, weights, files=FILES, **keys):
     settings = DataSettings(features=source, weights=weights, **keys)
-    stores = open_features(settings) or extract_cached(images, files, settings)
+    stores = open_features(settings) or Extraction(settings).run(images, files)
     return get_features(images, files, stores)
 
 
@@ -54,7 +54,7 @@ def test_a_store_is_checked_against_the_images_and_the_weights(tmp_path, random_
     extracted = features_of(images, "", weights)
     np.testing.assert_array_equal(given.values, extracted.values)
     assert given.fingerprint == extracted.fingerprint
-    assert len(list(tmp_path.glob("cache/hidc_tce_jax/features/*/store.json"))) == 1
+    assert len(list(tmp_path.glob("cache/hidc_tce_jax/features/*"))) == 1
 
     (tmp_path / "other.safetensors").write_bytes(b"other")
     with pytest.raises(InputError, match=r"but data\.weights is .*other\.safetensors"):

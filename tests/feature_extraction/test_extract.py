@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import time
 
@@ -168,3 +169,25 @@ def test_blocks_have_each_files_newest_row(fill, images, store):
     np.testing.assert_array_equal(np.concatenate(list(blocks)), whole.features[order])
     with pytest.raises(InputError, match=r"has no rows for d\.png"):
         next(read_in_blocks(epath.Path(store), ["features"], ["c.png", "d.png"], 2))
+
+
+def test_two_images_of_one_size_and_time_that_swap_names_swap_rows(fill, images, store):
+    first, second = write_images(images, ["x.bmp", "y.bmp"]) / "x.bmp", images / "y.bmp"
+    for path in (first, second):
+        os.utime(path, ns=(0, 0))
+    fill()
+    before = load_features(store).features
+    first.rename(images / "spare")
+    second.rename(first)
+    (images / "spare").rename(second)
+    assert fill() == []
+    np.testing.assert_array_equal(load_features(store).features[-2:], before[:-3:-1])
+
+
+def test_a_store_whose_update_fails_still_opens_as_it_was(fill, images, store):
+    fill()
+    write_images(images, ["d.png"], seed=1)
+    (images / "e.png").write_bytes(b"broken")
+    with pytest.raises(InputError, match=r"e\.png"):
+        fill()
+    assert load_features(store).files == NAMES

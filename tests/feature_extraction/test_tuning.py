@@ -11,7 +11,7 @@ import pytest
 from etils import epath
 from PIL import Image
 
-from feature_extraction import InputError, block_cache
+from feature_extraction import InputError, frozen_blocks
 from feature_extraction.backbones.convolution import convolve
 from feature_extraction.encoder import normalised
 from feature_extraction.images import Preprocessing, decode, decode_random_crop
@@ -139,13 +139,15 @@ def test_a_convolutions_own_gradients_are_jaxs(batch, side, size, stride):
         np.testing.assert_allclose(found, wanted, atol=1e-5 * abs(wanted).max())
 
 
-def test_the_cache_resumes_notices_a_change_and_minds_the_disk(load, tmp_path, monkeypatch, caplog):
+def test_the_cache_notices_damage_and_a_change_and_minds_the_disk(load, tmp_path, monkeypatch):
     recipe, tower, steps = load("vit")
     folder = write_images(tmp_path / "images", [f"{n}.png" for n in range(9)])
     paths = sorted(epath.Path(folder).iterdir())
 
     def cached():
-        return block_cache.cached_blocks(recipe, tower, steps, 2, paths, batch_size=2)(np.arange(9))
+        return frozen_blocks.cached_blocks(recipe, tower, steps, 2, paths, batch_size=2)(
+            np.arange(9)
+        )
 
     def check():
         pixels = np.stack([decode(path.read_bytes(), steps, "") for path in paths])
@@ -159,11 +161,9 @@ def test_the_cache_resumes_notices_a_change_and_minds_the_disk(load, tmp_path, m
         with pytest.raises(InputError, match=r"would cache 0.00 GB .* finetune.cache=False"):
             cached()
     check()
-    (mark,) = (tmp_path / "cache").rglob("*.rows")
-    whole = (file := mark.with_suffix("")).read_bytes()
-    assert len(whole) == 9 * 17 * 12 * 2
-    mark.write_text("4")  # As after a kill, with rows behind the mark that may be anything.
-    file.write_bytes(whole[: 4 * 17 * 12 * 2] + b"\xff" * 999)
+    (file,) = (tmp_path / "cache/hidc_tce_jax/features").iterdir()
+    assert 0 < file.stat().st_size - 9 * 17 * 12 * 2 < 600  # Half precision, and a header.
+    file.write_bytes(file.read_bytes()[:-999] + b"\xff" * 999)
     check()
     write_images(folder, ["3.png"], seed=1)
     check()
@@ -187,7 +187,7 @@ def test_random_crops_have_the_stated_areas_and_shapes_and_half_are_mirrored():
 def test_the_cache_may_be_deleted_while_it_is_read(load, tmp_path):
     recipe, tower, steps = load("vit")
     paths = sorted(epath.Path(write_images(tmp_path / "images", ["a.png", "b.png"])).iterdir())
-    read = block_cache.cached_blocks(recipe, tower, steps, 2, paths)
+    read = frozen_blocks.cached_blocks(recipe, tower, steps, 2, paths)
     before = read(np.arange(2))
-    shutil.rmtree(block_cache.cache_folder() / "blocks")
+    shutil.rmtree(tmp_path / "cache")
     np.testing.assert_array_equal(read(np.arange(2)), before)

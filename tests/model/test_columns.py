@@ -180,6 +180,17 @@ def test_a_mistake_is_named(made, call, message):
         call(made.model, made.images[0])
 
 
+def test_a_model_without_one_list_of_classes_does_not_have_that_property(made):
+    assert not hasattr(made.model, "classes_")
+    assert not any(hasattr(Model(), name) for name in ("classes_", "columns", "seed"))
+
+
+def test_a_switch_does_not_take_the_path_after_it(made):
+    arguments = *made.data, *made.quick, f"--workdir={made.run}", "--config.data.standardize"
+    arguments = "--config.train.calibration_folds", "5", *arguments, made.shop / "table.csv"
+    assert "has 12 epochs already" in run("hidc_tce_jax.main", *arguments)[1]
+
+
 def fill(made, path, *flags):
     out, _ = run(
         "hidc_tce_jax.predict",

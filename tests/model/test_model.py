@@ -5,6 +5,7 @@ import functools
 import io
 import json
 import logging
+import os
 import pathlib
 import shutil
 import types
@@ -30,6 +31,7 @@ from hidc_tce_jax.model import backbone, index, searching
 from hidc_tce_jax.runs.trained import Trained
 
 from ..feature_extraction.backbones.backbone_cases import RECORDED, write_model
+from ..feature_extraction.test_colour import ADOBE, adobe_green
 from ..support import (
     ATTRIBUTES,
     OBJECTS,
@@ -234,14 +236,14 @@ def test_a_search_computes_only_what_no_store_has(made, cache, tmp_path, compute
 
     before = contents(cache)
     folder = shutil.copytree(made.images / "dry_bag", tmp_path / "photos")
-    write_images(folder, ["more/new.png"])
+    write_images(folder, ["more/new.png"], seed=7)  # No other test has left this one in the cache.
     first = search(folder)
     assert computed() == ["new.png"]
     assert search(folder) == first
     assert len(search(folder / "more")) == 1
     assert not computed()
 
-    write_images(folder, ["more/new.png", "1.png"], seed=1)
+    write_images(folder, ["more/new.png", "1.png"], seed=8)
     (folder / "2.png").unlink()
     second = search(folder)
     assert computed() == ["1.png", "new.png"]
@@ -249,7 +251,37 @@ def test_a_search_computes_only_what_no_store_has(made, cache, tmp_path, compute
     assert [name for name in second if second[name] == pytest.approx(first[name], abs=1e-4)] == [
         str(folder / "0.png")
     ]
-    assert contents(cache / "hidc_tce_jax/features").items() <= before.items()
+    assert before.items() <= contents(cache).items()
+
+
+def test_a_damaged_cache_changes_no_search(made, tmp_path, monkeypatch):
+    monkeypatch.setattr(index, "_FEWEST_IMAGES", 2)
+    folder = write_images(tmp_path / "photos", ["a.png", "b.png", "c.png"], seed=9)
+    expected = made.model.retrieve(folder, "red", "hat")
+    for path in filter(os.path.isfile, (tmp_path / "cache").rglob("*")):
+        os.truncate(path, path.stat().st_size - 5)
+    assert load_model(made.run).retrieve(folder, "red", "hat") == expected
+
+
+def test_a_store_that_ignored_colour_profiles_serves_the_other_photos(
+    made, tmp_path, random_weights, computed
+):
+    folder = write_images(tmp_path / "photos", ["plain.png"], seed=10)
+    adobe_green().save(folder / "adobe.png", icc_profile=ADOBE)
+    extract_features(folder, tmp_path / "store", weights=random_weights, colour_profiles="ignore")
+    computed()
+    assert len(made.model.retrieve(folder, "red", "hat", features=tmp_path / "store")) == 2
+    assert computed() == ["adobe.png"]
+
+
+def test_a_search_for_several_pairs_keeps_the_unlikeliest_images(made, cache):
+    model = load_model(made.run)
+    sharp = model._learnt.calibration._replace(temperature=1e-3)
+    model._state = model._learnt._replace(calibration=sharp)
+    for query in ({"attribute": ["dry", "new"], "object": ["bag", "car"]}, {"object": "bag"}):
+        scores = [hit["score"] for hit in model.search(made.images, query, top_k=None)]
+        assert len(scores) == len(list(made.images.rglob("*.png")))
+        assert min(scores) < -200
 
 
 def test_named_features_are_checked_and_only_read(made, tmp_path, random_weights, computed):
@@ -400,7 +432,7 @@ def test_a_search_takes_pil_images_and_files(made, cache):
     assert len(made.model.retrieve(expected[0]["image"], "dry", "bag")) == 1
 
 
-@pytest.mark.parametrize("blocked", ["cache", "cache/hidc_tce_jax/searched"])
+@pytest.mark.parametrize("blocked", ["cache", "cache/hidc_tce_jax/features"])
 def test_a_search_goes_on_without_a_cache(made, tmp_path, caplog, blocked):
     folder = write_images(tmp_path / "photos", ["a.png", "b.png"])
     expected = made.model.retrieve(list(folder.iterdir()), "red", "hat")

@@ -8,8 +8,8 @@ from feature_extraction import InputError
 from feature_extraction.common.folders import as_path
 from hidc_tce_jax.reporting import tables
 
-FORMULAS = ["=1+1", "+1", "-1", "@SUM(A1)", " =1", "\t1", "'=1"]
-PLAIN = ["007", "a,b", 'a"b', "a\nb", "猫", "it's", "a-b"]
+FORMULAS = ["=1+1", "+1", "-1+A1", "@SUM(A1)", " =1", "\t1", "'=1"]
+PLAIN = ["007", "a,b", 'a"b', "a\nb", "猫", "it's", "a-b", "-5", "-1.5e-3"]
 
 
 def test_csv_disarms_formulas_and_nothing_else(tmp_path):
@@ -28,7 +28,7 @@ def test_xlsx_keeps_text_as_text_and_numbers_as_numbers(tmp_path):
     tables.write_table(as_path(tmp_path / "a.xlsx"), iter([texts, [-1.5, None, "a\x01\udcff"]]))
     first, second = openpyxl.load_workbook(tmp_path / "a.xlsx").active.iter_rows()
     assert [(cell.value, cell.data_type) for cell in first] == [(text, "s") for text in texts]
-    assert [cell.value for cell in second[:3]] == [-1.5, None, "a\ufffd\\udcff"]
+    assert [cell.value for cell in second[:3]] == [-1.5, None, "a_x0001_\\udcff"]
 
 
 def test_xlsx_refuses_more_rows_than_excel_opens(tmp_path):
@@ -75,3 +75,18 @@ def test_only_an_earlier_table_may_be_replaced(tmp_path, ending):
 def test_an_unknown_ending_is_refused(tmp_path):
     with pytest.raises(InputError, match=r"must end in one of \.csv"):
         tables.write_table(as_path(tmp_path / "a.txt"), [["a"]])
+
+
+@pytest.mark.parametrize("ending", ["csv", "xlsx"])
+def test_an_earlier_table_that_the_user_added_to_is_not_replaced(tmp_path, ending):
+    path, mark = as_path(tmp_path / f"a.{ending}"), ["image", "rank"]
+    tables.write_table(path, [[*mark, "rank_probability"], ["a note in a cell", 1, 2]])
+    tables.check_replaceable(path, mark, ["probability"])
+    if ending == "xlsx":
+        (book := openpyxl.load_workbook(path)).create_sheet("Mine")
+        book.save(path)
+        with pytest.raises(InputError, match="holds something else"):
+            tables.check_replaceable(path, mark, ["probability"])
+    tables.write_table(path, [[*mark, "checked by"], ["a.jpg", 1, "me"]])
+    with pytest.raises(InputError, match="holds something else"):
+        tables.check_replaceable(path, mark, ["probability"])

@@ -11,7 +11,7 @@ from hidc_tce_jax.data.audit.findings import Findings
 from hidc_tce_jax.data.audit.odd_labels import note_odd_labels
 from hidc_tce_jax.data.labels import PAIR_COLUMNS, SEVERAL
 from hidc_tce_jax.data.listing import Row
-from hidc_tce_jax.data.names import fold, merge_spellings, split_cell, tidy
+from hidc_tce_jax.data.names import fold, merge_spellings, separator_of, split_cell, tidy
 from hidc_tce_jax.data.readers.decoding import UNDECODABLE
 from hidc_tce_jax.settings import DataSettings
 
@@ -19,15 +19,16 @@ from hidc_tce_jax.settings import DataSettings
 class CellReader:
     """For one column. It works on each different text once, however many rows have it."""
 
-    def __init__(self, name: str, settings: DataSettings) -> None:
+    def __init__(self, name: str, settings: DataSettings, title: str = "") -> None:
         self.name, self._settings = name, settings
+        self._separator = separator_of(settings.separator, name, title)
         self._blanks = {"", *map(fold, split_names(settings.blank_values))}
         self.values = functools.cache(self._values)
 
     def _values(self, text: str) -> list[str]:
         if fold(text) in self._blanks:
             return []
-        parts = split_cell(text, self._settings.separator)
+        parts = split_cell(text, self._separator)
         return [value for value in parts if fold(value) not in self._blanks]
 
     def fault(self, text: str, needs_one: bool) -> str:

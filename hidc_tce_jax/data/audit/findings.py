@@ -28,6 +28,7 @@ TITLES = {
     "repeated_rows": "Repeated rows, counted once",
     "rows_without_group": "Rows without a group, each split by itself",
     "groups_in_two_splits": "Groups in more than one split",
+    "copies_in_one_split": "Identical files, kept in one split",
     "copies_in_two_splits": "Identical files in more than one split",
 }
 

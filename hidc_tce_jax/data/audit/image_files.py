@@ -1,13 +1,13 @@
-"""The files behind a data set's rows: where each is, whether it opens, and which are copies."""
+"""The files behind a data set's rows: where each is, and whether it opens."""
 
 import collections
 import contextlib
 import functools
-import hashlib
-import itertools
 import os
 import posixpath
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import re
+import urllib.parse
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from etils import epath
@@ -17,15 +17,44 @@ from feature_extraction.common.errors import InputError, name_some
 from feature_extraction.common.folders import is_remote
 from feature_extraction.common.progress import progress_bar
 from feature_extraction.images import check_image
-from feature_extraction.store import Stamp
 from feature_extraction.walking import has_image_suffix, walk_images
-from hidc_tce_jax.data.names import normalise
+from hidc_tce_jax.data.names import caseless, fold, normalise
 
 _FILES_A_TASK = 64
 _FILES_WORTH_A_BAR = 2000
 
 
-def path_finder(folder: epath.Path, looks_below: bool) -> Callable[[str], str]:
+def find_paths(folder: epath.Path, paths: Iterable[str], is_named: bool) -> dict[str, str]:
+    """Returns each of a table's paths as the disk has it, from `folder` if below it.
+
+    If the user named the folder, a link or another machine's path stands for the file there that
+    has its end, unless a different path does too.
+    """
+    find = _path_finder(folder, looks_below=is_named)
+    found = {path: find(path) for path in dict.fromkeys(paths)}
+    if not is_named or is_remote(folder):
+        return found
+    lost, ends = set(find_missing(folder, found.values())), {}
+    claims = collections.defaultdict(set, {name: {name} for name in found.values()})
+    for path in (path for path, name in found.items() if path and name in lost):
+        # Label Studio puts the path of a file that it does not store in the query.
+        plain = re.sub(r"^.*[?&]d=", "/", path.replace("\\", "/"))
+        plain = urllib.parse.urlsplit(plain).path if is_remote(plain) else plain
+        parts = plain.split("/")
+        is_foreign = not parts[0] or parts[0].endswith(":")
+        tails = ["/".join(parts[cut:]) for cut in range(1, len(parts))]
+        for tail in tails if is_foreign or not os.path.exists(folder / parts[0]) else ():
+            names = [find(tail), find(urllib.parse.unquote(tail))]
+            # A relative path's folders may be labels, so its bare name must not lead to another.
+            names = [name for name in names if is_foreign or name.count("/") == tail.count("/")]
+            if names := [name for name in names if not find_missing(folder, [name])]:
+                ends[path] = names[0]
+                claims[names[0]].add(plain)
+                break
+    return found | {path: name for path, name in ends.items() if len(claims[name]) == 1}
+
+
+def _path_finder(folder: epath.Path, looks_below: bool) -> Callable[[str], str]:
     """Gives a path from a table in one spelling: as the disk has it, from `folder` if below it.
 
     An id such as 1000 stands for the one image whose name it is without the ending. If it
@@ -71,6 +100,8 @@ def path_finder(folder: epath.Path, looks_below: bool) -> Callable[[str], str]:
         images = () if has_image_suffix(name) else by_id(parent).get(_plain(name), ())
         if looks_below and not parent and not images:
             images = below().get(_plain(name), ())
+        if not images and not parent and (whole := fold(name)) != caseless(name):
+            return find(whole)  # pandas writes the id 1000 as 1000.0 if the column has a gap.
         return posixpath.join(parent, images[0]) if len(images) == 1 else found
 
     return find
@@ -123,11 +154,8 @@ def find_missing(folder: epath.Path, files: Iterable[str]) -> list[str]:
     return [name for name in files if not os.path.isfile(os.path.join(root, name))]
 
 
-def find_corrupt(
-    folder: epath.Path, files: Sequence[str], extracted: Mapping[str, Stamp]
-) -> dict[str, str]:
-    """With the reasons. A file that is as it was when it was `extracted` is not opened again."""
-    new = [n for n in files if n not in extracted or not extracted[n].matches(folder / n)]
+def find_corrupt(folder: epath.Path, new: Sequence[str]) -> dict[str, str]:
+    """Returns the files that cannot be decoded, with the reasons."""
     tasks = [new[start : start + _FILES_A_TASK] for start in range(0, len(new), _FILES_A_TASK)]
     reasons: list[str] = []
     pool = ThreadPoolExecutor(usable_cores())
@@ -140,19 +168,3 @@ def find_corrupt(
     finally:
         pool.shutdown(cancel_futures=True)  # Or Ctrl-C would wait for them all.
     return {name: reason for name, reason in zip(new, reasons, strict=True) if reason}
-
-
-def find_copies(folder: epath.Path, split_of: Mapping[str, str]) -> list[list[str]]:
-    """Files with the same bytes that are in different splits."""
-
-    def across_splits(files: Iterable[str], key: Callable[[str], object]) -> list[list[str]]:
-        alike = collections.defaultdict(list)
-        for name in files:
-            alike[key(name)].append(name)
-        return [group for group in alike.values() if len({split_of[name] for name in group}) > 1]
-
-    present = sorted(split_of.keys() - set(find_missing(folder, split_of)))
-    same_size = across_splits(present, lambda name: os.path.getsize(folder / name))
-    return across_splits(
-        itertools.chain(*same_size), lambda n: hashlib.sha256((folder / n).read_bytes()).digest()
-    )

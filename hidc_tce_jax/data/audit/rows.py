@@ -11,11 +11,11 @@ from feature_extraction.common.lists import split_names
 from hidc_tce_jax.data import limits
 from hidc_tce_jax.data.audit.cells import CellReader, respelt, without_rare_labels
 from hidc_tce_jax.data.audit.findings import Findings, name_row
-from hidc_tce_jax.data.audit.image_files import path_finder
+from hidc_tce_jax.data.audit.image_files import find_paths
 from hidc_tce_jax.data.audit.odd_labels import note_odd_labels
 from hidc_tce_jax.data.labels import PAIR_COLUMNS, SEVERAL
 from hidc_tce_jax.data.listing import Listing, Row, split_named
-from hidc_tce_jax.data.names import draw, fold
+from hidc_tce_jax.data.names import caseless, draw, fold
 from hidc_tce_jax.settings import DataSettings
 
 # Given the files, it gives the bad ones with their reasons, by the kind of finding.
@@ -96,14 +96,17 @@ def _usable_rows(
         rows = heapq.nsmallest(settings.sample, rows, key=lambda row: order(row.image))
         rows.sort(key=lambda row: row.number)
     folded = {
-        text: fold(text) for text in {text for row in rows for text in (row.split, row.group)}
+        text: caseless(text) for text in {text for row in rows for text in (row.split, row.group)}
     }
-    folded |= {text: "" for text, plain in folded.items() if plain in blanks}
+    folded |= {text: "" for text, plain in folded.items() if fold(plain) in blanks}
     splits = {text: split_named(text) for text in {row.split for row in rows}}
     # Users leave rows out by skipping those without a split, so that must not add them.
     skips = settings.skip_bad_rows and not (settings.columns or settings.keep_split)
     needs_split = skips and any(map(folded.get, splits))
-    readers = [CellReader(name, settings) for name in names]
+    readers = [
+        CellReader(name, settings, title)
+        for name, title in zip(names, listing.columns, strict=True)
+    ]
     texts = [{row.labels[place] for row in rows} for place in range(len(names))]
     sizes = {len(r.values(text)) for r, own in zip(readers, texts, strict=True) for text in own}
     # Without data.columns a blank cell is a fault, unless there are cells with several values.
@@ -114,12 +117,13 @@ def _usable_rows(
         for reader, own in zip(readers, texts, strict=True)
     ]
     has_bad_cells = any(bad_cells)
+    paths = find_paths(listing.images, (row.image for row in rows), bool(settings.images))
 
     def fault(row: Row) -> str:
         if row.fault or not row.image:
             return row.fault or "has no image"
-        if is_remote(row.image):
-            return "is a link; download it and give its path"
+        if is_remote(paths[row.image]):
+            return "is a link; download it, and name its folder with data.images"
         if has_bad_cells and (why := next(filter(None, map(dict.get, bad_cells, row.labels)), "")):
             return why
         if (folded[row.split] or needs_split) and not splits[row.split]:
@@ -139,9 +143,8 @@ def _usable_rows(
     if groups:
         alone = (name_row(row) for row in rows if not folded[row.group] and not splits[row.split])
         findings.add("rows_without_group", alone, is_fault=False)
-    find = path_finder(listing.images, looks_below=bool(settings.images))
     rows = [
-        Row(find(image), labels, splits[split], folded[group], number)
+        Row(paths[image], labels, splits[split], folded[group], number)
         for image, labels, split, group, number, _ in respelt(rows, spellings)
     ]
     return without_rare_labels(rows, names, settings, are_pairs, findings), are_pairs

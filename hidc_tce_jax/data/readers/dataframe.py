@@ -4,6 +4,8 @@ Everything after this wants image files, so images in memory are copied into the
 """
 
 import dataclasses
+import datetime
+import decimal
 import hashlib
 import io
 import json
@@ -11,21 +13,25 @@ import os
 from collections.abc import Callable, Container, Iterable, Mapping, Sized
 from typing import Any
 
+import numpy as np
 from etils import epath
 from PIL import Image
 
+from feature_extraction.common.cache_folder import cache_folder, keep_copy
 from feature_extraction.common.errors import InputError
-from feature_extraction.common.folders import as_path, cache_folder, write_whole
+from feature_extraction.common.folders import as_path
 from feature_extraction.common.lists import split_names
 from feature_extraction.images import check_image
 from feature_extraction.in_memory import as_source, is_array, is_in_memory
 from feature_extraction.pixels import Upright
 from hidc_tce_jax.data.labels import PAIR_COLUMNS
-from hidc_tce_jax.data.listing import Cells, Listing, Nested
+from hidc_tce_jax.data.listing import Cells, Listing, Nested, Typed
 from hidc_tce_jax.data.readers.header import column_names, find_header
 from hidc_tce_jax.data.readers.table import read_rows
 from hidc_tce_jax.data.readers.table_files import Readings
 from hidc_tce_jax.settings import DataSettings
+
+_DIGITS_OF_A_TYPED_NUMBER = 12
 
 
 def is_dataframe(data: Any) -> bool:
@@ -92,7 +98,11 @@ def read_columns(
 
     def cells(wanted: Container[int | None]) -> Cells:
         columns = [
-            paths if n == image else map(_text, values(title)) if n in wanted else [""] * len(paths)
+            paths
+            if n == image
+            else map(as_text, values(title))
+            if n in wanted
+            else [""] * len(paths)
             for n, title in enumerate(titles)
         ]
         yield 0, titles
@@ -107,18 +117,32 @@ def read_columns(
     return dataclasses.replace(listing, table=table)
 
 
-def _text(value: Any) -> str:
+def as_text(value: Any) -> str:
+    """Returns a cell as the readers of files give it."""
     if isinstance(value, str):
         return value
     if isinstance(value, dict):
-        return Nested(json.dumps(value, ensure_ascii=False, default=_text)) if value else ""
+        return Nested(json.dumps(value, ensure_ascii=False, default=as_text)) if value else ""
     if isinstance(value, list | tuple | set) or is_array(value, (1,)):
-        return Nested.of_list(map(_text, value))
-    if isinstance(value, float):  # pandas turns whole numbers with gaps into floats.
-        return "" if value != value else f"{value:.0f}" if value.is_integer() else str(value)
+        return Nested.of_list(map(as_text, value))
+    if isinstance(value, float | np.floating):
+        return "" if value != value else Typed(text := _shortest(value), float(text))
     if isinstance(value, bytes):
-        return value.decode(errors="replace")
+        return value.decode(errors="backslashreplace")
+    if isinstance(value, int | decimal.Decimal | datetime.date):
+        return Typed(str(value), value)
     return "" if value is None else str(value)
+
+
+def _shortest(number: Any) -> str:
+    """Returns the digits that were meant: 4 for 4.0, and 6.1 for a float32's 6.099999904632568."""
+    if float(number).is_integer():  # pandas turns whole numbers with gaps into floats.
+        return f"{number:.0f}"
+    with np.errstate(over="ignore"):
+        is_widened = (
+            len(str(number)) > _DIGITS_OF_A_TYPED_NUMBER and float(np.float32(number)) == number
+        )
+    return str(np.float32(number) if is_widened else number)
 
 
 def _copies() -> epath.Path:
@@ -129,20 +153,18 @@ def _image_path(value: Any) -> str:
     if isinstance(value, dict) and value.keys() == {"bytes", "path"}:  # Hugging Face's images.
         value = value["bytes"] or value["path"]
     if not is_in_memory(value):
-        return _text(value)
+        return as_text(value)
     _, source = as_source(value)
     if isinstance(source, epath.Path):
         return str(source)
     if isinstance(source, Image.Image):
         buffer = io.BytesIO()
         if not check_image(source):  # Else the audit names the empty file's row.
-            upright = Upright(source)
+            upright = Upright(source, srgb=True)
             upright.resize(upright.size, Image.Resampling.NEAREST).save(
                 buffer, "PNG", compress_level=1
             )
         source = buffer.getvalue()
     path = _copies() / hashlib.sha256(source).hexdigest()[:32]
-    if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_whole(path, source)
+    keep_copy(path, source)
     return str(path)

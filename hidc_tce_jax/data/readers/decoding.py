@@ -1,42 +1,75 @@
 """Reads a text file line by line, however it was saved."""
 
+import bz2
 import codecs
+import contextlib
+import gzip
 import io
-import itertools
+import lzma
 import re
+import zlib
 from collections.abc import Iterable, Iterator
-from typing import IO, cast
+from typing import IO, Any, cast
 
-from feature_extraction.common.errors import InputError, name_some
+from etils import epath
+
+from feature_extraction.common.errors import InputError, first_line, name_some
 from feature_extraction.common.folders import BinaryFile
+from hidc_tce_jax.data import limits
 from hidc_tce_jax.data.names import normalise
 
 UNDECODABLE = "\ufffd"
-# What spreadsheets save. The detector's other encodings would only be more ways to be wrong.
+# What spreadsheets save. A few accents fit all Latin code pages alike, so Windows-1252, by far the
+# commonest, is the only one here but for its Turkish twin.
 _ENCODINGS = (
-    *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "mac-roman"),
-    *(f"cp{page}" for page in (874, 932, 949, *range(1250, 1258))),
+    *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
+    *(f"cp{page}" for page in (874, 932, 949, *range(1251, 1257))),
     *("gb18030", "big5"),
 )
-_LINES_OF_EVIDENCE = 2000
-# A few accents fit several encodings about as well, and this one is by far the commonest.
-_HEAD_START = {"Windows-1252": 0.01}
+_COMPRESSIONS = {rb"\x1f\x8b": gzip, rb"BZh\d1AY&SY": bz2, rb"\xfd7zXZ\0": lzma}
+_BYTES_AT_ONCE = 2**20
 
 
-def guess_encoding(file: BinaryFile, most_lines: int | None = None) -> str:
-    """From the words that are not ASCII: a table's paths and numbers would drown them."""
-    sample = file.read(4096)
-    file.seek(0)
-    if not re.match(b"\xff\xfe|\xfe\xff|.?\0", sample):  # UTF-16 cannot be cut into words.
-        lines = (line for line in itertools.islice(file, most_lines) if not line.isascii())
-        words = re.findall(rb"[0-9?-\xff]+", b" ".join(itertools.islice(lines, _LINES_OF_EVIDENCE)))
-        sample = b" ".join(word for word in dict.fromkeys(words) if not word.isascii())
-        file.seek(0)
+def compression_of(path: epath.Path) -> Any:
+    """Returns the module that unpacks the file, or None."""
+    with path.open("rb") as file:
+        start = file.read(10)
+    return next((kind for mark, kind in _COMPRESSIONS.items() if re.match(mark, start)), None)
+
+
+def full_ending(path: epath.Path) -> str:
+    """Returns an ending such as .csv, or .csv.gz."""
+    count = 2 if path.suffix.lower() in (".gz", ".bz2", ".xz") else 1
+    return "".join(path.suffixes[-count:])
+
+
+@contextlib.contextmanager
+def open_unpacked(path: epath.Path) -> Iterator[BinaryFile]:
+    with path.open("rb") as file:
+        if not (compression := compression_of(path)):
+            yield file
+            return
+        try:
+            with compression.open(file) as unpacked:
+                yield unpacked
+        except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
+            raise InputError(f"{path} is damaged: {first_line(error)}.") from error
+
+
+def read_unpacked(path: epath.Path) -> bytes:
+    """Returns a table's bytes, unless they are more than the limit."""
+    limits.check_table_size(path, path.stat().length)
+    with open_unpacked(path) as file, io.BytesIO() as content:
+        while content.write(file.read(_BYTES_AT_ONCE)):
+            limits.check_table_size(path, content.tell())
+        return content.getvalue()
+
+
+def guess_encoding(content: bytes) -> str:
     import chardet  # Slow to import, and seldom needed.
 
-    guesses = chardet.detect_all(sample, ignore_threshold=True, include_encodings=_ENCODINGS)
-    best = max(guesses, key=lambda g: g["confidence"] + _HEAD_START.get(g["encoding"] or "", 0))
-    return best["encoding"] or "utf-8"
+    guess = chardet.detect(content, max_bytes=len(content) + 1, include_encodings=_ENCODINGS)
+    return (guess["encoding"] or "utf-8").replace("ascii", "utf-8")  # It holds any answer.
 
 
 def describe_guess(encoding: str, labels: Iterable[str]) -> str:

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import re
 from typing import NamedTuple
 
 from etils import epath
@@ -12,7 +11,7 @@ from feature_extraction.common.lists import split_names
 from hidc_tce_jax.data.conditions import read_conditions
 from hidc_tce_jax.data.labels import PAIR_COLUMNS
 from hidc_tce_jax.data.listing import NO_COLUMN, Reading
-from hidc_tce_jax.data.names import fold
+from hidc_tce_jax.data.names import fold, title_key
 from hidc_tce_jax.data.readers.table_files import Readings
 from hidc_tce_jax.settings import DataSettings
 
@@ -86,12 +85,14 @@ def find_header(path: epath.Path, readings: Readings, names: Names) -> tuple[str
         errors = (found for found in tried.values() if isinstance(found, InputError))
         raise next(errors, InputError(f"{path} has no visible sheet."))
     way = max(headers, key=lambda way: _likeness(headers[way]))
+    (first, *others), is_whole = headers[way].cells or [""], headers[way].is_whole
+    if readings.is_delimited and not is_whole and not others and len(first.split()) > 1:
+        raise NoColumnError(
+            f"{path} has no commas, semicolons, tabs or bars between its cells, and spaces do not "
+            "part them. Save it as CSV, with a title for each column, the images' too."
+        )
     _check_columns(path, headers[way], names)
     return way, headers[way]
-
-
-def title_key(name: str) -> str:
-    return re.sub(r"[\W_]+", "", fold(name))
 
 
 def match_columns(cells: list[str], names: Names) -> dict[str, list[int]]:
@@ -129,8 +130,9 @@ def _first_header(read: Reading, names: Names) -> Header | InputError:
     return max(near, key=_likeness, default=Header(0, [], match_columns([], names)))
 
 
-def _likeness(header: Header) -> tuple[int, int]:
-    return header.found, sum(bool(cell.strip()) for cell in header.cells)
+def _likeness(header: Header) -> tuple[int, int, bool]:
+    is_spaced = len(header.cells) == 1 and len(header.cells[0].split()) > 1
+    return header.found, sum(bool(cell.strip()) for cell in header.cells), is_spaced
 
 
 def _check_columns(path: epath.Path, header: Header, names: Names) -> None:

@@ -10,7 +10,7 @@ from etils import epath
 
 from feature_extraction.common.errors import InputError
 from hidc_tce_jax.data import limits
-from hidc_tce_jax.data.listing import Cells, Nested, Reading
+from hidc_tce_jax.data.listing import Cells, Nested, Reading, Typed
 from hidc_tce_jax.data.names import fold
 
 Lines = Callable[[], Iterator[str]]
@@ -74,9 +74,13 @@ def _record(items: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     return record
 
 
+def _number(text: str) -> Typed:
+    return Typed(text, float(text))
+
+
 # Numbers stay as they were written. pandas writes NaN for a missing value.
 _DECODER = json.JSONDecoder(
-    parse_int=str, parse_float=str, parse_constant=lambda _: None, object_pairs_hook=_record
+    parse_int=_number, parse_float=_number, parse_constant=lambda _: None, object_pairs_hook=_record
 )
 
 
@@ -122,4 +126,4 @@ def _text(value: Any) -> str:
         return Nested.of_list(map(_text, value))
     if isinstance(value, dict):
         return Nested(json.dumps(value, ensure_ascii=False))
-    return json.dumps(value) if isinstance(value, bool) else value or ""
+    return Typed(json.dumps(value), value) if isinstance(value, bool) else value or ""

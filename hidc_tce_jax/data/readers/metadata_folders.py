@@ -8,10 +8,11 @@ from etils import epath
 from feature_extraction.common.errors import InputError
 from feature_extraction.common.folders import is_remote
 from hidc_tce_jax.data.listing import Listing, Row, split_named
+from hidc_tce_jax.data.readers.parquet import is_parquet, read_parquet
 from hidc_tce_jax.data.readers.table import read_table
 from hidc_tce_jax.settings import DataSettings
 
-_NAMES = ("metadata.csv", "metadata.jsonl")
+_NAMES = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
 
 
 def find_metadata(root: epath.Path) -> list[epath.Path]:
@@ -32,7 +33,8 @@ def find_metadata(root: epath.Path) -> list[epath.Path]:
 def read_metadata(root: epath.Path, tables: list[epath.Path], settings: DataSettings) -> Listing:
     folders = [table.parent for table in tables]
     if twice := [folder for folder in folders if folders.count(folder) > 1]:
-        raise InputError(f"{twice[0]} has both {' and '.join(_NAMES)}. Remove one.")
+        both = " and ".join(table.name for table in tables if table.parent == twice[0])
+        raise InputError(f"{twice[0]} has both {both}. Remove one.")
     rows: list[Row] = []
     others = [] if folders == [root] else _folders(folders[0].parent)
     unread = (child for child in others if child not in folders and not child.name.startswith("."))
@@ -40,7 +42,8 @@ def read_metadata(root: epath.Path, tables: list[epath.Path], settings: DataSett
         "passed_over": [f"{child.name}/, which is no split with metadata" for child in unread]
     }
     for table in tables:
-        listing = read_table(table, dataclasses.replace(settings, images=""))
+        read = read_parquet if is_parquet(table) else read_table
+        listing = read(table, dataclasses.replace(settings, images=""))
         start = "" if table.parent == root else table.parent.relative_to(root).as_posix()
         # A data set that was never split is all in train.
         split = table.parent.name if len(tables) > 1 else ""

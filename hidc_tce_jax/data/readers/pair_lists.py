@@ -1,6 +1,7 @@
 """Reads a list of attribute-object pairs, one a line."""
 
 import csv
+import io
 import itertools
 import logging
 
@@ -15,6 +16,7 @@ from hidc_tce_jax.data.readers.decoding import (
     describe_guess,
     guess_encoding,
     read_lines,
+    read_unpacked,
 )
 
 _LOG = logging.getLogger(__name__)
@@ -26,14 +28,10 @@ def read_pairs(path: epath.Path, encoding: str = "") -> set[NamedPair]:
     """Spaces part the two labels, unless every line has a tab, a semicolon or a comma for that."""
     if not path.exists() or path.is_dir():
         raise InputError(f"There is no pair list {path}.")
-    limits.check_table_size(path, path.stat().length)
-    with path.open("rb") as file:
-        guess = "" if encoding else guess_encoding(file)
-        lines = [
-            numbered
-            for numbered in read_lines(file, encoding or guess)
-            if numbered[1].strip(",; \t")
-        ]
+    content = read_unpacked(path)
+    guess = "" if encoding else guess_encoding(content)
+    numbered = read_lines(io.BytesIO(content), encoding or guess)
+    lines = [(number, line) for number, line in numbered if line.strip(",; \t")]
     if header := _find_header(lines[:_LINES_BEFORE_HEADER]):
         start, delimiter, columns, width = header
         if above := [repr(shown(line, 40)) for _, line in lines[: start - 1]]:

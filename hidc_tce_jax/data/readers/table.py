@@ -14,8 +14,8 @@ from hidc_tce_jax.data import limits
 from hidc_tce_jax.data.audit.findings import name_row
 from hidc_tce_jax.data.conditions import CellFilter, read_conditions
 from hidc_tce_jax.data.labels import SEVERAL
-from hidc_tce_jax.data.listing import Cells, Listing, Nested, Row, Table
-from hidc_tce_jax.data.names import tidy
+from hidc_tce_jax.data.listing import Cells, Listing, Nested, Row, Table, Unsaved
+from hidc_tce_jax.data.names import column_separators, separator_of, tidy, title_key
 from hidc_tce_jax.data.readers.decoding import describe_guess
 from hidc_tce_jax.data.readers.header import (
     PARTS,
@@ -24,13 +24,13 @@ from hidc_tce_jax.data.readers.header import (
     column_names,
     find_header,
     match_columns,
-    title_key,
 )
 from hidc_tce_jax.data.readers.table_files import Readings, open_readings
 from hidc_tce_jax.settings import DataSettings
 
 _LOG = logging.getLogger(__name__)
 _SHIFTED = "has more cells than the header; put quotes around a cell that holds the delimiter"
+_UNSAVED = "has a formula without a saved result; open the workbook in a spreadsheet, and save it"
 _UNTITLED = "has a cell in a column without a title; name that column, or put quotes around a cell"
 
 
@@ -59,9 +59,15 @@ def read_rows(
     place = f" of {way}" if way and not readings.is_delimited else ""
     below = f", in row {header.number}" if header.number > 1 else ""
     _LOG.info("%s", shown(f"Columns{place}{below}: {used}", 400))
-    reader = _RowReader(path, header, settings, readings.is_delimited)
+    reader = _RowReader(path, header, settings, way if readings.is_delimited else "")
     rows, short = reader.read(readings.ways[way]())
     notices = {"short_rows": list(map(name_row, short)), "unmet_conditions": reader.unmet()}
+    keys = set(map(title_key, [*header.cells, *titles]))
+    notices["unused_settings"] = [
+        f"data.separator, for {title}, which is no column"
+        for title in column_separators(settings.separator)
+        if title_key(title) not in keys
+    ]
     if reader.left_out:
         _LOG.info("data.where keeps %d of %d rows.", len(rows), len(rows) + reader.left_out)
     if not rows:
@@ -79,13 +85,13 @@ def read_rows(
 
 class _RowReader:
     def __init__(
-        self, path: epath.Path, header: Header, settings: DataSettings, is_delimited: bool
+        self, path: epath.Path, header: Header, settings: DataSettings, delimiter: str
     ) -> None:
-        self._path, self._names, self._is_delimited = path, column_names(settings), is_delimited
+        self._path, self._names, self._delimiter = path, column_names(settings), delimiter
         self._takes_lists = bool(settings.columns or settings.separator)
         self._parts, self._labels_end = list(self._names), 1 + len(header.labels)
         self._filters = [
-            CellFilter(condition, settings.separator)
+            CellFilter(condition, separator_of(settings.separator, condition.column))
             for condition in read_conditions(settings.where)
         ]
         self.left_out = 0
@@ -113,7 +119,10 @@ class _RowReader:
         extras: collections.Counter[int] = collections.Counter()
         for number, cells in table:
             limits.check_row_count(self._path, number - self._header.number)
-            if number == self._header.number or not "".join(cells).strip():
+            text = "".join(cells)
+            if self._delimiter and "\n" in text:
+                self._check_quotes(number, cells)
+            if number == self._header.number or not (text.strip() or self._is_unsaved(cells)):
                 continue
             row, tested = self._row(number, cells)
             if number < self._header.number:  # A title, unless the rows were sorted with it.
@@ -124,10 +133,10 @@ class _RowReader:
                 may_move = extra < 0 or (extra and "".join(cells[self._last_used + 1 :]).strip())
                 # A row whose cells have moved cannot be tested, so it stays, to be named.
                 met = [one.admits(cell) for one, cell in zip(self._filters, tested, strict=True)]
-                if not all(met) and row.fault != _SHIFTED:
+                if not all(met) and row.fault not in (_SHIFTED, _UNSAVED):
                     self.left_out += 1
                     continue
-                if may_move and self._is_delimited and not row.fault:
+                if may_move and self._delimiter and not row.fault:
                     movable[extra].append(len(rows))
                 rows.append(row)
         # Some programs end every row with a delimiter, or the header alone.
@@ -141,6 +150,28 @@ class _RowReader:
         )
         return rows, [rows[position] for position in short]
 
+    def _is_unsaved(self, cells: list[str]) -> bool:
+        used = (cells[n] for n in self._columns if n is not None and n < len(cells))
+        return Unsaved in map(type, used)
+
+    def _check_quotes(self, number: int, cells: list[str]) -> None:
+        """Refuses a cell of several lines that are rows: two stray quotes have joined them."""
+        image = self._columns[0] or 0
+        for column, cell in enumerate(cells):
+            if "\n" not in cell or self._delimiter not in cell:
+                continue
+            rows = [line.split(self._delimiter) for line in cell.split("\n")]
+            rows[0], rows[-1] = cells[:column] + rows[0], rows[-1] + cells[column + 1 :]
+            rows = [row for row in rows if row != [""]]
+            is_regular = len(rows) > 1 and all(len(row) == self._width for row in rows)
+            whole = (row for row in rows[1:] if len(row) > self._last_used)
+            if is_regular or any(has_image_suffix(row[image].strip()) for row in whole):
+                raise InputError(
+                    f"{self._path}, row {number}: a cell starts with a quote that is closed only "
+                    f"in row {number + ''.join(cells[: column + 1]).count(chr(10))}, so the rows "
+                    'between would be part of it. Remove that quote, or write "a" as """a""".'
+                )
+
     def _row(self, number: int, cells: list[str]) -> tuple[Row, list[str]]:
         """With the cells that conditions test."""
         texts = [
@@ -148,7 +179,9 @@ class _RowReader:
             for column in self._columns
         ]
         fault, end = "", self._labels_end
-        if Nested in map(type, texts):
+        if Unsaved in map(type, texts):
+            fault = _UNSAVED
+        elif Nested in map(type, texts):
             for place, text in enumerate(texts):
                 if not isinstance(text, Nested):
                     continue
@@ -156,7 +189,7 @@ class _RowReader:
                     texts[place] = SEVERAL.join(text.values)
                 elif place <= end + 1:
                     fault = fault or f"has several values for its {self._parts[place]}"
-        elif self._is_delimited and "".join(cells[self._titled :]).strip():
+        elif self._delimiter and "".join(cells[self._titled :]).strip():
             fault = _SHIFTED if len(cells) > self._width else _UNTITLED
         image, *others = map(str.strip, texts)
         *labels, split, group = map(self._known.setdefault, others[: end + 1], others)

@@ -3,6 +3,7 @@
 import contextlib
 import csv
 import functools
+import io
 import itertools
 import re
 from collections.abc import Iterator
@@ -14,7 +15,12 @@ from feature_extraction.common.errors import InputError, first_line, suggest
 from hidc_tce_jax.data import limits
 from hidc_tce_jax.data.listing import Cells, Reading
 from hidc_tce_jax.data.names import fold
-from hidc_tce_jax.data.readers.decoding import decode_lines, guess_encoding
+from hidc_tce_jax.data.readers.decoding import (
+    decode_lines,
+    full_ending,
+    guess_encoding,
+    read_unpacked,
+)
 from hidc_tce_jax.data.readers.json_tables import Lines, json_readings
 from hidc_tce_jax.data.readers.workbooks import SAVE_AS, sheet_readings
 
@@ -33,23 +39,26 @@ class Readings(NamedTuple):
 
 @contextlib.contextmanager
 def open_readings(path: epath.Path, sheet: str, encoding: str) -> Iterator[Readings]:
-    limits.check_table_size(path, path.stat().length)
     with path.open("rb") as file:
-        start = file.read(4096)
-    if start.startswith(b"PK\x03\x04"):
+        is_archive = file.read(4) == b"PK\x03\x04"
+    if is_archive:
         with sheet_readings(path, with_hidden=bool(sheet)) as sheets:
             yield Readings(_choose(path, sheets, "sheet", sheet))
         return
-    if start.startswith((b"\xd0\xcf\x11\xe0", b"\x1f\x8b")) or b"\0" * 8 in start:
+    content = read_unpacked(path)
+    if content.startswith(b"\x28\xb5\x2f\xfd"):
+        raise InputError(f"{path} is packed with Zstandard. Unpack it, or use gzip, bzip2 or xz.")
+    if (
+        content.startswith((b"\xd0\xcf\x11\xe0", b"PK\x03\x04", b"PAR1"))
+        or b"\0" * 8 in content[:4096]
+    ):
         raise InputError(f"{path} is not text, Parquet or an unlocked xlsx workbook. {SAVE_AS}")
-    with path.open("rb") as file:
-        encoding = encoding or guess_encoding(file)
+    encoding = encoding or guess_encoding(content)
 
     def lines() -> Iterator[str]:
-        with path.open("rb") as file:
-            yield from decode_lines(file, encoding)
+        return decode_lines(io.BytesIO(content), encoding)
 
-    if path.suffix.lower() in (".jsonl", ".ndjson", ".json"):
+    if full_ending(path).lower().startswith((".json", ".ndjson")):
         tables = json_readings(path, lines)
         yield Readings(tables if "" in tables else _choose(path, tables, "key", sheet), encoding)
     else:

@@ -4,6 +4,7 @@ Everything after this wants image files, so the encoded images are copied once i
 """
 
 import collections
+import contextlib
 import hashlib
 import json
 import logging
@@ -13,17 +14,12 @@ from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-import filelock
 from etils import epath
 
+from feature_extraction.common.cache_folder import cache_folder, in_turn, keep_copy, mark_used
+from feature_extraction.common.digests import file_state
 from feature_extraction.common.errors import InputError, name_some, suggest
-from feature_extraction.common.folders import (
-    as_path,
-    cache_folder,
-    is_remote,
-    list_folder,
-    write_whole,
-)
+from feature_extraction.common.folders import as_path, is_remote, list_folder, write_whole
 from feature_extraction.common.lists import split_names
 from feature_extraction.common.progress import progress_bar
 from hidc_tce_jax.data.download.archives import stays_inside
@@ -183,12 +179,13 @@ def _export(
 ) -> tuple[epath.Path, list[tuple[str, str, dict[str, str]]]]:
     """The folder of images, and each example's file, split and labels. Resumes where it stopped."""
     files = sorted(entry for entry in list_folder(prepared.folder) if entry.name[0] != ".")
-    stamps = [(file.name, (s := os.stat(file)).st_size, s.st_mtime_ns) for file in files]
+    stamps = [(file.name, file_state(os.stat(file))) for file in files]
     key = hashlib.sha256(json.dumps([str(prepared.folder), image, stamps]).encode()).hexdigest()
     cache = cache_folder() / "tfds" / key[:16]
     images = cache / "images"
     images.mkdir(parents=True, exist_ok=True)
-    with filelock.FileLock(os.fspath(cache / ".lock")):
+    mark_used(cache)
+    with in_turn(cache):
         listed = {shard: _read_index(cache, shard) for shard in prepared.shards}
         if pending := [shard for shard in listed if len(listed[shard]) != shard.length]:
             _LOG.info("Copying the images of %s to %s", prepared.folder, images)
@@ -199,7 +196,7 @@ def _export(
                     write_whole(_index(cache, shard), json.dumps(listed[shard]).encode())
                     bar.update(shard.length)
     return images, [
-        (name, s.split, labels) for s, examples in listed.items() for name, labels in examples
+        (name, s.split, labels) for s, examples in listed.items() for name, labels, _ in examples
     ]
 
 
@@ -208,10 +205,13 @@ def _index(cache: epath.Path, shard: Shard) -> epath.Path:
 
 
 def _read_index(cache: epath.Path, shard: Shard) -> list[Any]:
-    """The examples of a shard whose files are in the cache. Users may clean part of it."""
-    index, images = _index(cache, shard), os.fspath(cache / "images")
-    listed = json.loads(index.read_bytes()) if index.exists() else []
-    return [example for example in listed if os.path.exists(f"{images}/{example[0]}")]
+    """Returns the examples of a shard whose files are whole in the cache, each with its size."""
+    listed, images = [], os.fspath(cache / "images")
+    with contextlib.suppress(OSError, ValueError):
+        for name, labels, size in json.loads(_index(cache, shard).read_bytes()):
+            if os.path.getsize(f"{images}/{name}") == size:
+                listed.append((name, labels, size))
+    return listed
 
 
 def _export_shard(
@@ -225,13 +225,12 @@ def _export_shard(
             name = labels["image/filename"] if keeps_names else numbered
             if not stays_inside(name):
                 raise InputError(f"{shard.path} names {name!r}, which leaves its folder.")
-            if name not in started and not (path := images / name).exists():
+            if name not in started:
                 started.add(name)
-                path.parent.mkdir(parents=True, exist_ok=True)
-                writes.append(pool.submit(write_whole, path, content))
+                writes.append(pool.submit(keep_copy, images / name, content))
             if len(writes) > 2 * _WRITES_AT_ONCE:
                 writes.popleft().result()
-            listed.append((name, labels))
+            listed.append((name, labels, len(content)))
         for write in writes:
             write.result()
     return listed

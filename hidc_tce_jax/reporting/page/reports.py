@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 from etils import epath
 
+from feature_extraction.common.cache_folder import cache_folder
 from feature_extraction.common.errors import InputError
-from feature_extraction.common.folders import PathLike, as_path, cache_folder, write_whole
+from feature_extraction.common.folders import PathLike, as_path, write_whole
 from hidc_tce_jax.data.labels import kinds_of
 from hidc_tce_jax.evaluation.curves import exact_curve, find_flips
 from hidc_tce_jax.formats import RUN_FORMAT

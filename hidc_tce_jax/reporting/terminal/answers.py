@@ -23,6 +23,12 @@ def prediction_mark(spec: ModelSpec) -> list[str]:
     return ["image", "rank", *titles, "score", "seen"]
 
 
+def prediction_words(spec: ModelSpec) -> list[str]:
+    """Returns the words of which the further columns' titles are made."""
+    titles = [column.name for column in spec.vocabulary.as_columns]
+    return [*titles, "probability", "accepted", "familiar", "combination", "seen"]
+
+
 def format_predictions(answers: Answers) -> str:
     lines = []
     for answer in answers:

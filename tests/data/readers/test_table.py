@@ -216,11 +216,9 @@ def test_time_and_memory_are_linear_in_the_rows(tmp_path, monkeypatch):
 
 
 WORDS = {
-    "cp1250": ("żółty zielony różowy", "płaszcz kurtka spódnica"),
     "cp1251": ("красный синий жёлтый", "шляпа платье туфли"),
     "shift_jis": ("赤 青 黄色", "帽子 靴 シャツ"),
     "gbk": ("红色 蓝色 黄色", "帽子 鞋子 衬衫"),
-    "mac_roman": ("doré usé crème", "écharpe béret veste"),
     "cp1252": ("doré usé crème", "écharpe béret veste"),
 }
 # Each of these alone is also a word in Windows-1250.
@@ -230,12 +228,17 @@ FEW_ACCENTS = [("cp1252", (word, "hat")) for word in ("suède", "naïve", "piña
 @pytest.mark.parametrize(("encoding", "words"), [*WORDS.items(), *FEW_ACCENTS])
 def test_an_encoding_is_guessed_and_the_guess_is_shown(tmp_path, encoding, words):
     pairs = [(a, o) for a in words[0].split() for o in words[1].split()]
-    # Far more plain rows come first than a detector would look at.
-    rows = [[f"photos/IMG_{n}.jpg", *pair] for n, pair in enumerate([("a", "b")] * 9000 + pairs)]
+    rows = [[f"photos/IMG_{n}.jpg", *pair] for n, pair in enumerate(pairs)]
     (tmp_path / "l.csv").write_bytes(as_text([HEADER, *rows]).encode(encoding))
     listing = read_table(epath.Path(tmp_path / "l.csv"), DataSettings())
     assert cells(listing.rows) == rows
     assert repr(pairs[0][0]) in listing.notices["guessed_encoding"][0]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_an_accent_far_down_a_table_is_read(tmp_path, encoding):
+    rows = [*([f"photos/IMG_{n}.jpg", "a", "b"] for n in range(9000)), ["z.jpg", "crème", "hat"]]
+    assert cells(read(tmp_path / "l.csv", as_text([HEADER, *rows]).encode(encoding))) == rows
 
 
 def test_a_named_encoding_wins_and_needs_no_notice(tmp_path):

@@ -17,12 +17,12 @@ from PIL import Image
 from tensorboardX.record_writer import RecordWriter
 
 from feature_extraction import InputError
+from feature_extraction.common import cache_folder
 from feature_extraction.common.folders import as_path
 from hidc_tce_jax.data.download import downloads
 from hidc_tce_jax.data.download.archives import download
 from hidc_tce_jax.data.download.downloads import Sources
 from hidc_tce_jax.data.download.preparing import prepare_benchmark
-from hidc_tce_jax.data.readers import tfds
 from hidc_tce_jax.data.readers.benchmark import read_benchmark
 from hidc_tce_jax.data.readers.tfds import is_tfds, read_tfds
 from hidc_tce_jax.settings import DataSettings
@@ -411,7 +411,7 @@ def test_mistakes_name_the_choices(tmp_path, monkeypatch):
 
 def test_copying_the_images_resumes(tmp_path, monkeypatch):
     folder = write_shoes(tmp_path, "parquet", {"train": SHOES["train"]})
-    write_whole, written = tfds.write_whole, []
+    write_whole, written = cache_folder.write_whole, []
 
     def fill_the_disk_once(path, content):
         written.append(path.name)
@@ -419,13 +419,13 @@ def test_copying_the_images_resumes(tmp_path, monkeypatch):
             raise OSError("No space left on device")
         write_whole(path, content)
 
-    monkeypatch.setattr(tfds, "write_whole", fill_the_disk_once)
+    monkeypatch.setattr(cache_folder, "write_whole", fill_the_disk_once)
     with pytest.raises(OSError, match="No space"):
         read(folder, attribute_column="product")
     listing = read(folder, attribute_column="product")
     assert [row.split for row in listing.rows] == [""] * 3
     assert read(folder, attribute_column="look/material").rows[0].labels[0] == "suede"
-    (listing.images / "train/000000.png").unlink()
+    (listing.images / "train/000000.png").write_bytes(b"cut")
     assert read(folder, attribute_column="product") == listing
     images = [int(name[:6]) for name in written if name.endswith(".png")]
     assert sorted(images) == [0, 0, 1, 1, 2]

@@ -17,7 +17,7 @@ from gcp_storage_emulator import server as emulator
 from gcp_storage_emulator.handlers.buckets import create_bucket
 from gcp_storage_emulator.storage import Storage
 
-from feature_extraction import InputError, extract, extract_features, load_features
+from feature_extraction import InputError, batches, extract_features, load_features
 from feature_extraction.common.folders import as_path
 from hidc_tce_jax import evaluate_run, run_sweep, train_and_evaluate
 from hidc_tce_jax.runs import checkpoints
@@ -202,7 +202,7 @@ def test_a_store_resumes_and_is_trained_from(cloud, random_weights, tmp_path, mo
     root = write_benchmark(tmp_path / "data", seen, *unseen, per_pair=(1, 1, 1))
     images = write_images(root / "images", load_features(root / "features.npz").files)
     fill = functools.partial(extract_features, images, weights=random_weights, batch_size=2)
-    monkeypatch.setattr(extract, "_SHARD_SIZE", 2)
+    monkeypatch.setattr(batches, "_SHARD_SIZE", 2)
 
     cloud.refusal = lambda request: "POST" in request and "000002.npz" in request and 403
     with pytest.raises(PermissionError):

@@ -1,13 +1,15 @@
+import hashlib
 import json
-import shutil
 
 import huggingface_hub
 import pytest
 
 from feature_extraction import InputError
-from feature_extraction.recipes import make_recipe
+from feature_extraction.recipes import Options, make_recipe, plan_recipe, recorded_weights
 from feature_extraction.store import recipe_identity
 from feature_extraction.weights import find_weights
+
+from ..backbones.backbone_cases import RECORDED, write_model
 
 MODEL = "owner/model"
 
@@ -16,30 +18,79 @@ def files(version):
     return {"model.safetensors": version.encode(), "config.json": json.dumps(version).encode()}
 
 
-def test_a_name_keeps_its_revision_when_another_program_moves_main(hub):
-    first = hub.commit(files("first"))
-    assert find_weights(MODEL).revision == first
-    second = hub.commit(files("second"))
-    for name in files(""):
-        huggingface_hub.hf_hub_download(MODEL, name)
-    kept = find_weights(MODEL)
-    assert (kept.path.read_text(), kept.read_beside("config.json")) == ("first", "first")
-    for revision in (second, "main"):
-        named = find_weights(f"{MODEL}@{revision}")
-        assert (named.path.read_text(), named.revision) == ("second", second)
-    assert find_weights(MODEL).revision == first
+@pytest.fixture
+def go_offline(monkeypatch):
+    return lambda: monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+
+
+def test_a_name_means_main_whatever_other_programs_have_cached(hub):
+    experiment = hub.commit(files("experiment"))
+    hub.commits["experiment"] = hub.commits["main"]
+    huggingface_hub.hf_hub_download(MODEL, "model.safetensors", revision="experiment")
+    for version in ("first", "second"):
+        commit = hub.commit(files(version))
+        found = find_weights(MODEL)
+        assert (found.path.read_text(), found.read_beside("config.json")) == (version, version)
+        assert found.revision == commit
+    assert find_weights(f"{MODEL}@experiment").revision == experiment
     with pytest.raises(InputError, match="of owner/model@v9"):
         find_weights(f"{MODEL}@v9")
 
 
-def test_weights_that_were_cached_without_a_record_are_found_offline(hub, tmp_path):
-    hub.commit(files("first"))
+def test_offline_another_snapshot_stands_in_with_a_notice(hub, go_offline, caplog):
+    first = hub.commit(files("first"))
     find_weights(MODEL)
-    shutil.rmtree(tmp_path / "cache")
-    hub.commit(files("second"))
+    second = hub.commit(files("second"))
     huggingface_hub.hf_hub_download(MODEL, "config.json")
-    hub.commits.clear()
+    go_offline()
     assert find_weights(MODEL).path.read_text() == "first"
+    assert f"is taken from the cache: model.safetensors of commit {first}" in caplog.text
+    with pytest.raises(InputError, match="Could not download"):
+        find_weights(f"{MODEL}@{second}")
+
+
+def test_weights_in_two_forms_have_one_digest_and_an_earlier_recipe_finds_its_own(hub):
+    commit = hub.commit({"model.safetensors": b"safe", "pytorch_model.bin": b"pickled"})
+    huggingface_hub.hf_hub_download(MODEL, "pytorch_model.bin")
+    for name in (MODEL, f"{MODEL}@{commit}"):
+        assert find_weights(name).sha256 == hashlib.sha256(b"safe").hexdigest()
+    digest = hashlib.sha256(b"pickled").hexdigest()
+    recipe = {"weights": MODEL, "weights_revision": commit, "weights_sha256": digest}
+    assert recorded_weights(recipe).path.read_bytes() == b"pickled"
+
+
+def test_a_model_with_only_the_older_form_needs_no_hub_the_second_time(hub, go_offline, caplog):
+    hub.commit({"pytorch_model.bin": b"pickled"})
+    first = find_weights(MODEL)
+    assert first.beside("config.json") is None
+    go_offline()
+    assert find_weights(MODEL) == first
+    assert first.beside("config.json") is None
+    assert not caplog.text
+
+
+def test_work_that_goes_on_keeps_its_revision_when_main_moves(hub, random_weights):
+    hub.commit({"model.safetensors": random_weights.read_bytes()})
+    earlier, _ = plan_recipe(MODEL, Options())
+    hub.commit(files("second"))
+    assert plan_recipe(MODEL, Options(), earlier)[0] == earlier
+
+
+@pytest.mark.parametrize("is_local", [True, False])
+@pytest.mark.parametrize("has_older", [True, False])
+def test_transformers_5_nests_the_preprocessing(hub, tmp_path, is_local, has_older):
+    folder = write_model(tmp_path / "saved", json.loads(RECORDED.read_text())["vit"])
+    nested = {
+        "size": {"height": 384, "width": 384},
+        "rescale_factor": 1 / 127.5,
+        "image_mean": [1] * 3,
+    }
+    (folder / "processor_config.json").write_text(json.dumps({"image_processor": nested}))
+    if not has_older:
+        (folder / "preprocessor_config.json").unlink()
+    hub.commit({path.name: path.read_bytes() for path in folder.iterdir()})
+    steps = make_recipe(find_weights(str(folder) if is_local else MODEL))["preprocessing"]
+    assert (steps["crop"], steps["mean"], steps["std"]) == (384, (0.5,) * 3, (0.25,) * 3)
 
 
 def test_a_recipe_records_the_revision_and_gives_every_resnet_the_papers_steps(hub, random_weights):
