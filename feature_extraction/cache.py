@@ -43,6 +43,7 @@ _ENDING = ".safetensors"
 # Reading this many shards' digests takes about as long as computing one image.
 _SHARDS_WORTH_AN_IMAGE = 32
 _FEWEST_FOR_A_BAR = 100
+_MOST_READ_SINGLY = 32  # Rows of one shard. For more, reading all of it is quicker.
 _FAULTS = (OSError, ValueError, KeyError, TypeError, safetensors.SafetensorError)
 
 
@@ -262,7 +263,10 @@ class _KeptShard(NamedTuple):
     def read(self, rows: Int[np.ndarray, " n"], digests: Sequence[str]) -> Pooled:
         with safetensors.safe_open(self.path, "numpy") as file:
             widths, matrix = file.metadata()["widths"], file.get_slice("rows")
-            values = np.concatenate([matrix[row : row + 1] for row in rows.tolist()])
+            if len(rows) > _MOST_READ_SINGLY:
+                values = matrix[:][rows]
+            else:
+                values = np.concatenate([matrix[row : row + 1] for row in rows.tolist()])
             expected = file.get_tensor("checksums")[rows]
         if not np.array_equal(_checksums(widths, digests, values), expected):
             raise ValueError("A row fails its checksum.")
