@@ -244,8 +244,8 @@ class FolderFormat:
             ) from None
         with held:
             for left in folder.iterdir():
-                if _PARTIAL_NAME.fullmatch(left.name) and not left.is_dir():
-                    left.unlink()  # A killed writer left it.
+                if _PARTIAL_NAME.fullmatch(left.name):  # A killed writer left it.
+                    (shutil.rmtree if left.is_dir() else os.unlink)(left)
             try:
                 yield
             finally:

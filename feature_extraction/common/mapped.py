@@ -1,9 +1,9 @@
 """A matrix that is slow to make, kept in the cache as one mapped file."""
 
 import contextlib
-import itertools
 import json
 import logging
+import zlib
 from collections.abc import Callable, Iterable
 
 import numpy as np
@@ -17,15 +17,20 @@ Blocks = Callable[[], Iterable[Shaped[np.ndarray, "_ ..."]]]
 
 _LOG = logging.getLogger(__name__)
 _HEADER_BYTES = 256  # A multiple of 64, so that JAX takes the rows without a copy.
+# Checking a larger matrix would take longer than the search, so only its length is checked.
+_MOST_CHECKED_BYTES = 2**26
 
 
 def read_mapped(path: epath.Path, state: str) -> Shaped[np.ndarray, "rows ..."] | None:
     """None unless it was written for this `state` of its sources, which is a short digest."""
     with contextlib.suppress(OSError, ValueError, TypeError), path.open("rb") as file:
-        written_for, dtype, shape = json.loads(file.read(_HEADER_BYTES))
-        if written_for == state:
+        written_for, dtype, shape, checksum = json.loads(file.read(_HEADER_BYTES))
+        matrix = np.asarray(np.memmap(file, dtype, "r", _HEADER_BYTES)).reshape(shape)
+        if written_for == state and (
+            matrix.nbytes > _MOST_CHECKED_BYTES or zlib.crc32(matrix.view(np.uint8)) == checksum
+        ):
             mark_used(path)
-            return np.asarray(np.memmap(file, dtype, "r", _HEADER_BYTES, tuple(shape)))
+            return matrix
     return None
 
 
@@ -38,14 +43,24 @@ def mapped(
     try:
         with in_turn(path):
             if read_mapped(path, state) is None:  # Another process may have made it meanwhile.
-                first = next(others := iter(blocks()))
-                header = json.dumps([state, first.dtype.str, [rows, *first.shape[1:]]])
-                with whole_file(path) as file:
-                    file.write(header.encode().ljust(_HEADER_BYTES))
-                    file.writelines(x.tobytes() for x in itertools.chain([first], others))
+                _write(path, state, rows, blocks())
             if (found := read_mapped(path, state)) is not None:
                 trim()  # The matrix stays mapped even if its file goes.
                 return found
     except OSError as error:
         _LOG.warning("An index cannot be kept for the next search: %s", error)
     return np.concatenate(list(blocks()))
+
+
+def _write(
+    path: epath.Path, state: str, rows: int, blocks: Iterable[Shaped[np.ndarray, "_ ..."]]
+) -> None:
+    with whole_file(path) as file:
+        file.seek(_HEADER_BYTES)
+        checksum = 0
+        for block in blocks:
+            file.write(content := block.tobytes())
+            checksum = zlib.crc32(content, checksum)
+        file.seek(0)
+        header = json.dumps([state, block.dtype.str, [rows, *block.shape[1:]], checksum])
+        file.write(header.encode().ljust(_HEADER_BYTES))

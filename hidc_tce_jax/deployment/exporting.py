@@ -75,6 +75,7 @@ def export_model(
     pipeline = Pipeline(learnt.fitted.spec, learnt.backbones, head)
     contents = _CONVERTERS[ending](pipeline), json.dumps(pipeline.metadata()).encode()
     path.parent.mkdir(parents=True, exist_ok=True)
-    for one, content in zip(paths, contents, strict=False):
+    # The model comes last, so that it is never there without its metadata.
+    for one, content in reversed(list(zip(paths, contents, strict=False))):
         write_whole(one, content, replaces=False)
     return list(map(str, paths))

@@ -165,3 +165,14 @@ def test_the_command_shows_and_clears_only_what_is_the_caches(paths, tmp_path):
     assert not shards()
     assert (cache_folder() / "notes.txt").exists()
     assert get(paths) == (list(range(COUNT)), COUNT)
+
+
+@pytest.mark.parametrize("at", [2, 17, 19, 260, -1])
+def test_a_damaged_index_is_made_again(at):
+    path, matrix = cache_folder() / "indexes/one", np.arange(6.0).reshape(3, 2)
+    mapped(path, "state", 3, lambda: np.split(matrix, [1]))
+    content = bytearray(path.read_bytes())
+    content[at] ^= 1
+    path.write_bytes(bytes(content))
+    np.testing.assert_array_equal(mapped(path, "state", 3, lambda: [matrix]), matrix)
+    np.testing.assert_array_equal(mapped(path, "state", 3, list), matrix)
