@@ -12,7 +12,7 @@ from benchmarks.timing import print_table
 from feature_extraction.common.folders import read_arrays
 from hidc_tce_jax.evaluation.candidates import Candidates
 from hidc_tce_jax.evaluation.protocols import closed_world_protocols, open_world_protocols
-from hidc_tce_jax.runs.trained import Trained
+from hidc_tce_jax.runs.evaluate import Run
 
 
 def product(file: str) -> str:
@@ -20,7 +20,7 @@ def product(file: str) -> str:
 
 
 def measure(workdir: str) -> list[dict[str, object]]:
-    run = Trained.open(workdir)
+    run = Run.open(workdir)
     spec, files = run.spec, read_arrays(run.folder / "data/train.npz", ["files"])["files"]
     is_new = ~np.isin(list(map(product, run.held_out("test").files)), list(map(product, files)))
     candidates = Candidates.for_split(spec.vocabulary, spec.pairs, "test", open_world=True)

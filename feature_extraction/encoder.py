@@ -15,7 +15,7 @@ from jaxtyping import Array, Float, UInt8
 
 from feature_extraction.backbones.convolution import for_many_images
 from feature_extraction.common.accelerators import is_out_of_memory
-from feature_extraction.common.compiling import tuned_jit
+from feature_extraction.common.compiling import jit_for_backend
 from feature_extraction.common.errors import InputError
 from feature_extraction.images import Preprocessing
 from feature_extraction.pooling import pool
@@ -83,7 +83,7 @@ class Encoder:
         return jax.device_get(encode(graph, self.preprocessing, self._poolings, state, placed))
 
 
-@tuned_jit(static_argnames=("graph", "preprocessing", "poolings"))
+@jit_for_backend(static_argnames=("graph", "preprocessing", "poolings"))
 def encode(
     graph: Any,
     preprocessing: Preprocessing,

@@ -148,15 +148,14 @@ def read_preprocessing(recipe: Mapping[str, Any]) -> Preprocessing:
 
 
 def describe(recipe: Mapping[str, Any]) -> str:
-    steps = recipe["preprocessing"]
-    parts = [
-        recipe["weights"],
-        f"sha256 {recipe['weights_sha256'][:8]}",
-        f"{'whole' if steps.get('whole') else 'crop'} at {steps['crop']}",
-        *["flipped too"] * steps.get("flip", False),
-        *["from drafts"] * steps.get("draft", False),
-        *([] if steps.get("srgb") else ["colour profiles ignored"]),
-        *recipe.get("poolings", ()),
-        *["fine-tuned"] * ("tuned" in recipe),
-    ]
-    return ", ".join(parts)
+    preprocessing = recipe["preprocessing"]
+    options = {
+        "flipped too": preprocessing.get("flip"),
+        "from drafts": preprocessing.get("draft"),
+        "colour profiles ignored": not preprocessing.get("srgb"),
+        **dict.fromkeys(recipe.get("poolings", ()), True),
+        "fine-tuned": "tuned" in recipe,
+    }
+    view = f"{'whole' if preprocessing.get('whole') else 'crop'} at {preprocessing['crop']}"
+    parts = [recipe["weights"], f"sha256 {recipe['weights_sha256'][:8]}", view]
+    return ", ".join(parts + [name for name, is_on in options.items() if is_on])

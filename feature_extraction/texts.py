@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Int
 
 from feature_extraction.backbones.families import FAMILIES, family_of
 from feature_extraction.backbones.transformer_weights import TOKEN_TABLE
-from feature_extraction.common.compiling import tuned_jit
+from feature_extraction.common.compiling import jit_for_backend
 from feature_extraction.common.errors import InputError, first_line, shown
 from feature_extraction.common.hub import IMAGE_TEXT_WEIGHTS
 from feature_extraction.common.progress import progress_bar
@@ -124,7 +124,7 @@ class TextEncoder:
         return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
 
 
-@tuned_jit(large_products=True, static_argnames="graph")
+@jit_for_backend(large_products=True, static_argnames="graph")
 def _encode(
     graph: Any,
     state: Any,

@@ -22,7 +22,7 @@ Arrays = Mapping[str, Any]  # By path.
 _WIDEST = "0.down.kernel", "0.lora_a"  # The last axis of one of these shows an addition's size.
 
 
-class Plan(NamedTuple):
+class TrainablePaths(NamedTuple):
     additions: tuple[tuple[str, int], ...]  # Each one's path and size.
     rates: tuple[tuple[str, float], ...]  # Of each array that is trained.
     start: int | None  # The first block that changes. None if the stem does.
@@ -30,7 +30,7 @@ class Plan(NamedTuple):
 
 def plan_tuning(
     tower: ImageTower, patterns: Sequence[tuple[str, float]], sizes: Mapping[str, int]
-) -> Plan:
+) -> TrainablePaths:
     """The first pattern that matches an array gives its rate. `sizes` is by kind of addition."""
     additions = tuple(
         (f"{path}.{kind}", sizes[kind])
@@ -57,7 +57,7 @@ def plan_tuning(
     used = tuple(one for one in additions if any(_matches(one[0], path) for path in rates))
     if partly := [p for p in paths if p not in rates and any(_matches(a, p) for a, _ in used)]:
         raise InputError(f"Adapters and LoRA are trained whole, but {partly[0]} has a rate of 0.")
-    return Plan(used, tuple(rates.items()), start)
+    return TrainablePaths(used, tuple(rates.items()), start)
 
 
 def _matches(pattern: str, path: str) -> bool:
@@ -83,7 +83,7 @@ def arrays_of(tower: ImageTower) -> dict[str, Any]:
     return {".".join(map(str, path)): variable.get_value() for path, variable in flat}
 
 
-def first_arrays(tower: ImageTower, plan: Plan, key: PRNGKeyArray) -> dict[str, Any]:
+def first_arrays(tower: ImageTower, plan: TrainablePaths, key: PRNGKeyArray) -> dict[str, Any]:
     every = arrays_of(_added(tower, plan.additions, key))
     return {path: every[path] for path, _ in plan.rates}
 

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from hidc_tce_jax.evaluation.score_files import evaluate_scores
     from hidc_tce_jax.model.model import Model, load_model
     from hidc_tce_jax.reporting.page.reports import write_report
-    from hidc_tce_jax.runs.trained import evaluate_run
+    from hidc_tce_jax.runs.evaluate import evaluate_run
     from hidc_tce_jax.training.config_files import load_config
     from hidc_tce_jax.training.fitting import train_and_evaluate
     from hidc_tce_jax.training.grid_search import run_sweep
@@ -32,7 +32,7 @@ __getattr__ = lazy_names(
     {
         "InputError": "feature_extraction.common.errors",
         "Model": "hidc_tce_jax.model.model",
-        "evaluate_run": "hidc_tce_jax.runs.trained",
+        "evaluate_run": "hidc_tce_jax.runs.evaluate",
         "evaluate_scores": "hidc_tce_jax.evaluation.score_files",
         "export_model": "hidc_tce_jax.deployment.exporting",
         "load_config": "hidc_tce_jax.training.config_files",

@@ -89,7 +89,7 @@ def _help() -> str:
         lines += textwrap.wrap(
             flag.help + default, 100, initial_indent=name.ljust(22), subsequent_indent=" " * 22
         )
-    return "\n".join([str(command.__doc__).strip(), *["\nFlags:"] * bool(lines), *lines])
+    return "\n".join([str(command.__doc__).strip(), *(["\nFlags:", *lines] if lines else [])])
 
 
 def _on_devices(main: Callable[[], None], accelerator: Use, across_hosts: bool) -> None:

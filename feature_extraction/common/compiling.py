@@ -28,7 +28,7 @@ def compiler_options(large_products: bool = False) -> dict[str, Any]:
     return options
 
 
-def tuned_jit(
+def jit_for_backend(
     *, large_products: bool | Callable[[Any], bool] = False, **arguments: Any
 ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """JAX takes compiler options only for an outermost call. Inside another, use `__wrapped__`.

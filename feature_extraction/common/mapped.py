@@ -27,7 +27,8 @@ def read_mapped(path: epath.Path, state: str) -> Shaped[np.ndarray, "rows ..."] 
         written_for, dtype, shape, checksum = json.loads(file.read(_HEADER_BYTES))
         matrix = np.asarray(np.memmap(file, dtype, "r", _HEADER_BYTES)).reshape(shape)
         if written_for == state and (
-            matrix.nbytes > _MOST_CHECKED_BYTES or zlib.crc32(matrix.view(np.uint8)) == checksum
+            matrix.nbytes > _MOST_CHECKED_BYTES
+            or zlib.crc32(matrix.view(np.uint8).data) == checksum
         ):
             mark_used(path)
             return matrix

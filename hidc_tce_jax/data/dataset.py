@@ -117,7 +117,8 @@ def with_features(
     vocabulary, fingerprint = labels.vocabulary, labels.fingerprint()
     kinds = [f"{len(vocabulary.attributes)} attributes", f"{len(vocabulary.objects)} objects"]
     sizes = [
-        f"{name} {len(s.files)} images" + f" of {len(s.pairs)} pairs" * (not vocabulary.columns)
+        f"{name} {len(s.files)} images"
+        + ("" if vocabulary.columns else f" of {len(s.pairs)} pairs")
         for name, s in labels.splits.items()
     ]
     kinds = [f"{len(one.values)} of {shown(one.name)}" for one in vocabulary.columns] or kinds

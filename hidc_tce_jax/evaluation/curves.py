@@ -43,7 +43,7 @@ class Curve(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Flips:
+class BiasThresholds:
     """A seen image is right while bias <= flip, an unseen one once bias > flip. NaN: never."""
 
     points: Float[np.ndarray, " images"]
@@ -63,7 +63,7 @@ class Flips:
         )
 
 
-def find_flips(summary: Summary, candidate_set: str) -> Flips:
+def find_bias_thresholds(summary: Summary, candidate_set: str) -> BiasThresholds:
     """A true pair with rank r in its own side is in the top k until the other side's (k - r)-th
     best overtakes it."""
     seen_scores, seen_columns = summary.best_of([Group.SEEN])
@@ -73,44 +73,44 @@ def find_flips(summary: Summary, candidate_set: str) -> Flips:
     rivals = np.where(is_seen[:, None], unseen_scores, seen_scores)
     rival = rivals[np.arange(len(hits)), summary.k - 1 - hits.argmax(axis=1)]
     lead = np.where(hits.any(axis=1), summary.true_scores, np.nan) - rival
-    return Flips(np.where(is_seen, lead, -lead), is_seen)
+    return BiasThresholds(np.where(is_seen, lead, -lead), is_seen)
 
 
-def exact_curve(flips: Flips) -> Curve:
+def exact_curve(thresholds: BiasThresholds) -> Curve:
     """One point for each stretch between two flips, at its middle."""
-    points = np.unique(flips.points[np.isfinite(flips.points)])
+    points = np.unique(thresholds.points[np.isfinite(thresholds.points)])
     if not len(points):
-        return flips.at(np.zeros(1))
+        return thresholds.at(np.zeros(1))
     # The outer stretches have no middle; go a little beyond their ends.
     beyond = 0.01 * max(np.abs(points).max(), np.finfo(np.float32).tiny)
     middles = (points[:-1] + points[1:]) / 2
     # Between neighbouring floats the middle may round down, into the stretch before.
     middles = np.where(middles > points[:-1], middles, points[1:])
-    return flips.at(np.concatenate([[points[0] - beyond], middles, [points[-1] + beyond]]))
+    return thresholds.at(np.concatenate([[points[0] - beyond], middles, [points[-1] + beyond]]))
 
 
-def standard_curve(summary: Summary, flips: Flips) -> Curve:
+def standard_curve(summary: Summary, thresholds: BiasThresholds) -> Curve:
     """The field's curve (Purushwalkam et al., 2019): about twenty biases, taken from the gaps of
     the unseen images that are right at bias 1000."""
-    reachable = ~flips.is_seen & (flips.points < _STANDARD_LAST_BIAS)
+    reachable = ~thresholds.is_seen & (thresholds.points < _STANDARD_LAST_BIAS)
     kth_seen = summary.top_scores[reachable, Group.SEEN, -1]
     gaps = np.sort(kth_seen - summary.true_scores[reachable] - _STANDARD_OFFSET)
     step = max(len(gaps) // _STANDARD_POINTS, 1)
-    return flips.at(np.append(gaps[::step], _STANDARD_LAST_BIAS))
+    return thresholds.at(np.append(gaps[::step], _STANDARD_LAST_BIAS))
 
 
 def tce_curve(summary: Summary, candidate_set: str) -> Curve:
     """TCE's curve: 100 biases from -s to s, where s is the size of each image's top score."""
-    flips = find_flips(summary, candidate_set)
+    thresholds = find_bias_thresholds(summary, candidate_set)
     top = np.abs(summary.best_of(CANDIDATE_SETS[candidate_set])[0][:, 0])
     with np.errstate(divide="ignore", invalid="ignore"):
-        relative = np.where(flips.points == 0, 0, flips.points / top)
-    return Flips(relative, flips.is_seen).at(np.linspace(-1, 1, _TCE_BINS))
+        relative = np.where(thresholds.points == 0, 0, thresholds.points / top)
+    return BiasThresholds(relative, thresholds.is_seen).at(np.linspace(-1, 1, _TCE_BINS))
 
 
 def best_bias(summary: Summary, candidate_set: str) -> float | None:
     """The bias with the highest harmonic mean. None without both seen and unseen images."""
-    curve = exact_curve(find_flips(summary, candidate_set))
+    curve = exact_curve(find_bias_thresholds(summary, candidate_set))
     if np.isnan(curve.hm).any():
         return None
     best = curve.biases[curve.hm == curve.hm.max()]

@@ -33,25 +33,25 @@ def open_world_protocols(summary: Summary, bias: float | None) -> dict[str, Prot
 
 
 def _sweeps(summary: Summary, world: str, bias: float | None) -> dict[str, Protocol]:
-    flips = curves.find_flips(summary, world)
+    thresholds = curves.find_bias_thresholds(summary, world)
     everyone = np.ones_like(summary.is_seen)
     seen, unseen = (
         _accuracy(summary, world, summary.is_seen),
         _accuracy(summary, world, ~summary.is_seen),
     )
     standard = {
-        **_curve_figures(summary, curves.standard_curve(summary, flips), world),
+        **_curve_figures(summary, curves.standard_curve(summary, thresholds), world),
         "seen_at_zero_bias": seen,
         "unseen_at_zero_bias": unseen,
         **_part_accuracies(summary, world, everyone),
     }
     calibrated = dict.fromkeys(("seen", "unseen", "hm"), math.nan)
     if bias is not None:
-        point = flips.at(np.array([bias]))
+        point = thresholds.at(np.array([bias]))
         calibrated = {"seen": point.seen[0], "unseen": point.unseen[0], "hm": point.hm[0]}
     return {
         "standard": standard,
-        "exact": _curve_figures(summary, curves.exact_curve(flips), world),
+        "exact": _curve_figures(summary, curves.exact_curve(thresholds), world),
         "validation_bias": {name: Metric(float(v), world) for name, v in calibrated.items()},
     }
 

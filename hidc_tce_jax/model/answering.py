@@ -9,9 +9,9 @@ from jaxtyping import Bool, Float, Int
 
 from feature_extraction.store import Features
 from hidc_tce_jax.data.labels import Column
-from hidc_tce_jax.scoring.accepting import Threshold
 from hidc_tce_jax.scoring.posterior import Combinations, Posterior
 from hidc_tce_jax.scoring.predictor import Predictor
+from hidc_tce_jax.scoring.rejection import Threshold
 
 Probabilities: TypeAlias = Float[np.ndarray, "images classes"]
 

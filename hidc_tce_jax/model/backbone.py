@@ -19,13 +19,13 @@ from feature_extraction.texts import TextEncoder
 from feature_extraction.tuning import Arrays
 from feature_extraction.weights import WeightsFile, find_weights
 from hidc_tce_jax.data.image_features import FeatureSource
-from hidc_tce_jax.scoring.fitted import Fitted
+from hidc_tce_jax.scoring.trained_model import TrainedModel
 
 _LOG = logging.getLogger(__name__)
 _LOADING = threading.Lock()  # So that threads do not each load the backbone.
 
 
-def backbones_of(fitted: Fitted, folder: str, weights: str) -> list["Backbone"]:
+def backbones_of(fitted: TrainedModel, folder: str, weights: str) -> list["Backbone"]:
     """One for each part of the features. `weights` is empty unless the user names them."""
     spec, parts = fitted.spec, fitted.spec.parts
     # Parts share their weights where they are views of one network.

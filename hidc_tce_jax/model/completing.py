@@ -7,8 +7,8 @@ from jaxtyping import Bool, Float, Int
 
 from hidc_tce_jax.data.labels import BLANK, Column
 from hidc_tce_jax.data.names import fold
-from hidc_tce_jax.scoring.accepting import Threshold
 from hidc_tce_jax.scoring.predictor import Predictor
+from hidc_tce_jax.scoring.rejection import Threshold
 
 
 def known_cells(column: Column, cells: Sequence[Sequence[str]]) -> list[int]:

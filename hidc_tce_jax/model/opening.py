@@ -15,10 +15,10 @@ from hidc_tce_jax.model.words import read_candidates, read_column, read_words
 from hidc_tce_jax.runs.folder import REFIT, read_inner_model
 from hidc_tce_jax.runs.saved_model import SavedModel, read_model
 from hidc_tce_jax.scoring.calibration import WORLDS, Calibration
-from hidc_tce_jax.scoring.fitted import Fitted
 from hidc_tce_jax.scoring.new_words import extend, with_words
 from hidc_tce_jax.scoring.predictor import Predictor
 from hidc_tce_jax.scoring.text_mix import PairTexts
+from hidc_tce_jax.scoring.trained_model import TrainedModel
 
 CandidatesLike = PathLike | Iterable[Sequence[str]]
 
@@ -26,7 +26,7 @@ _LOG = logging.getLogger(__name__)
 
 
 class Learnt(NamedTuple):
-    fitted: Fitted
+    fitted: TrainedModel
     backbones: list[Backbone]
     calibration: Calibration
 
@@ -65,7 +65,7 @@ def open_model(
 ) -> Learnt:
     folder = as_path(path)
 
-    def backbones(fitted: Fitted) -> list[Backbone]:
+    def backbones(fitted: TrainedModel) -> list[Backbone]:
         return backbones_of(fitted, str(folder), os.fspath(weights or ""))
 
     if MODEL_FORMAT.is_at(folder) and not RUN_FORMAT.is_at(folder):
@@ -87,21 +87,24 @@ def open_model(
 
 
 def _open_run(
-    folder: epath.Path, seed: int | None, refit: bool, backbones: Callable[[Fitted], list[Backbone]]
+    folder: epath.Path,
+    seed: int | None,
+    refit: bool,
+    backbones: Callable[[TrainedModel], list[Backbone]],
 ) -> SavedModel:
     """Takes the model that training left in the run, or else makes one from the checkpoints."""
     RUN_FORMAT.read(folder)  # Refuses a newer release's run.
     model = read_inner_model(folder)
     if model and seed in (None, model.fitted.best.seed) and (refit or not model.is_refit):
         return model
-    from hidc_tce_jax.runs.trained import Trained  # It imports Orbax.
+    from hidc_tce_jax.runs.evaluate import Run  # It imports Orbax.
 
-    run = Trained.open(folder)
+    run = Run.open(folder)
     index = run.best_seed_index if seed is None else _choose_seed(folder, run.seeds, seed)
     return run.deployed_model(index, refit, lambda part: backbones(run.seeds[index])[part].texts)
 
 
-def _choose_seed(folder: epath.Path, held: Sequence[Fitted], seed: int | None) -> int:
+def _choose_seed(folder: epath.Path, held: Sequence[TrainedModel], seed: int | None) -> int:
     seeds = [fitted.best.seed for fitted in held]
     if seed is not None and seed not in seeds:
         raise InputError(f"{folder} has no seed {seed}; it has {name_some(seeds, 10)}.")

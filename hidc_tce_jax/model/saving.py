@@ -12,14 +12,14 @@ from hidc_tce_jax.data.word_vectors import GLOVE_NAMES
 from hidc_tce_jax.model.backbone import Backbone
 from hidc_tce_jax.runs.saved_model import COPY_PREFIX, SavedModel, write_model
 from hidc_tce_jax.scoring.calibration import Calibration
-from hidc_tce_jax.scoring.fitted import Fitted
+from hidc_tce_jax.scoring.trained_model import TrainedModel
 
 _TEXT_FILES = ("config.json", "tokenizer.json")  # What a text tower needs beside its weights.
 
 
 def save_model(
     folder: epath.Path,
-    fitted: Fitted,
+    fitted: TrainedModel,
     backbones: Sequence[Backbone],
     calibration: Calibration,
     copies_hub_weights: bool = False,

@@ -21,7 +21,6 @@ from hidc_tce_jax.model.backbone import Backbone
 from hidc_tce_jax.model.index import Index
 from hidc_tce_jax.model.opening import Learnt
 from hidc_tce_jax.model.words import find_value, read_column, read_pair
-from hidc_tce_jax.scoring.fitted import Fitted
 from hidc_tce_jax.scoring.predictor import Predictor
 from hidc_tce_jax.scoring.retrieval import (
     Derivation,
@@ -34,6 +33,7 @@ from hidc_tce_jax.scoring.retrieval import (
     word_masses,
 )
 from hidc_tce_jax.scoring.spec import ModelSpec
+from hidc_tce_jax.scoring.trained_model import TrainedModel
 
 Query = str | Mapping[str, str | Sequence[str]] | Sequence[str]
 Ranking = Callable[[Index], Float[np.ndarray, " images"]]
@@ -151,7 +151,7 @@ def _derived(predictor: Predictor, index: Index, name: str, function: Derivation
     return rows.derived(lambda: digest_of({f"{name} {fitted.digest}": numbers}), function)
 
 
-def _embedded(fitted: Fitted, index: Index) -> Float[np.ndarray, "images width"]:
+def _embedded(fitted: TrainedModel, index: Index) -> Float[np.ndarray, "images width"]:
     return index.derived(lambda: fitted.digest, functools.partial(embedded, fitted))
 
 

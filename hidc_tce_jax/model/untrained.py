@@ -18,9 +18,9 @@ from hidc_tce_jax.model.backbone import Backbone, backbones_of
 from hidc_tce_jax.model.opening import Learnt
 from hidc_tce_jax.model.words import Words, read_words
 from hidc_tce_jax.scoring.calibration import Calibration
-from hidc_tce_jax.scoring.fitted import BestEpoch, Fitted
 from hidc_tce_jax.scoring.scorer import Scorer, Weights
 from hidc_tce_jax.scoring.spec import ModelSpec
+from hidc_tce_jax.scoring.trained_model import BestEpoch, TrainedModel
 from hidc_tce_jax.settings import RunSettings
 
 _NAME = "The zero-shot model"
@@ -57,7 +57,9 @@ def untrained(settings: RunSettings, words: Words) -> Learnt:
         feature_scale=np.ones(size, np.float32),
     )
     weights = jax.device_put(Weights({}, buffers))
-    fitted = Fitted(spec, Scorer.create(settings, spec.task), weights, BestEpoch(settings.seed))
+    fitted = TrainedModel(
+        spec, Scorer.create(settings, spec.task), weights, BestEpoch(settings.seed)
+    )
     return Learnt(fitted, backbones_of(fitted, _NAME, ""), Calibration())
 
 

@@ -124,7 +124,7 @@ def _gaps(block: Block) -> Part:
         printed = taken.values["tce.auc" if is_binned else metric]
         values, binned = entry.current(metric), entry.current("tce.auc") if is_binned else ()
         gap = round(statistics.fmean(values) - float(printed), 4) if values else None
-        source = taken.source + ", 100 bins" * is_binned
+        source = f"{taken.source}, 100 bins" if is_binned else taken.source
         figures = [printed, mean_and_deviation(values) or entry.state, _signed(gap)]
         figures += [mean_and_deviation(binned)] * len(beside)
         rows.append([row.label, source, *figures, seed_list(entry.seeds)])

@@ -23,8 +23,8 @@ from hidc_tce_jax.reproduction.exhibits import METRICS
 from hidc_tce_jax.reproduction.experiments import Experiment, essence
 from hidc_tce_jax.reproduction.results import Result, ResultsFolder, digest
 from hidc_tce_jax.runs import checkpoints
+from hidc_tce_jax.runs.evaluate import Run, evaluate_run, validation_figures
 from hidc_tce_jax.runs.resuming import run_name
-from hidc_tce_jax.runs.trained import Trained, evaluate_run, validation_figures
 from hidc_tce_jax.settings import RunSettings, flatten
 from hidc_tce_jax.training.input_cache import InputCache
 from hidc_tce_jax.training.loop import DivergedError, train_run
@@ -149,7 +149,7 @@ class _Worker:
 
     def _train(self, cell: Experiment, settings: RunSettings, folder: epath.Path) -> dict[str, Any]:
         train_run(settings, folder, self._inputs)
-        scored = {"val": validation_figures(Trained.open(folder))}
+        scored = {"val": validation_figures(Run.open(folder))}
         if cell.scores_test:
             scored["test"] = evaluate_run(folder)
         seeds = {split: results["seeds"] for split, results in scored.items() if results}

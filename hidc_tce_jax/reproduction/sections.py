@@ -110,7 +110,9 @@ def _table(block: Block) -> Part:
 def _figure(block: Block) -> Part:
     exhibit = block.exhibit
     has_rvc = any(row.choice and row.choice.method == "tce" for row in exhibit.rows)
-    names = [METRICS[metric] for metric in exhibit.metrics] + ["RVC active, % of steps"] * has_rvc
+    names = [METRICS[metric] for metric in exhibit.metrics]
+    if has_rvc:
+        names.append("RVC active, % of steps")
     rows, records = [[exhibit.axis.capitalize(), "Figures", *names, "Seed"]], []
     for row in exhibit.rows:
         entry = block.entry(row.choice)
@@ -141,7 +143,7 @@ def idle_constraint(block: Block) -> str:
     ]
     if not idle:
         return ""
-    where = f"at {exhibit.axis}" if exhibit.axis else "in row" + "s" * (len(idle) > 1)
+    where = f"at {exhibit.axis}" if exhibit.axis else "in rows" if len(idle) > 1 else "in row"
     named = ", ".join(label.split()[0] for label in idle)
     return (
         f"The ratio variance constraint never acted {where} {named}: the variance stayed "

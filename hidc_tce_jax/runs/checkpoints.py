@@ -27,8 +27,8 @@ from etils import epath
 from feature_extraction.common.buckets import BucketPath
 from feature_extraction.common.errors import InputError, first_line
 from hidc_tce_jax.runs.bucket_checkpoints import MARKER, local_copy, upload, whole_epochs
-from hidc_tce_jax.scoring.fitted import BestEpoch
 from hidc_tce_jax.scoring.scorer import Weights, by_name, from_names
+from hidc_tce_jax.scoring.trained_model import BestEpoch
 
 _FOLDER = "checkpoints"
 _MOST_STEPS = 10**9  # In an epoch.

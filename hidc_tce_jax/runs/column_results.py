@@ -11,8 +11,8 @@ from hidc_tce_jax.data.value_pairs import first_new_pair
 from hidc_tce_jax.evaluation.answers import is_labelled
 from hidc_tce_jax.evaluation.columns import Kinds, accepted_figures, column_figures, over_seeds
 from hidc_tce_jax.runs.folder import HeldOut
-from hidc_tce_jax.scoring.accepting import Threshold
 from hidc_tce_jax.scoring.predictor import Predictor
+from hidc_tce_jax.scoring.rejection import Threshold
 from hidc_tce_jax.scoring.spec import ModelSpec
 
 

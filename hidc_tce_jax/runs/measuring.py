@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 
 from hidc_tce_jax.evaluation.answers import Answers
-from hidc_tce_jax.evaluation.curves import Flips, exact_curve
+from hidc_tce_jax.evaluation.curves import BiasThresholds, exact_curve
 from hidc_tce_jax.evaluation.deployed import accepted_protocol, deployed_protocol
 from hidc_tce_jax.evaluation.protocols import Metric, Protocol
 from hidc_tce_jax.runs.folder import HeldOut
@@ -45,5 +45,5 @@ def deployed_protocols(
     is_first = (best_pairs[true_side] == held.labels).all(axis=1)
     with np.errstate(invalid="ignore"):
         gaps = np.where(is_first, log_masses[:, 0, 0] - log_masses[:, 1, 1], np.nan)
-    best = float(exact_curve(Flips(gaps, is_seen)).hm.max())
+    best = float(exact_curve(BiasThresholds(gaps, is_seen)).hm.max())
     return protocols | {"best_bias": {"hm": Metric(best, candidates)}}

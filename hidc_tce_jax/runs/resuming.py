@@ -114,11 +114,10 @@ def refuse_other_inputs(
     ):
         changes.append("backbone's weights")
     if changes:
+        hint = " If rows were added, --keep_split=OLD_WORKDIR keeps the old ones' split."
         raise InputError(
             f"{workdir} holds a run on other data: the {' and '.join(changes)} differ. "
-            "Name another --workdir."
-            + " If rows were added, --keep_split=OLD_WORKDIR keeps the old ones' split."
-            * ("labels" in changes)
+            f"Name another --workdir.{hint if 'labels' in changes else ''}"
         )
 
 

@@ -19,9 +19,9 @@ from hidc_tce_jax.arrays import below
 from hidc_tce_jax.formats import MODEL_FORMAT
 from hidc_tce_jax.migrations import lift_model
 from hidc_tce_jax.scoring.calibration import Calibration
-from hidc_tce_jax.scoring.fitted import BestEpoch, Fitted
 from hidc_tce_jax.scoring.scorer import Scorer, by_name, from_names
 from hidc_tce_jax.scoring.spec import SPEC_ARRAYS, ModelSpec
+from hidc_tce_jax.scoring.trained_model import BestEpoch, TrainedModel
 from hidc_tce_jax.settings import parse_settings
 
 COPY_PREFIX = "backbone-"  # Of a backbone's weights that lie in the model's folder.
@@ -30,7 +30,7 @@ _STAGED = re.compile(r"weights-[0-9a-f]{8}\.safetensors")
 
 
 class SavedModel(NamedTuple):
-    fitted: Fitted
+    fitted: TrainedModel
     calibration: Calibration
     is_refit: bool = False
 
@@ -101,7 +101,7 @@ def read_model(folder: epath.Path) -> SavedModel:
         fields = {field.name: manifest[field.name] for field in dataclasses.fields(BestEpoch)}
         best = parse_settings(BestEpoch, fields, "model")
         return SavedModel(
-            Fitted(spec, scorer, weights, best, below(arrays, "tuned") or None),
+            TrainedModel(spec, scorer, weights, best, below(arrays, "tuned") or None),
             Calibration.from_arrays(below(arrays, "calibration")),
             manifest.get("is_refit", False),
         )

@@ -23,11 +23,11 @@ from hidc_tce_jax.scoring.calibration import (
     default_share,
     log_odds,
 )
-from hidc_tce_jax.scoring.fitted import Fitted
 from hidc_tce_jax.scoring.held_out import HeldOutAnswers, Judged, judge
 from hidc_tce_jax.scoring.predictor import Predictor
 from hidc_tce_jax.scoring.spec import ModelSpec
 from hidc_tce_jax.scoring.text_mix import PairTexts, TextMix
+from hidc_tce_jax.scoring.trained_model import TrainedModel
 
 # These bound the time of calibrating and the size of a saved model. Each leaves enough images.
 _FEWEST_IMAGES = 2048
@@ -41,7 +41,7 @@ _TEXT_SHARES = np.arange(20) / 20
 class Fold(NamedTuple):
     """A model, and images that it did not train on. A validation set is one fold."""
 
-    fitted: Fitted
+    fitted: TrainedModel
     features: Float[np.ndarray, "images size"]
     labels: Int[np.ndarray, "images columns"]
     groups: Shaped[np.ndarray, " images"]
@@ -262,7 +262,7 @@ def _root(rising: Callable[[float], float], low: float, high: float) -> float:
 
 
 def implied_prior(
-    fitted: Fitted, features: Float[np.ndarray, "images size"], temperature: float
+    fitted: TrainedModel, features: Float[np.ndarray, "images size"], temperature: float
 ) -> Float[np.ndarray, "attributes objects"]:
     """The mean over training images of a pair's odds against all seen pairs. For a seen pair it is
     its mean probability; for an unseen one, the normaliser of Mahajan et al., 2025."""

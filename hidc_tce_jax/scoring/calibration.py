@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from hidc_tce_jax.scoring.familiarity import Familiarity
 from hidc_tce_jax.scoring.held_out import HeldOutAnswers, Judged
+from hidc_tce_jax.scoring.outliers import OutlierDetector
 from hidc_tce_jax.scoring.scorer import by_name
 from hidc_tce_jax.scoring.spec import ModelSpec
 from hidc_tce_jax.scoring.text_mix import TextMix
@@ -39,7 +39,7 @@ class Calibration(NamedTuple):
     temperature: float = 1.0
     column_temperatures: Float[np.ndarray, " columns"] | None = None  # Of a model of many columns.
     worlds: Mapping[str, BiasCalibration] = types.MappingProxyType({})
-    familiarity: Familiarity | None = None
+    familiarity: OutlierDetector | None = None
     # How common the scores take each pair to be, up to a factor for each side.
     prior: Float[np.ndarray, "attributes objects"] | None = None
     text_mix: TextMix | None = None
@@ -93,7 +93,7 @@ class Calibration(NamedTuple):
             float(arrays["temperature"]),
             arrays.get("column_temperatures"),
             worlds,
-            part(Familiarity, "familiarity"),
+            part(OutlierDetector, "familiarity"),
             arrays.get("prior"),
             mix and TextMix(*map(float, mix)),
         )

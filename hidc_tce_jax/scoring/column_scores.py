@@ -10,12 +10,12 @@ from jaxtyping import Array, Float
 from hidc_tce_jax.arrays import softmax
 from hidc_tce_jax.evaluation.summary import NonFiniteScoresError
 from hidc_tce_jax.methods.contract import Method
-from hidc_tce_jax.scoring.fitted import Fitted
 from hidc_tce_jax.scoring.posterior import MixtureSides
+from hidc_tce_jax.scoring.trained_model import TrainedModel
 
 
 def cell_probabilities(
-    fitted: Fitted, features: Float[np.ndarray, "images size"]
+    fitted: TrainedModel, features: Float[np.ndarray, "images size"]
 ) -> Iterator[list[Float[np.ndarray, "_ _"]]]:
     """Yields a table for each column, without calibration, for a few images at a time."""
     start = 0
@@ -28,7 +28,7 @@ def cell_probabilities(
 
 
 def mixture_sides(
-    fitted: Fitted,
+    fitted: TrainedModel,
     features: Float[np.ndarray, "images size"],
     temperatures: Float[np.ndarray, " columns"],
     missing_terms: Sequence[Float[np.ndarray, "terms _"]],

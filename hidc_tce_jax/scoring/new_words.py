@@ -13,11 +13,11 @@ from hidc_tce_jax.data.names import fold
 from hidc_tce_jax.methods._new_words import have_photos
 from hidc_tce_jax.methods.contract import NewWords
 from hidc_tce_jax.scoring.calibration import Calibration
-from hidc_tce_jax.scoring.fitted import Fitted
 from hidc_tce_jax.scoring.predictor import Predictor
 from hidc_tce_jax.scoring.scorer import Scorer, Weights
 from hidc_tce_jax.scoring.spec import ModelSpec
 from hidc_tce_jax.scoring.text_mix import PairTexts, TextMix
+from hidc_tce_jax.scoring.trained_model import TrainedModel
 
 _LOG = logging.getLogger(__name__)
 
@@ -64,7 +64,9 @@ def with_words(
     )
 
 
-def extend(fitted: Fitted, calibration: Calibration, spec: ModelSpec, texts: PairTexts) -> Fitted:
+def extend(
+    fitted: TrainedModel, calibration: Calibration, spec: ModelSpec, texts: PairTexts
+) -> TrainedModel:
     """`spec` is from `with_words`, and `texts` are its own. The result needs no calibration."""
     if not (mix := calibration.text_mix):
         _LOG.warning(

@@ -13,11 +13,11 @@ from hidc_tce_jax.arrays import softmax
 from hidc_tce_jax.data.labels import BLANK, Column, rows_of
 from hidc_tce_jax.evaluation.answers import Answers
 from hidc_tce_jax.scoring import column_scores
-from hidc_tce_jax.scoring.accepting import Threshold, find_threshold
-from hidc_tce_jax.scoring.adapting import check_size, frequency_ratios
 from hidc_tce_jax.scoring.calibration import USUAL_COLUMN_BIAS, Calibration, default_share, log_odds
-from hidc_tce_jax.scoring.fitted import Fitted
+from hidc_tce_jax.scoring.label_shift import check_size, frequency_ratios
 from hidc_tce_jax.scoring.posterior import Enumerated, Factored, Posterior
+from hidc_tce_jax.scoring.rejection import Threshold, find_threshold
+from hidc_tce_jax.scoring.trained_model import TrainedModel
 
 _RULED_OUT = -30.0  # A log-weight that is finite, so that it can be subtracted again.
 
@@ -29,7 +29,7 @@ def check_share(name: str, share: float | None) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class Predictor:
-    fitted: Fitted
+    fitted: TrainedModel
     calibration: Calibration
     # One of the `WORLDS`, or sorted pairs. None is the model's default.
     candidates: str | Int[np.ndarray, "pairs 2"] | None = None

@@ -12,9 +12,9 @@ from jaxtyping import Array, Bool, Float, Int
 
 from hidc_tce_jax.evaluation.summary import NonFiniteScoresError, rows_per_chunk
 from hidc_tce_jax.methods.contract import Method
-from hidc_tce_jax.scoring.fitted import Fitted
 from hidc_tce_jax.scoring.posterior import MixtureSides
 from hidc_tce_jax.scoring.predictor import Predictor
+from hidc_tce_jax.scoring.trained_model import TrainedModel
 
 Derivation = Callable[[np.ndarray], np.ndarray]
 
@@ -32,7 +32,9 @@ def for_retrieval(predictor: Predictor) -> Predictor:
     return dataclasses.replace(predictor, fitted=dataclasses.replace(fitted, scorer=scorer))
 
 
-def embedded(fitted: Fitted, features: Float[np.ndarray, "n size"]) -> Float[np.ndarray, "n width"]:
+def embedded(
+    fitted: TrainedModel, features: Float[np.ndarray, "n size"]
+) -> Float[np.ndarray, "n width"]:
     """A row starts with the mean and the spread of its scores for the listed pairs, or cells."""
     spec, scaled = fitted.spec, fitted.spec.scaled(features)
     listed = None if spec.vocabulary.columns else spec.task.listed_pairs
@@ -118,14 +120,14 @@ def log_probability_of_cells(
     return _in_blocks(_among_cells, predictor.fitted, rows, None, shared)
 
 
-def _blank(fitted: Fitted) -> Float[np.ndarray, "1 size"]:
+def _blank(fitted: TrainedModel) -> Float[np.ndarray, "1 size"]:
     """An image whose embedding shows how a row is taken apart again."""
     return np.zeros((1, len(fitted.spec.feature_mean)), np.float32)
 
 
 def _in_blocks(
     function: Callable[..., Array],
-    fitted: Fitted,
+    fitted: TrainedModel,
     rows: Float[np.ndarray, "n size"],
     pairs: Int[np.ndarray, "p 2"] | None = None,
     shared: Sequence[Any] = (),

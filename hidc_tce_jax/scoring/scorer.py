@@ -13,7 +13,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from feature_extraction.common.compiling import tuned_jit
+from feature_extraction.common.compiling import jit_for_backend
 from feature_extraction.soft_prompts import PromptReader
 from hidc_tce_jax.data.labels import rows_of
 from hidc_tce_jax.evaluation.candidates import Candidates
@@ -212,7 +212,7 @@ class Scorer:
         return lambda features: self.traced(_score, weights)(features, embedded)
 
 
-@tuned_jit(large_products=True, static_argnames=("function", "fixed"))
+@jit_for_backend(large_products=True, static_argnames=("function", "fixed"))
 def _infer(
     function: Any, model: Scorer, weights: Weights, *inputs: Any, fixed: tuple[Any, ...] = ()
 ) -> Any:

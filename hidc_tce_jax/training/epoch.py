@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from feature_extraction.common.compiling import tuned_jit
+from feature_extraction.common.compiling import jit_for_backend
 from feature_extraction.soft_prompts import PromptReader
 from hidc_tce_jax import sampling
 from hidc_tce_jax.layers import BFLOAT16
@@ -113,7 +113,7 @@ class Trainer:
     def has_large_products(self) -> bool:
         return bool(self.texts or self.tuner) or self.model.network.kind.has_large_products
 
-    @tuned_jit(large_products=has_large_products, donate_argnames="state")
+    @jit_for_backend(large_products=has_large_products, donate_argnames="state")
     def run_epochs(
         self,
         state: TrainState,
@@ -151,7 +151,7 @@ class Trainer:
 
         return self.each_seed(one_seed, state, seeds, data=data)
 
-    @tuned_jit(large_products=True, donate_argnames="state")
+    @jit_for_backend(large_products=True, donate_argnames="state")
     def before_scoring(self, state: TrainState) -> TrainState:
         def one_seed(state: TrainState) -> TrainState:
             method = self.model.bind(state.weights, self.texts)

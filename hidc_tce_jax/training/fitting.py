@@ -18,6 +18,7 @@ from hidc_tce_jax.data.readers.dataframe import is_dataframe, read_dataframe, re
 from hidc_tce_jax.formats import RUN_FORMAT
 from hidc_tce_jax.methods import check_settings, find_method
 from hidc_tce_jax.runs import checkpoints
+from hidc_tce_jax.runs.evaluate import Run, validation_figures
 from hidc_tce_jax.runs.folder import (
     REFIT,
     fold_folder,
@@ -28,7 +29,6 @@ from hidc_tce_jax.runs.folder import (
     write_calibrations,
     write_inner_model,
 )
-from hidc_tce_jax.runs.trained import Trained, validation_figures
 from hidc_tce_jax.scoring.calibrating import calibrate
 from hidc_tce_jax.settings import RunSettings
 from hidc_tce_jax.training.config_files import settings_of
@@ -87,7 +87,7 @@ def train_model(
     job, dataset = hosts.everyone(), inputs.dataset(settings)
     with job.claim(RUN_FORMAT, workdir):
         with job.in_step():
-            run = Trained.open(workdir)
+            run = Run.open(workdir)
             is_calibrated = bool(read_calibrations(workdir))
         if not is_calibrated:
             _cross_fit(run, settings, dataset)
@@ -100,7 +100,7 @@ def train_model(
             return validation_figures(run)
 
 
-def _cross_fit(run: Trained, settings: RunSettings, dataset: Dataset) -> None:
+def _cross_fit(run: Run, settings: RunSettings, dataset: Dataset) -> None:
     """Calibrates on models that each lack a fold of the pairs and groups.
 
     The test set is in no fold, so that it can still measure the calibration.
@@ -124,7 +124,7 @@ def _cross_fit(run: Trained, settings: RunSettings, dataset: Dataset) -> None:
         _train_like(run, settings, folder, fold)
     with job.in_step():
         if job.is_first and folders:
-            folds = list(map(Trained.open, folders))
+            folds = list(map(Run.open, folders))
             calibrations = [
                 calibrate([fold.fold("test", seed_index) for fold in folds], run.spec)
                 for seed_index in range(len(run.seeds))
@@ -134,7 +134,7 @@ def _cross_fit(run: Trained, settings: RunSettings, dataset: Dataset) -> None:
             remove_folds(run.folder)
 
 
-def _refit(run: Trained, settings: RunSettings, dataset: Dataset) -> None:
+def _refit(run: Run, settings: RunSettings, dataset: Dataset) -> None:
     """Trains the run's seeds again on every row."""
     job, folder, count = hosts.everyone(), run.folder / REFIT, len(dataset.labels.files())
     if len(dataset.labels.splits) == 1:
@@ -144,7 +144,7 @@ def _refit(run: Trained, settings: RunSettings, dataset: Dataset) -> None:
         if job.is_first and not run.refit:
             remove_inner_model(run.folder)
             if checkpoints.latest_epoch(folder):
-                earlier = Trained.open(folder)
+                earlier = Run.open(folder)
                 # The run has gone on since, and found other best epochs.
                 if earlier.best_epochs != [min(n, earlier.epochs) for n in run.best_epochs]:
                     remove_folder(folder)
@@ -152,7 +152,7 @@ def _refit(run: Trained, settings: RunSettings, dataset: Dataset) -> None:
     _train_like(run, settings, folder, dataset.resplit({"train": np.arange(count)}))
 
 
-def _train_like(run: Trained, settings: RunSettings, folder: epath.Path, dataset: Dataset) -> None:
+def _train_like(run: Run, settings: RunSettings, folder: epath.Path, dataset: Dataset) -> None:
     """Each seed stops at the run's best epoch, so that one calibration suits both."""
     epochs: Sequence[int] = run.best_epochs
     train = dataclasses.replace(settings.train, epochs=max(epochs))

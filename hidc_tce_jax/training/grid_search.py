@@ -16,9 +16,9 @@ from feature_extraction.common.folders import FolderFormat, PathLike, as_path
 from hidc_tce_jax.evaluation.selection import selection_figure
 from hidc_tce_jax.methods import check_settings
 from hidc_tce_jax.presets import apply_changes
+from hidc_tce_jax.runs.evaluate import evaluate_run
 from hidc_tce_jax.runs.folder import read_run
 from hidc_tce_jax.runs.resuming import run_name
-from hidc_tce_jax.runs.trained import evaluate_run
 from hidc_tce_jax.settings import RunSettings, flatten
 from hidc_tce_jax.training.input_cache import InputCache
 from hidc_tce_jax.training.loop import DivergedError, train_run

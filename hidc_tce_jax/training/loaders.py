@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from feature_extraction.common.compiling import tuned_jit
+from feature_extraction.common.compiling import jit_for_backend
 from hidc_tce_jax.runs.checkpoints import Checkpoint, TrainState
 from hidc_tce_jax.training.devices import Layout
 from hidc_tce_jax.training.epoch import Logs, Steps, TrainData, Trainer, keep_if_finite
@@ -153,7 +153,7 @@ def _begin(
     return trainer.each_seed(begin, state, seeds)
 
 
-@tuned_jit(large_products=Trainer.has_large_products, donate_argnames="state")
+@jit_for_backend(large_products=Trainer.has_large_products, donate_argnames="state")
 def _take_steps(
     trainer: Trainer,
     state: TrainState,
@@ -172,7 +172,7 @@ def _take_steps(
     return trainer.each_seed(one_seed, state, seeds, data, masks, numbers)
 
 
-@tuned_jit(large_products=True, donate_argnames="state")
+@jit_for_backend(large_products=True, donate_argnames="state")
 def _tune(
     trainer: Trainer,
     state: TrainState,

@@ -145,7 +145,7 @@ class _Loop:
                 _LOG.warning("Stopped after %s. The same command resumes.", _place(*self._saved))
         if runner.fault:
             kept = f"{_place(*self._saved).capitalize()} is kept as the checkpoint"
-            also = " or finetune.rates" * self._is_tuned
+            also = " or finetune.rates" if self._is_tuned else ""
             raise DivergedError(
                 f"{runner.fault}. {kept if any(self._saved) else 'Nothing was saved'}.\n"
                 f"Try a lower config.optimizer.learning_rate{also} in a new workdir."

@@ -20,9 +20,9 @@ from hidc_tce_jax.runs import checkpoints
 from hidc_tce_jax.runs.checkpoints import Checkpoint, TrainState
 from hidc_tce_jax.runs.folder import write_tuned
 from hidc_tce_jax.runs.logs import Record
-from hidc_tce_jax.scoring.fitted import BestEpoch
 from hidc_tce_jax.scoring.scorer import Scorer, of_seed
 from hidc_tce_jax.scoring.spec import ModelSpec
+from hidc_tce_jax.scoring.trained_model import BestEpoch
 from hidc_tce_jax.training.devices import Layout, room_for_features
 from hidc_tce_jax.training.epoch import Trainer, all_finite
 from hidc_tce_jax.training.layout_trial import LayoutTrial

@@ -14,9 +14,9 @@ from hidc_tce_jax.data.dataset import Dataset
 from hidc_tce_jax.data.labels import BLANK, Column, Labels, Split, Vocabulary, distinct
 from hidc_tce_jax.data.names import draw
 from hidc_tce_jax.scoring.column_scores import cell_probabilities
-from hidc_tce_jax.scoring.fitted import BestEpoch, Fitted
 from hidc_tce_jax.scoring.scorer import Scorer, of_seed
 from hidc_tce_jax.scoring.spec import ModelSpec
+from hidc_tce_jax.scoring.trained_model import BestEpoch, TrainedModel
 from hidc_tce_jax.settings import RunSettings
 from hidc_tce_jax.training.input_cache import InputCache
 from hidc_tce_jax.training.runner import Runner
@@ -93,7 +93,7 @@ def _train(
     dataset: Dataset,
     features: Float[np.ndarray, "images size"],
     chosen: Bool[np.ndarray, " images"],
-) -> Fitted:
+) -> TrainedModel:
     """Pairs are taken as columns too, so that a wrong pair cannot rule out the right one."""
     ids = dataset.labels.ids()[chosen]
     vocabulary = Vocabulary((), (), dataset.labels.vocabulary.as_columns)
@@ -118,6 +118,6 @@ def _train(
     runner.advance()
     if runner.fault or not (checkpoint := runner.checkpoint()):
         raise InputError(f"{runner.fault}, so no suspects can be found. Check the features.")
-    return Fitted(
+    return TrainedModel(
         spec, Scorer.create(settings, spec.task), of_seed(checkpoint.best, 0), BestEpoch(0)
     )

@@ -15,7 +15,7 @@ from feature_extraction.backbones.tower import ImageTower
 from feature_extraction.encoder import normalised
 from feature_extraction.images import Preprocessing
 from feature_extraction.pooling import pool
-from feature_extraction.tuning import Arrays, Plan, first_arrays, with_arrays
+from feature_extraction.tuning import Arrays, TrainablePaths, first_arrays, with_arrays
 from hidc_tce_jax.training.optimizer import Optimizer
 
 _STATIC = {"static": True}
@@ -25,7 +25,7 @@ class Top(NamedTuple):
     """All of a `Tuner` that its compiled programs depend on."""
 
     graph: Any
-    plan: Plan
+    plan: TrainablePaths
     start: int | None  # The block that the inputs are for. None if they are pixels.
     preprocessing: Preprocessing
     poolings: tuple[str, ...]

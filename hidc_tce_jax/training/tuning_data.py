@@ -11,7 +11,7 @@ from flax import nnx
 from jaxtyping import Float, Int, Shaped
 
 from feature_extraction.backbones.convolution import with_fast_gradients
-from feature_extraction.common.compiling import tuned_jit
+from feature_extraction.common.compiling import jit_for_backend
 from feature_extraction.common.cores import usable_cores
 from feature_extraction.common.errors import InputError, name_some
 from feature_extraction.common.folders import is_remote
@@ -120,7 +120,7 @@ class TuningData:
         return np.concatenate(parts)[: len(wanted)]
 
 
-@tuned_jit(large_products=True)
+@jit_for_backend(large_products=True)
 def _features(tuner: Tuner, arrays: Arrays, inputs: Any, stored: Any) -> Any:
     with jax.default_matmul_precision("highest"):
         return tuner.features(arrays, inputs, stored)

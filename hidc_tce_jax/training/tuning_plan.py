@@ -8,7 +8,7 @@ from feature_extraction.common.folders import as_path
 from feature_extraction.common.lists import split_paths
 from feature_extraction.recipes import load_tower, make_recipe, recorded_weights
 from feature_extraction.store import STORE_FORMAT
-from feature_extraction.tuning import Plan, plan_tuning
+from feature_extraction.tuning import TrainablePaths, plan_tuning
 from feature_extraction.weights import find_weights
 from hidc_tce_jax.data.extraction import planned_passes
 from hidc_tce_jax.settings import FinetuneSettings, RunSettings
@@ -16,7 +16,7 @@ from hidc_tce_jax.settings import FinetuneSettings, RunSettings
 _LOG = logging.getLogger(__name__)
 
 
-def plan_for(tower: ImageTower, settings: FinetuneSettings) -> Plan:
+def plan_for(tower: ImageTower, settings: FinetuneSettings) -> TrainablePaths:
     sizes = {"adapters": settings.adapter_size, "lora": settings.lora_rank}
     return plan_tuning(tower, settings.patterns, sizes)
 

@@ -21,9 +21,9 @@ from hidc_tce_jax.evaluation.selection import selection_figure
 from hidc_tce_jax.evaluation.summary import Summary, summarise
 from hidc_tce_jax.runs.checkpoints import Checkpoint
 from hidc_tce_jax.scoring.column_scores import cell_probabilities
-from hidc_tce_jax.scoring.fitted import BestEpoch, Fitted
 from hidc_tce_jax.scoring.scorer import Scorer, Weights, of_seed
 from hidc_tce_jax.scoring.spec import ModelSpec
+from hidc_tce_jax.scoring.trained_model import BestEpoch, TrainedModel
 
 Scores = dict[str, float | None]
 
@@ -113,7 +113,7 @@ class Validator:
     ) -> tuple[Scores, float | None]:
         """With the best bias."""
         if columns := self._spec.vocabulary.columns:
-            fitted = Fitted(self._spec, self._model, weights, BestEpoch(0))
+            fitted = TrainedModel(self._spec, self._model, weights, BestEpoch(0))
             values = np.hstack(
                 [
                     [table.argmax(axis=1) for table in map(Column.by_value, columns, tables)]
@@ -123,7 +123,7 @@ class Validator:
             right = np.column_stack(list(map(Column.has_value, columns, labels.T, values)))
             return {COLUMN_ACCURACY: percent(column_accuracy(right, labels))}, None
         # Those on the device are scaled already.
-        scale = [self._spec.scaled] * isinstance(features, np.ndarray)
+        scale = [self._spec.scaled] if isinstance(features, np.ndarray) else []
         summary = self._model.summarise(weights, features, labels, self._candidates, 1, *scale)
         return self._scores(summary), best_bias(summary, "closed_world")
 

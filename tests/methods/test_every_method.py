@@ -17,8 +17,8 @@ from hidc_tce_jax.evaluation.summary import rows_per_chunk
 from hidc_tce_jax.methods import check_settings, find_method, method_names
 from hidc_tce_jax.methods.contract import Task
 from hidc_tce_jax.runs import checkpoints
+from hidc_tce_jax.runs.evaluate import Run
 from hidc_tce_jax.runs.folder import read_run
-from hidc_tce_jax.runs.trained import Trained
 from hidc_tce_jax.scoring import scorer
 from hidc_tce_jax.scoring.calibration import Calibration
 from hidc_tce_jax.scoring.predictor import Predictor
@@ -107,7 +107,7 @@ def test_it_learns_unseen_pairs_survives_a_checkpoint_and_is_fixed_by_its_seed(
     # What was restored scores what the weights in memory scored.
     logged = [record["val"]["standard.auc"] for record in read_log(tmp_path / "resumed")]
     assert validation["standard"]["auc"] == pytest.approx(max(logged))
-    check_retrieval(Trained.open(tmp_path / "resumed"))
+    check_retrieval(Run.open(tmp_path / "resumed"))
     results = evaluate_run(tmp_path / "resumed")
     assert results["hidc"]["closed"] > 2.5 * results["chance"]["hidc"]["closed"]
     assert results["standard"]["auc"] > 25 * results["chance"]["standard"]["auc"]

@@ -16,7 +16,7 @@ from hidc_tce_jax import InputError, Model, load_config, train_and_evaluate
 from hidc_tce_jax.methods import check_settings
 from hidc_tce_jax.methods.contract import Batch
 from hidc_tce_jax.runs import checkpoints
-from hidc_tce_jax.runs.trained import Trained
+from hidc_tce_jax.runs.evaluate import Run
 from hidc_tce_jax.scoring.scorer import Scorer, by_name
 from hidc_tce_jax.scoring.spec import ModelSpec
 from hidc_tce_jax.training.epoch import Trainer
@@ -173,7 +173,7 @@ def test_the_adapters_learn_beside_the_prompts(made, method, tmp_path):
     model = Model(method, changes).fit(made.shop / "labels.csv", workdir=tmp_path, refit=False)
     first, *_, last = (record["train"]["loss"] for record in read_log(tmp_path))
     assert last < first
-    tuned = Trained.open(tmp_path).seeds[0].tuned
+    tuned = Run.open(tmp_path).seeds[0].tuned
     assert {path.split(".")[2] for path in tuned} == {"adapters"}
     assert all(np.any(tuned[f"blocks.{n}.adapters.1.up.kernel"]) for n in range(4))
     assert model.predict_proba(made.files[0]).sum() == pytest.approx(1)
@@ -184,7 +184,7 @@ def test_it_starts_as_zero_shot_learns_and_keeps_no_tower(made, tmp_path):
     made, changes = made("siglip"), {"train.epochs": 2, "num_seeds": 2, "model.dropout": 0.0}
     still = config(made, "csp", **changes, **{"optimizer.learning_rate": 0.0})
     train_and_evaluate(still, tmp_path / "still")
-    run = Trained.open(tmp_path / "still")
+    run = Run.open(tmp_path / "still")
     words = run.spec.vocabulary
     texts = [f"a photo of {a} {o}" for a in words.attributes for o in words.objects]
     prompts = run.seeds[1].weights.buffers["prompts"].reshape(len(texts), -1)

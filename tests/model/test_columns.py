@@ -17,7 +17,7 @@ from scipy.special import softmax
 from feature_extraction.encoder import Encoder
 from feature_extraction.images import decode
 from hidc_tce_jax import InputError, Model, evaluate_run, export_model, load_config, run_sweep
-from hidc_tce_jax.runs.trained import Trained
+from hidc_tce_jax.runs.evaluate import Run
 from hidc_tce_jax.scoring.column_scores import cell_probabilities
 
 from ..deployment.test_export import needs_converter, one_block
@@ -98,7 +98,7 @@ def encoded(monkeypatch):
 
 def test_evaluate_gives_what_predict_answers_and_unseen_combinations_are_learnt(made):
     table = {row[0]: [set(c.split(";")) - {""} for c in row[1:4]] for row in with_blanks(made.rows)}
-    trained, results = Trained.open(made.run), evaluate_run(made.run, precision=0.5)
+    trained, results = Run.open(made.run), evaluate_run(made.run, precision=0.5)
     files = trained.held_out("test").files
     seen = [table[name] for name in np.load(made.run / "data/train.npz")["files"]]
     answers = made.measured.predict([made.shop / name for name in files], precision=0.5)

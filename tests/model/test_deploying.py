@@ -11,7 +11,7 @@ from PIL import Image
 from scipy.special import logit, softmax
 
 from hidc_tce_jax import InputError, Model, evaluate_run
-from hidc_tce_jax.runs.trained import Trained
+from hidc_tce_jax.runs.evaluate import Run
 
 from ..feature_extraction.backbones.backbone_cases import RECORDED, write_model
 from ..released import PAIRS, draw_shop
@@ -30,7 +30,7 @@ def made(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(folder / "cache"))
         printed, _ = run(*train, f"--workdir={workdir}")
-    test = Trained.open(workdir).held_out("test")
+    test = Run.open(workdir).held_out("test")
     return types.SimpleNamespace(
         **{"shop": shop, "run": workdir, "train": train, "printed": printed},
         measured=Model.load(workdir, refit=False),
@@ -164,7 +164,7 @@ def test_the_refit_knows_every_pair_and_the_figures_are_the_other_models(made):
     assert all(seen(made.refit))
     assert not all(seen(made.measured))
     assert "All figures are those of the model that was trained on the split" in made.printed
-    trained = Trained.open(made.run)
+    trained = Run.open(made.run)
     assert trained.refit.epochs == trained.best_epochs[0]
     np.testing.assert_array_equal(trained.refit.spec.pairs["train"], trained.spec.task.listed_pairs)
 
@@ -176,7 +176,7 @@ def test_a_refit_follows_its_run_and_a_split_of_ones_own_gets_none(made, tmp_pat
     train += ("--config.train.calibration_folds=0",)
     run(*train, "--config.train.epochs=1")
     run(*train, "--norefit")
-    trained = Trained.open(workdir)
+    trained = Run.open(workdir)
     assert trained.refit is None
     assert max(trained.best_epochs) > 1
     Model.load(workdir)
@@ -185,7 +185,7 @@ def test_a_refit_follows_its_run_and_a_split_of_ones_own_gets_none(made, tmp_pat
     before = contents(workdir)
     run(*train)
     assert contents(workdir) == before
-    assert Trained.open(workdir).refit.best_epochs == trained.best_epochs
+    assert Run.open(workdir).refit.best_epochs == trained.best_epochs
 
     # In one go, it is the same model.
     resumed = Model.load(workdir).predict(made.images)
@@ -204,4 +204,4 @@ def test_a_refit_follows_its_run_and_a_split_of_ones_own_gets_none(made, tmp_pat
     run(*own)
     assert not (tmp_path / "own/refit").exists()
     run(*own, "--refit")
-    assert Trained.open(tmp_path / "own").refit
+    assert Run.open(tmp_path / "own").refit

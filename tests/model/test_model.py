@@ -28,7 +28,7 @@ from hidc_tce_jax import (
 )
 from hidc_tce_jax.checking.inputs import random_resnet18
 from hidc_tce_jax.model import backbone, index, searching
-from hidc_tce_jax.runs.trained import Trained
+from hidc_tce_jax.runs.evaluate import Run
 
 from ..feature_extraction.backbones.backbone_cases import RECORDED, write_model
 from ..feature_extraction.test_colour import ADOBE, adobe_green
@@ -75,7 +75,7 @@ def made(tmp_path_factory, random_weights):
         images=root / "images",
         run=folder / "run",
         cache=folder / "cache",
-        trained=Trained.open(folder / "run"),
+        trained=Run.open(folder / "run"),
         model=load_model(folder / "run"),
     )
 
@@ -391,7 +391,7 @@ def test_a_run_on_joined_backbones_and_views_predicts_and_searches_with_them_all
     changes |= {"data.view": "whole,crop", "data.arrays": "stage1*,features", "data.flip": True}
     changes |= {"data.poolings": "std"}
     train_and_evaluate(toy_config(made.root, "recommended.py:custom", changes), tmp_path / "run")
-    trained = Trained.open(tmp_path / "run")
+    trained = Run.open(tmp_path / "run")
     assert [part.size for part in trained.spec.parts] == [36, 36, 30, 30]
     held, moved = trained.held_out("test"), vit.rename(tmp_path / "moved")
     assert np.abs(held.features[:, 72:102] - held.features[:, 102:]).max() > 0.01

@@ -5,9 +5,9 @@ import pytest
 from scipy.special import logit, logsumexp, softmax
 
 from hidc_tce_jax import InputError
-from hidc_tce_jax.scoring.adapting import check_size, frequency_ratios
 from hidc_tce_jax.scoring.calibrating import balanced_log_odds, fit_temperature, image_weights
-from hidc_tce_jax.scoring.familiarity import fit_familiarity
+from hidc_tce_jax.scoring.label_shift import check_size, frequency_ratios
+from hidc_tce_jax.scoring.outliers import fit_familiarity
 
 PAIRS = np.indices((3, 4), np.int32).reshape(2, -1).T
 IS_UNSEEN = PAIRS.sum(axis=1) % 3 == 0

@@ -25,7 +25,7 @@ from hidc_tce_jax import (
     write_report,
 )
 from hidc_tce_jax.methods.contract import Batch
-from hidc_tce_jax.runs.trained import Trained
+from hidc_tce_jax.runs.evaluate import Run
 from hidc_tce_jax.scoring.scorer import of_seed
 from hidc_tce_jax.training.epoch import Trainer
 from hidc_tce_jax.training.input_cache import InputCache
@@ -75,7 +75,7 @@ def test_a_step_is_gradient_descent_through_the_whole_backbone(made, tmp_path):
     changes |= {"optimizer.kind": "sgd", "train.epochs": 1, "train.batch_size": 99, "num_seeds": 1}
     changes |= {"model.dropout": 0.0, "finetune.cache": False, "finetune.micro_batches": 3}
     train(made.shop.parent, tmp_path, changes | {"finetune.remat": True})
-    (fitted,), inputs = (trained := Trained.open(tmp_path)).seeds, InputCache()
+    (fitted,), inputs = (trained := Run.open(tmp_path)).seeds, InputCache()
     spec, recipe = trained.spec, trained.spec.parts[0].recipe
     dataset, (tower, steps, _) = (
         inputs.dataset(spec.settings),
@@ -107,7 +107,7 @@ def test_a_step_is_gradient_descent_through_the_whole_backbone(made, tmp_path):
 
 
 def test_a_run_answers_as_it_was_measured_and_its_features_stay_apart(made, tuned, tmp_path):
-    trained = Trained.open(tuned)
+    trained = Run.open(tuned)
     assert {path.split(".")[1] for path in trained.seeds[0].tuned} == {"2", "3"}
     assert len(list(tuned.glob("data/tuned/*"))) == 2
     logged = [[r["val"]["standard.auc"] for r in read_log(tuned)[2 + n :: 2]] for n in (0, 1)]
@@ -177,7 +177,7 @@ def test_any_method_tunes_a_resnet(made, random_weights, config, changes, tmp_pa
     model = Model(config, changes | {"finetune.rates": "stages.3.1.layers.1=1e-3"})
     model.fit(made.shop / "labels.csv", workdir=tmp_path / "run", refit=config == "recommended")
     (fitted,), recipe = (
-        (trained := Trained.open(tmp_path / "run")).seeds,
+        (trained := Run.open(tmp_path / "run")).seeds,
         trained.spec.parts[0].recipe,
     )
     before = arrays_of(load_tower(recipe, recorded_weights(recipe))[0])

@@ -35,8 +35,10 @@ class CellReader:
         values, name = self.values(text), self.name
         a_label = f"an {name}" if name in PAIR_COLUMNS else f"a value of {name}"
         if needs_one and len(set(map(fold, values))) != 1:
-            why = ", and this method takes one in each of two columns" * bool(
-                self._settings.columns
+            why = (
+                ", and this method takes one in each of two columns"
+                if self._settings.columns
+                else ""
             )
             return f"has several values for its {name}{why}" if values else f"has no {name}{why}"
         if len(values) > limits.VALUES_IN_A_CELL:

@@ -99,7 +99,7 @@ def read_benchmark(root: epath.Path, split: str, encoding: str = "") -> Listing:
 def read_records(path: epath.Path, needs_set: bool) -> Iterator[tuple[int, Record]]:
     """Numbered records with `image`, `attr`, `obj`, and `set` and `_image` where they are given."""
     records: Any = read_torch_file(path)
-    keys = ["image", "attr", "obj"] + ["set"] * needs_set
+    keys = ["image", "attr", "obj", "set"] if needs_set else ["image", "attr", "obj"]
     if not isinstance(records, list | tuple):
         raise InputError(f"{path} must hold a list of records with {', '.join(keys)}.")
     for number, record in enumerate(records, start=1):

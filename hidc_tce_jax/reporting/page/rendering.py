@@ -116,7 +116,7 @@ def render_hits(query: str, hits: list[dict[str, Any]]) -> bytes:
 
 
 def _title(runs: Sequence[RunBasics]) -> str:
-    return runs[0].name + f" and {len(runs) - 1} more" * (len(runs) > 1) + ": report"
+    return runs[0].name + (f" and {len(runs) - 1} more" if len(runs) > 1 else "") + ": report"
 
 
 def _render(

@@ -13,7 +13,7 @@ from feature_extraction.common.cache_folder import cache_folder
 from feature_extraction.common.errors import InputError
 from feature_extraction.common.folders import PathLike, as_path, write_whole
 from hidc_tce_jax.data.labels import kinds_of
-from hidc_tce_jax.evaluation.curves import exact_curve, find_flips
+from hidc_tce_jax.evaluation.curves import exact_curve, find_bias_thresholds
 from hidc_tce_jax.formats import RUN_FORMAT
 from hidc_tce_jax.reporting import tables
 from hidc_tce_jax.reporting.page import column_report, exports
@@ -21,8 +21,8 @@ from hidc_tce_jax.reporting.page.column_report import ColumnReport
 from hidc_tce_jax.reporting.page.outcomes import Outcomes
 from hidc_tce_jax.reporting.page.rendering import LIMITS, check_page, render_columns, render_page
 from hidc_tce_jax.reporting.page.run_report import Query, RunBasics, RunReport
+from hidc_tce_jax.runs.evaluate import Run
 from hidc_tce_jax.runs.logs import read_records
-from hidc_tce_jax.runs.trained import Trained
 from hidc_tce_jax.scoring.retrieval import retrieval_scores
 from hidc_tce_jax.scoring.spec import ModelSpec
 
@@ -62,7 +62,7 @@ def write_report(
         raise InputError(f"{image_folder} is not a folder of images.")
     _check_outputs(page, by_image, by_run)
 
-    opened = dict(zip(_short_names(folders), map(Trained.open, folders), strict=True))
+    opened = dict(zip(_short_names(folders), map(Run.open, folders), strict=True))
     has_columns = {bool(trained.spec.vocabulary.columns) for trained in opened.values()}
     if len(has_columns) > 1:
         raise InputError(
@@ -102,7 +102,7 @@ def _short_names(folders: Sequence[epath.Path]) -> list[str]:
     return ["/".join(folder.parts[-depth:]) for folder in folders]
 
 
-def examine(trained: Trained, name: str, split: str, image_folder: epath.Path | None) -> RunReport:
+def examine(trained: Run, name: str, split: str, image_folder: epath.Path | None) -> RunReport:
     basics = _basics(trained, name, split, image_folder)
     run, seed_index, held = trained.spec, trained.best_seed_index, trained.held_out(split)
     summaries = trained.summaries(split)
@@ -119,14 +119,14 @@ def examine(trained: Trained, name: str, split: str, image_folder: epath.Path | 
             best = np.argsort(-column, kind="stable")[: LIMITS["retrieved"]].tolist()
             queries.append(Query(tuple(pair), int((held.labels == pair).all(axis=1).sum()), best))
     curves = {
-        world: [exact_curve(find_flips(summary, world)) for summary in summaries]
+        world: [exact_curve(find_bias_thresholds(summary, world)) for summary in summaries]
         for world in ("closed_world", "open_world")
     }
     return RunReport(**vars(basics), curves=curves, outcomes=outcomes, queries=queries)
 
 
 def examine_columns(
-    trained: Trained, name: str, split: str, image_folder: epath.Path | None
+    trained: Run, name: str, split: str, image_folder: epath.Path | None
 ) -> ColumnReport:
     basics, held = _basics(trained, name, split, image_folder), trained.held_out(split)
     predictor = trained.predictor(basics.seed_index)
@@ -147,7 +147,7 @@ _KINDS: dict[bool, tuple[Any, Any, Any]] = {
 }
 
 
-def _basics(trained: Trained, name: str, split: str, image_folder: epath.Path | None) -> RunBasics:
+def _basics(trained: Run, name: str, split: str, image_folder: epath.Path | None) -> RunBasics:
     _LOG.info("Scoring %s on the %s split", name, split)
     run = trained.spec
     found = find_image_folder(run, trained.held_out(split).files, image_folder)

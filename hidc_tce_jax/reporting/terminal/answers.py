@@ -84,8 +84,8 @@ def prediction_rows(spec: ModelSpec, answers: Answers) -> Rows:
 def _pair_rows(spec: ModelSpec, answers: Answers) -> Rows:
     """A verdict is about the best pair, so it stands in that row alone."""
     header, titles = [*prediction_mark(spec), "probability"], spec.vocabulary.titles
-    verdicts = ["accepted", "familiar"] * ("accepted" in answers[0])
-    keys = ["probability", "accepted"] * bool(verdicts)
+    verdicts = ["accepted", "familiar"] if "accepted" in answers[0] else []
+    keys = ["probability", "accepted"] if verdicts else []
     # Programs read "attribute" and "object", so the user's own titles come after them.
     own = [n for n, title in enumerate(titles) if fold(title) not in map(fold, header)]
     judged = [f"{name}_{key}" for name in header[2:4] for key in keys]
@@ -107,7 +107,7 @@ def _pair_rows(spec: ModelSpec, answers: Answers) -> Rows:
 
 def _column_rows(answers: Answers) -> Rows:
     """One for each image."""
-    verdicts = ["accepted", "familiar"] * ("accepted" in answers[0])
+    verdicts = ["accepted", "familiar"] if "accepted" in answers[0] else []
     keys = ["value", "probability", *verdicts[:1]]
     titles = [
         f"{name}_{key}" if n else name

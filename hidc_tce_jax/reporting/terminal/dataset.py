@@ -42,7 +42,7 @@ def _column(name: str, column: Mapping[str, Any]) -> str:
 
 
 def _listed(title: str, items: list[str]) -> list[str]:
-    rest = [f"  and {len(items) - _MOST_LISTED} more"] * (len(items) > _MOST_LISTED)
+    rest = [f"  and {len(items) - _MOST_LISTED} more"] if len(items) > _MOST_LISTED else []
     return ["", f"{title} ({len(items)}):", *(f"  {item}" for item in items[:_MOST_LISTED]), *rest]
 
 

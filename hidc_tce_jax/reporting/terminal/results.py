@@ -130,7 +130,7 @@ def _heading(results: Mapping[str, Any]) -> str:
     if "method" not in results:
         return counts
     weights = results["weights"] or "unrecorded weights"
-    weights += ", fine-tuned" * bool(results.get("finetuned"))
+    weights += ", fine-tuned" if results.get("finetuned") else ""
     # Results that an earlier release saved have none.
     labels = f", fingerprint {results['fingerprint'][:12]}" if "fingerprint" in results else ""
     return (

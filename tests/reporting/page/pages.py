@@ -9,9 +9,9 @@ import numpy as np
 from hidc_tce_jax.data.labels import Vocabulary, rows_of
 from hidc_tce_jax.evaluation.candidates import Candidates
 from hidc_tce_jax.evaluation.summary import summarise
+from hidc_tce_jax.runs.evaluate import Run
 from hidc_tce_jax.runs.folder import HeldOut
-from hidc_tce_jax.runs.trained import Trained
-from hidc_tce_jax.scoring.fitted import BestEpoch, Fitted
+from hidc_tce_jax.scoring.trained_model import BestEpoch, TrainedModel
 
 _VOID = ("meta", "link", "img")
 
@@ -60,7 +60,7 @@ def made_up_run(like, attributes, objects, seen, unseen, labels, files, *, bias)
     scores = np.random.RandomState(0).randint(0, 4, (len(labels), len(listed))).astype(np.float32)
     scores[np.arange(len(labels)), rows_of(labels, listed)] += 2
 
-    class MadeUp(Trained):
+    class MadeUp(Run):
         def held_out(self, split, seed_index=None):
             return HeldOut(scores, labels, files)
 
@@ -68,7 +68,7 @@ def made_up_run(like, attributes, objects, seen, unseen, labels, files, *, bias)
             candidates = Candidates(listed, (len(seen), len(unseen), 0, 0))
             return [summarise([scores], rows_of(labels, listed), candidates, top_k)]
 
-    class MadeUpSeed(Fitted):
+    class MadeUpSeed(TrainedModel):
         def score_chunks(self, features, pairs):
             yield features[:, rows_of(pairs, listed)]
 

@@ -22,7 +22,7 @@ from hidc_tce_jax.reporting.page import charts, exports, reports
 from hidc_tce_jax.reporting.page.rendering import LIMITS, render_page
 from hidc_tce_jax.reporting.page.reports import examine, find_image_folder
 from hidc_tce_jax.reporting.tables import write_table
-from hidc_tce_jax.runs.trained import Trained
+from hidc_tce_jax.runs.evaluate import Run
 from hidc_tce_jax.settings import flatten
 
 from ...support import (
@@ -52,7 +52,7 @@ def made_up_runs_need_no_network(monkeypatch):
 
 @pytest.fixture(scope="module")
 def trained():
-    return Trained.open(SAMPLE)
+    return Run.open(SAMPLE)
 
 
 @pytest.fixture(scope="module")

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from hidc_tce_jax.scoring.familiarity import FAMILIAR_SHARE
+from hidc_tce_jax.scoring.outliers import FAMILIAR_SHARE
 
 RISK = 0.1  # The chance that the held-out images were too kind, and the promise fails.
 MOST_NEW = 0.5  # Of a batch's images, the share that may show new combinations.

@@ -26,7 +26,7 @@ class BestEpoch:
 
 
 @dataclasses.dataclass(frozen=True)
-class Fitted:
+class TrainedModel:
     """Its methods take features as the backbone gave them."""
 
     spec: ModelSpec
@@ -35,7 +35,7 @@ class Fitted:
     best: BestEpoch
     tuned: Arrays | None = None  # Those of the first backbone's arrays that were fine-tuned.
 
-    def with_tuned(self, arrays: Arrays) -> "Fitted":
+    def with_tuned(self, arrays: Arrays) -> "TrainedModel":
         first, *others = self.spec.parts
         first = first._replace(recipe={**(first.recipe or {}), "tuned": digest_of(arrays)})
         spec = dataclasses.replace(self.spec, parts=(first, *others))

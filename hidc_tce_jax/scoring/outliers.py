@@ -14,7 +14,7 @@ _DIRECTIONS = 8
 _MOST_FITTED = 512
 
 
-class Familiarity(NamedTuple):
+class OutlierDetector(NamedTuple):
     centre: Float[np.ndarray, " size"]
     directions: Float[np.ndarray, "directions size"]
     limit: Float[np.ndarray, ""]
@@ -29,14 +29,14 @@ class Familiarity(NamedTuple):
 
 def fit_familiarity(
     train: Float[np.ndarray, "n size"], held_out: Float[np.ndarray, "m size"]
-) -> Familiarity:
+) -> OutlierDetector:
     points = _unit(train[:: -(-len(train) // _MOST_FITTED)])
     centre = points.mean(axis=0)
     directions = np.linalg.svd(points - centre, full_matrices=False)[2]
     # With every direction, no distance would be left.
     kept = directions[: min(_DIRECTIONS, len(directions) // 2)]
-    distances = Familiarity(centre, kept, np.array(np.inf)).distances(held_out)
-    return Familiarity(centre, kept, np.array(np.quantile(distances, FAMILIAR_SHARE)))
+    distances = OutlierDetector(centre, kept, np.array(np.inf)).distances(held_out)
+    return OutlierDetector(centre, kept, np.array(np.quantile(distances, FAMILIAR_SHARE)))
 
 
 def _unit(features: Float[np.ndarray, "n size"]) -> Float[np.ndarray, "n size"]:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy.stats import binomtest
 
-from hidc_tce_jax.scoring.accepting import RISK, find_threshold
+from hidc_tce_jax.scoring.rejection import RISK, find_threshold
 
 DRAWS = 100
 

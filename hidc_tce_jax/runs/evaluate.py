@@ -40,29 +40,29 @@ from hidc_tce_jax.runs.new_word_results import new_word_protocols
 from hidc_tce_jax.runs.saved_model import SavedModel
 from hidc_tce_jax.scoring.calibrating import Fold, calibrate, calibrate_text, implied_prior
 from hidc_tce_jax.scoring.calibration import WORLDS, Calibration
-from hidc_tce_jax.scoring.familiarity import Familiarity, fit_familiarity
-from hidc_tce_jax.scoring.fitted import Fitted
+from hidc_tce_jax.scoring.outliers import OutlierDetector, fit_familiarity
 from hidc_tce_jax.scoring.predictor import Predictor, check_share
 from hidc_tce_jax.scoring.scorer import Scorer, of_seed
 from hidc_tce_jax.scoring.spec import ModelSpec
 from hidc_tce_jax.scoring.text_mix import PairTexts, TextLoader, TextMix
+from hidc_tce_jax.scoring.trained_model import TrainedModel
 
 _LOG = logging.getLogger(__name__)
 _MOST_FAMILIAR = 4096  # Held-out images that set the limit of familiarity.
 
 
 @dataclasses.dataclass(frozen=True)
-class Trained:
+class Run:
     """A run, with each seed's best weights."""
 
     folder: epath.Path
     spec: ModelSpec
     epochs: int  # How many were trained so far.
-    seeds: list[Fitted]
+    seeds: list[TrainedModel]
     _read: dict[tuple[str, str], HeldOut] = dataclasses.field(default_factory=dict)
 
     @classmethod
-    def open(cls, workdir: PathLike) -> "Trained":
+    def open(cls, workdir: PathLike) -> "Run":
         folder = as_path(workdir)
         if MODEL_FORMAT.is_at(folder) and not RUN_FORMAT.is_at(folder):
             raise InputError(
@@ -78,7 +78,7 @@ class Trained:
         saved = checkpoints.restore_best(folder, stacked, read_tuned_shapes(folder))
         seeds = []
         for n, best in enumerate(saved.choices):
-            seeds.append(Fitted(spec, scorer, of_seed(saved.best, n), best))
+            seeds.append(TrainedModel(spec, scorer, of_seed(saved.best, n), best))
             if saved.best_tuned and best.epoch > spec.settings.finetune.frozen_epochs:
                 seeds[n] = seeds[n].with_tuned({k: v[n] for k, v in saved.best_tuned.items()})
         return cls(folder, spec, saved.epoch, seeds)
@@ -98,10 +98,10 @@ class Trained:
         return selection_figure(wanted, spec.vocabulary, spec.pairs["train"], labels)
 
     @functools.cached_property
-    def refit(self) -> "Trained | None":
+    def refit(self) -> "Run | None":
         """The same seeds, trained on every row up to their best epochs, if that was done."""
         folder = self.folder / REFIT
-        refit = Trained.open(folder) if checkpoints.latest_epoch(folder) else None
+        refit = Run.open(folder) if checkpoints.latest_epoch(folder) else None
         return refit if refit and refit.best_epochs == self.best_epochs else None
 
     @property
@@ -151,7 +151,7 @@ class Trained:
     def _sample(self, seed_index: int) -> Float[np.ndarray, "images size"] | None:
         return read_sample(self.folder, self.seeds[seed_index].tuned_digest)
 
-    def _familiarity(self, seed_index: int, deployed: "Trained") -> Familiarity:
+    def _familiarity(self, seed_index: int, deployed: "Run") -> OutlierDetector:
         """Its limit comes from images that it was not fitted on."""
         # A refit's fine-tuned backbone gives other features than the held-out ones.
         is_alike = self.seeds[seed_index].tuned_digest == deployed.seeds[seed_index].tuned_digest
@@ -295,7 +295,7 @@ class Trained:
         return results
 
 
-def validation_figures(run: Trained) -> dict[str, Any] | None:
+def validation_figures(run: Run) -> dict[str, Any] | None:
     """Returns what training reports; None if the run has no validation set."""
     return run.evaluate("val") if "val" in run.spec.pairs else None
 
@@ -319,4 +319,4 @@ def evaluate_run(
         precision: Adds `accepted`: how that option of `Model.predict` does on this split.
         adapt: Adds `transductive`: how that option does.
     """
-    return Trained.open(workdir).evaluate(split, top_k, unseen_share, precision, adapt)
+    return Run.open(workdir).evaluate(split, top_k, unseen_share, precision, adapt)
