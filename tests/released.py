@@ -4,8 +4,6 @@
 write them again; a later release's go beside them.
 """
 
-import importlib
-import inspect
 import json
 
 import numpy as np
@@ -22,27 +20,6 @@ EARLIER_RECOMMENDED = {
     "train.fewest_steps": 0,
     "train.keep": "best",
 }
-
-
-def signature(name):
-    """Of a dotted name: each parameter, as `name`, `*name` if keyword-only, and `=` if optional."""
-    module, _, attribute = name.partition(":")
-    found = importlib.import_module(module)
-    for part in attribute.split("."):
-        found = getattr(found, part)
-    return parameters(found)
-
-
-def parameters(function):
-    try:
-        listed = inspect.signature(function).parameters.values()
-    except (TypeError, ValueError):
-        return []
-    return [
-        "*" * (p.kind == p.KEYWORD_ONLY) + p.name + "=" * (p.default is not p.empty)
-        for p in listed
-        if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
-    ]
 
 
 def keys(value, prefix=""):

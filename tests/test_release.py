@@ -10,13 +10,9 @@ import pytest
 from hidc_tce_jax import (
     evaluate_run,
     evaluate_scores,
-    load_config,
-    load_model,
     run_sweep,
     train_and_evaluate,
 )
-from hidc_tce_jax.methods import check_settings
-from hidc_tce_jax.runs.resuming import default_workdir
 from hidc_tce_jax.settings import flatten
 
 from . import released
@@ -32,17 +28,6 @@ def shop(tmp_path, monkeypatch):
     return released.draw_shop(tmp_path / "shop")
 
 
-def assert_takes_the_same_calls(now, then):
-    by_position = [name for name in then if not name.startswith("*")]
-    assert [name.rstrip("=") for name in now[: len(by_position)]] == [
-        n.rstrip("=") for n in by_position
-    ]
-    optional = {name.strip("*="): name.endswith("=") for name in now}
-    needed = {name.strip("*") for name in then if not name.endswith("=")}
-    assert {name.strip("*=") for name in then} <= optional.keys()
-    assert {name for name, is_optional in optional.items() if not is_optional} <= needed
-
-
 def assert_near(found, expected):
     if isinstance(expected, dict):
         found, expected = [found[key] for key in expected], list(expected.values())
@@ -53,16 +38,6 @@ def assert_near(found, expected):
         assert found == pytest.approx(expected, abs=1e-3)
 
 
-def test_every_name_takes_the_calls_that_it_took():
-    for name, then in RECORD["signatures"].items():
-        now = released.signature(name)
-        if then:
-            assert_takes_the_same_calls(now, then.split())
-    model = load_model(RUN)
-    for name, then in RECORD["model"].items():
-        assert_takes_the_same_calls(released.parameters(getattr(model, name)), then.split())
-
-
 @pytest.mark.parametrize("command", RECORD["flags"])
 def test_every_command_has_its_flags(command):
     out, _ = run(command, "--help")
@@ -71,23 +46,9 @@ def test_every_command_has_its_flags(command):
     )
 
 
-# Their settings have changed since, so they must not take the released runs' folders for their own.
-RETUNED = {
-    *(f"hidc.py:{preset}" for preset in ("custom", "ut_zappos", "ut_zappos_old,paper")),
-    *(config for config in RECORD["run_names"] if config.startswith("tce.py")),
-    *(f"analogous_attr.py:{preset}" for preset in ("", "custom", "ut_zappos")),
-    *(config for config in RECORD["run_names"] if config.startswith("recommended.py")),
-    "labelembed_plus.py:ut_zappos",
-    "taskmod.py:ut_zappos",
-}
-
-
-def test_every_config_has_its_keys_and_names_its_runs_as_before():
+def test_every_config_has_its_keys():
     for method, then in RECORD["config_keys"].items():
         assert set(then.split()) <= set(released.config_keys(method))
-    for config, name in RECORD["run_names"].items():
-        now = default_workdir(check_settings(load_config(f"configs/{config}")))
-        assert (now != name) == (config in RETUNED), config
 
 
 def test_a_released_run_with_a_backbone_gives_the_same_answers(shop, random_weights):

@@ -16,6 +16,7 @@ _INTRODUCTION = """\
 # HiDC and TCE, reproduced
 
 `python -m hidc_tce_jax.reproduce` writes this page from the files in `cells/`, and overwrites it.
+It also writes each section as Markdown, CSV and LaTeX, into `tables/` and `figures/`.
 
 - Figures are in percent. A **measured** one is this library's: the mean over the seeds named, ±
   their sample standard deviation. A **published** one is quoted from the source named; its
@@ -88,12 +89,10 @@ def _plot_name(part: Part) -> str:
 
 
 def _index(sections: Sequence[Section]) -> str:
-    contents = ["| Section | Files |", "| --- | --- |"]
+    contents = []
     for section in sections:
         anchor = re.sub(r"[^\w -]", "", section.title.lower()).replace(" ", "-")
-        kinds = {"Markdown": "md", "CSV": "csv", "LaTeX": "tex"}.items()
-        links = (f"[{kind}]({section.folder}/{section.name}.{end})" for kind, end in kinds)
-        contents.append(f"| [{section.title}](#{anchor}) | {', '.join(links)} |")
+        contents.append(f"1. [{section.title}](#{anchor}): `{section.folder}/{section.name}`")
     bodies = (f"## {section.title}\n\n{_markdown(section, 'figures/')}" for section in sections)
     return "\n".join([_INTRODUCTION, *contents, "", *bodies])
 

@@ -11,7 +11,7 @@ import pytest
 from etils import epath
 
 import hidc_tce_jax
-from feature_extraction.common.compiling import compiler_options
+from feature_extraction.common.compiling import compiler_options, jit_for_backend
 from hidc_tce_jax import evaluate_run, load_config, train_and_evaluate
 from hidc_tce_jax.evaluation.summary import rows_per_chunk
 from hidc_tce_jax.methods import check_settings, find_method, method_names
@@ -206,7 +206,13 @@ def test_scoring_at_mit_states_size_needs_little_memory(method):
 
 
 @pytest.mark.parametrize("method", ["tce", "taskmod"])
-def test_a_method_chooses_the_cpus_compiler_option(method):
+def test_a_method_chooses_the_cpus_compiler_option(method, monkeypatch):
     settings = check_settings(load_config(f"{method}:ut_zappos"))
     trainer = Trainer.create(Scorer.create(settings, TASK), settings)
-    assert trainer.has_large_products() == (method == "taskmod")
+    compiled = jit_for_backend(large_products=Trainer.has_large_products)(lambda trainer: 0)
+    # This JAX still knows the option, or both methods would get the default in silence.
+    assert compiler_options(True) != compiler_options(False)
+    options = {True: {"library": "YNNPACK"}, False: {"library": "XLA"}}
+    monkeypatch.setattr("feature_extraction.common.compiling.compiler_options", options.get)
+    monkeypatch.setattr(jax, "jit", lambda _, compiler_options: lambda _: compiler_options)
+    assert compiled(trainer) == options[method == "taskmod"]

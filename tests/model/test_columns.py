@@ -111,7 +111,8 @@ def test_evaluate_gives_what_predict_answers_and_unseen_combinations_are_learnt(
     assert results["images"] == {kind: len(own) for kind, own in right.items()} | {"new_pairs": 0}
     for kind, own in right.items():
         # Chance is 6. The unseen images are of two combinations, and a tiny network may miss one.
-        assert 50 <= results["deployed"][kind] == pytest.approx(100 * np.mean(own))
+        assert (50 if kind == "unseen" else 70) <= results["deployed"][kind]
+        assert results["deployed"][kind] == pytest.approx(100 * np.mean(own))
     for place, (column, figures) in enumerate(results["columns"].items()):
         pairs = [
             (a["columns"][column][0], table[n][place]) for n, a in zip(files, answers, strict=True)

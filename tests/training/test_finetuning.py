@@ -182,7 +182,12 @@ def test_any_method_tunes_a_resnet(made, random_weights, config, changes, tmp_pa
     )
     before = arrays_of(load_tower(recipe, recorded_weights(recipe))[0])
     assert all(0 < np.abs(x - before[path]).max() < 3e-3 for path, x in fitted.tuned.items())
-    assert len(model.predict(made.files[:2], precision=0.5)) == 2
+    # From the photos, the tuned backbone gives what the run stored for them.
+    held, measured = trained.held_out("test", 0), Model.load(tmp_path / "run", refit=False)
+    (posterior,) = trained.predictor(0).posteriors(held.features)
+    files, expected = [made.shop / name for name in held.files], posterior.marginals()[-1]
+    found = measured.predict_proba(files, column="object")
+    np.testing.assert_allclose(found, expected, atol=5e-3)  # The run's went through float16.
 
 
 @pytest.mark.slow

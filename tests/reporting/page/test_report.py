@@ -223,6 +223,7 @@ def test_retrieval_shows_the_best_photos(report, counted, trained):
     for query, pair, column in zip(queries, pairs, scores.T, strict=True):
         figures = query.findall(".//figure")
         rows = list(map(row_shown, figures))
+        # The page ranks by float32 logarithms, so images that nearly tie may swap.
         assert column[rows] == pytest.approx(sorted(column, reverse=True)[:6], abs=1e-5)
         for figure, row in zip(figures, rows, strict=True):
             expected = ("✓", ()) if counted[row].true == pair else ("✗", counted[row].true)
