@@ -1,24 +1,43 @@
-"""Lifts what earlier releases stored to the newest format, in memory."""
+"""Lifts what earlier releases stored to the newest format, in memory.
+
+Other modules see only the newest, but for checkpoints and the files that a run may lack.
+"""
 
 import math
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from etils import epath
 
+from feature_extraction.common.folders import read_arrays
 from hidc_tce_jax.arrays import below
-from hidc_tce_jax.data.labels import BLANK
+from hidc_tce_jax.formats import RUN_FORMAT
 
 Manifest = dict[str, Any]
 Arrays = Mapping[str, np.ndarray]
 
+_BLANK = -1  # A blank cell, as versions 2 and 3 stored it.
+# What a manifest from before each key would have had under it.
+_LATER_KEYS: Manifest = {
+    "images": None,
+    "new_words": None,
+    "text_size": 0,
+    "tuned": {},
+    "is_refit": False,
+}
+_LATER_VOCABULARY = {"columns": (), "titles": ("attribute", "object")}
 
-def lift_run(manifest: Manifest, feature_size: int) -> Manifest:
+
+def read_run_manifest(folder: epath.Path) -> Manifest:
     """Returns a `run.json` of any version as the newest."""
-    if "parts" not in manifest:  # Versions 1 and 2 had one store.
-        part = {"recipe": manifest["recipe"], "arrays": ["features"], "size": feature_size}
-        manifest = manifest | {"parts": [part]}
-    return _with_kind_of_data(manifest)
+    manifest = RUN_FORMAT.read(folder)
+    with RUN_FORMAT.using(folder):
+        if "parts" not in manifest:  # Versions 1 and 2 had one store.
+            (mean,) = read_arrays(folder / "data/inputs.npz", ["feature_mean"]).values()
+            part = {"recipe": manifest["recipe"], "arrays": ["features"], "size": len(mean)}
+            manifest["parts"] = [part]
+        return _with_later_keys(manifest)
 
 
 def lift_model(manifest: Manifest, arrays: Arrays) -> tuple[Manifest, Arrays]:
@@ -27,7 +46,7 @@ def lift_model(manifest: Manifest, arrays: Arrays) -> tuple[Manifest, Arrays]:
         if "temperature" in manifest:
             raise ValueError("a temperature there has no effect, since the weights' file holds it")
         return manifest, arrays
-    lifted = _with_kind_of_data(manifest)
+    lifted = _with_later_keys(manifest)
     old = below(arrays, "calibration")
     new = {k: v for k, v in old.items() if k.startswith(("prior", "familiarity."))}
     new["temperature"] = np.array(manifest.get("temperature", 1.0))
@@ -46,7 +65,7 @@ def lift_model(manifest: Manifest, arrays: Arrays) -> tuple[Manifest, Arrays]:
         new["column_temperatures"] = columns["temperatures"]
         new |= _prefixed("worlds.listed.", _world_of_columns(columns))
     kept = {name: array for name, array in arrays.items() if not name.startswith("calibration.")}
-    if manifest.get("new_words") and manifest["unseen_share"] and not lifted["is_benchmark"]:
+    if lifted["new_words"] and manifest["unseen_share"] and not lifted["is_benchmark"]:
         # The head's bias is one of the weights here. It is raised to that for a fifth.
         share, mix = manifest["unseen_share"], kept["buffers.mix"].copy()
         mix[2] += max(math.log((1 - share) / share / 4), 0) / mix[0]
@@ -54,11 +73,12 @@ def lift_model(manifest: Manifest, arrays: Arrays) -> tuple[Manifest, Arrays]:
     return lifted, kept | _prefixed("calibration.", new)
 
 
-def _with_kind_of_data(manifest: Manifest) -> Manifest:
-    """Benchmarks once had an unseen share of exactly a half. Before that, the preset tells."""
+def _with_later_keys(manifest: Manifest) -> Manifest:
+    # Benchmarks once had an unseen share of exactly a half. Before that, the preset tells.
     share, preset = manifest.get("unseen_share"), manifest["config"].get("preset", "")
     is_benchmark = share == 0.5 if share else preset.partition(",")[0] not in ("custom", "")
-    return {"is_benchmark": is_benchmark} | manifest
+    vocabulary = _LATER_VOCABULARY | manifest["vocabulary"]
+    return _LATER_KEYS | {"is_benchmark": is_benchmark} | manifest | {"vocabulary": vocabulary}
 
 
 def _world_of_pairs(old: Arrays) -> Arrays:
@@ -101,7 +121,7 @@ def _world(
     is_new: np.ndarray,
 ) -> Arrays:
     """Groups were not kept, so each image counts as one."""
-    has_label = labels != BLANK
+    has_label = labels != _BLANK
     combinations = np.unique(labels, axis=0, return_inverse=True)[1].ravel()
     return {
         "balanced_bias": bias,

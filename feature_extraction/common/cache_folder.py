@@ -122,7 +122,7 @@ def trim(in_use: Collection[epath.Path] = ()) -> None:
     """Removes the entries that were used longest ago, until the rest is within the limit."""
     entries = sorted(entry for entry in _entries() if entry.part != "compiled")
     excess = sum(entry.size for entry in entries) - size_limit() + compiled_limit()
-    spared, now = set(map(os.fspath, in_use)), time.time()
+    spared, now, is_too_small = set(map(os.fspath, in_use)), time.time(), False
     for entry in entries:
         is_recent = now - entry.last_use < _SECONDS_IN_USE
         if entry.path.endswith((PARTIAL, ".lock")):
@@ -133,6 +133,11 @@ def trim(in_use: Collection[epath.Path] = ()) -> None:
         if is_unwanted:
             _remove(entry.path)
             excess -= entry.size
+            is_too_small |= is_recent
+    if is_too_small:
+        _LOG.warning(
+            "The cache is full, and has dropped some of today's work. Raise %s.", LIMIT_VARIABLE
+        )
 
 
 def _entries() -> Iterator[_Entry]:

@@ -13,7 +13,7 @@ from hidc_tce_jax.data.growing_split import grow_split
 from hidc_tce_jax.data.labels import SPLITS
 from hidc_tce_jax.data.listing import Row
 from hidc_tce_jax.data.splitting import make_split
-from hidc_tce_jax.formats import RUN_FORMAT
+from hidc_tce_jax.migrations import read_run_manifest
 from hidc_tce_jax.settings import DataSettings
 
 SplitBy = Literal["benchmark", "user", "us"]
@@ -54,12 +54,12 @@ def _split_pairs(rows: list[Row], settings: DataSettings) -> list[str]:
 
 def _as_in_run(rows: list[Row], images: epath.Path, run: epath.Path) -> list[Row]:
     """Images are known by their whole path, or else by the path that the table gives."""
-    manifest = RUN_FORMAT.read(run)
+    manifest = read_run_manifest(run)
     earlier: dict[str, str] = {}
     for split in manifest["pairs"]:
         if (path := run / f"data/{split}.npz").exists():
             earlier |= dict.fromkeys(read_arrays(path, ["files"])["files"].tolist(), split)
-    then = manifest.get("images") or ""
+    then = manifest["images"] or ""
     whole = {os.path.normpath(os.path.join(then, name)): side for name, side in earlier.items()}
     found = [
         whole.get(os.path.normpath(os.path.join(images, row.image))) or earlier.get(row.image, "")
@@ -67,7 +67,7 @@ def _as_in_run(rows: list[Row], images: epath.Path, run: epath.Path) -> list[Row
     ]
     if not any(found):
         raise InputError(f"data.keep_split is {run}, which has none of these images.")
-    # Earlier releases did not list the training images, and those must not be held out now.
+    # If the run does not list its training images, any other may be one, and must not be held out.
     rest = "" if "train" in earlier.values() else "train"
     return [
         row._replace(split=row.split or side or rest) for row, side in zip(rows, found, strict=True)

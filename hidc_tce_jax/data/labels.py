@@ -76,9 +76,9 @@ class Vocabulary:
     def from_json(cls, saved: Mapping[str, Any]) -> "Vocabulary":
         columns = (
             Column(one["name"], tuple(one["values"]), tuple(map(tuple, one["sets"])))
-            for one in saved.get("columns", ())
+            for one in saved["columns"]
         )
-        titles = tuple(saved.get("titles", PAIR_COLUMNS))
+        titles = tuple(saved["titles"])
         return cls(tuple(saved["attributes"]), tuple(saved["objects"]), tuple(columns), titles)
 
     @functools.cached_property

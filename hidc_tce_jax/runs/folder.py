@@ -26,7 +26,7 @@ from feature_extraction.tuning import Arrays
 from hidc_tce_jax.arrays import below, evenly
 from hidc_tce_jax.data.dataset import Dataset, NewWordImages
 from hidc_tce_jax.formats import MODEL_FORMAT, RUN_FORMAT
-from hidc_tce_jax.migrations import lift_run
+from hidc_tce_jax.migrations import read_run_manifest
 from hidc_tce_jax.runs.saved_model import WEIGHTS, SavedModel, read_model, write_model
 from hidc_tce_jax.scoring.calibration import Calibration
 from hidc_tce_jax.scoring.scorer import by_name
@@ -47,7 +47,7 @@ def write_manifest(workdir: epath.Path, run: ModelSpec, tuned: Arrays | None = N
 
 
 def read_tuned_shapes(workdir: epath.Path) -> Arrays | None:
-    shapes = RUN_FORMAT.read(workdir).get("tuned", {})
+    shapes = read_run_manifest(workdir)["tuned"]
     return {path: np.broadcast_to(np.float32(0), shape) for path, shape in shapes.items()} or None
 
 
@@ -71,7 +71,7 @@ def sample_rows(seen_rows: Int[np.ndarray, " images"]) -> Int[np.ndarray, " samp
 
 
 def write_sample(workdir: epath.Path, run: ModelSpec, dataset: Dataset) -> None:
-    """Not before version 4."""
+    """Writes the sample unless the run has one."""
     if not (workdir / _SAMPLE).exists():
         rows = sample_rows(run.seen_rows(dataset))
         write_arrays(workdir / _SAMPLE, {"features": dataset.features["train"][rows]})
@@ -103,10 +103,10 @@ def _read_tuned(workdir: epath.Path, digest: str, split: str) -> Float[np.ndarra
 
 
 def read_run(workdir: epath.Path) -> ModelSpec:
-    manifest = RUN_FORMAT.read(workdir)
+    manifest = read_run_manifest(workdir)
     arrays = read_arrays(workdir / "data/inputs.npz", SPEC_ARRAYS)
     with RUN_FORMAT.using(workdir):
-        return ModelSpec.from_json(lift_run(manifest, len(arrays["feature_mean"])), arrays)
+        return ModelSpec.from_json(manifest, arrays)
 
 
 def write_calibrations(workdir: epath.Path, by_seed: Sequence[Calibration]) -> None:

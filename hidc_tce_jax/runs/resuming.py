@@ -14,6 +14,7 @@ from feature_extraction.common.errors import InputError, name_some
 from hidc_tce_jax.data.dataset import EarlierRun
 from hidc_tce_jax.formats import RUN_FORMAT
 from hidc_tce_jax.methods import check_settings
+from hidc_tce_jax.migrations import read_run_manifest
 from hidc_tce_jax.scoring.spec import ModelSpec
 from hidc_tce_jax.settings import RunSettings, flatten
 
@@ -89,29 +90,20 @@ def refuse_other_settings(workdir: epath.Path, settings: RunSettings) -> None:
 def earlier_run(workdir: epath.Path) -> EarlierRun | None:
     if not RUN_FORMAT.is_at(workdir):
         return None
-    manifest, check = RUN_FORMAT.read(workdir), functools.partial(refuse_other_inputs, workdir)
-    return EarlierRun(manifest["fingerprints"], _recipes(manifest), check)
-
-
-def _recipes(manifest: Mapping[str, Any]) -> list[Any]:
-    return [part["recipe"] for part in manifest.get("parts", [manifest])]
+    manifest, check = read_run_manifest(workdir), functools.partial(refuse_other_inputs, workdir)
+    return EarlierRun(manifest["fingerprints"], [p["recipe"] for p in manifest["parts"]], check)
 
 
 def refuse_other_inputs(
     workdir: epath.Path, fingerprints: Mapping[str, str], weights: Sequence[str] = ()
 ) -> None:
     """By what is known so far. Features yet to be extracted go by their weights' hashes."""
-    if not RUN_FORMAT.is_at(workdir):
+    if not (earlier := earlier_run(workdir)):
         return
-    manifest = RUN_FORMAT.read(workdir)
-    old = manifest["fingerprints"]
+    old = earlier.fingerprints
     changes = [name.replace("_", " ") for name, new in fingerprints.items() if old[name] != new]
-    recipes = _recipes(manifest)
-    if (
-        weights
-        and all(recipes)
-        and [recipe["weights_sha256"] for recipe in recipes] != list(weights)
-    ):
+    digests = [recipe and recipe["weights_sha256"] for recipe in earlier.recipes]
+    if weights and all(digests) and digests != list(weights):
         changes.append("backbone's weights")
     if changes:
         hint = " If rows were added, --keep_split=OLD_WORKDIR keeps the old ones' split."

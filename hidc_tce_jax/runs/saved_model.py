@@ -103,5 +103,5 @@ def read_model(folder: epath.Path) -> SavedModel:
         return SavedModel(
             TrainedModel(spec, scorer, weights, best, below(arrays, "tuned") or None),
             Calibration.from_arrays(below(arrays, "calibration")),
-            manifest.get("is_refit", False),
+            manifest["is_refit"],
         )

@@ -33,7 +33,7 @@ class ModelSpec:
     word_vectors: Float[np.ndarray, "words word_size"]
     feature_mean: Float[np.ndarray, " size"]
     feature_scale: Float[np.ndarray, " size"]
-    images: str | None = None  # The folder that the files' paths started from. Not in version 1.
+    images: str | None = None  # The folder that the files' paths started from, if known.
     is_benchmark: bool = False  # Whether the data lists the pairs that its images may show.
     new_words: NewWords | None = None
     text_size: int = 0
@@ -84,8 +84,8 @@ class ModelSpec:
 
     @classmethod
     def from_json(cls, saved: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> "ModelSpec":
-        width = len(saved["vocabulary"].get("columns", ())) or 2
-        new_words = saved.get("new_words")
+        width = len(saved["vocabulary"]["columns"]) or 2
+        new_words = saved["new_words"]
         spec = cls(
             check_settings(saved["config"]),
             Vocabulary.from_json(saved["vocabulary"]),
@@ -98,10 +98,10 @@ class ModelSpec:
             ),
             saved["fingerprints"],
             **arrays,
-            images=saved.get("images"),
+            images=saved["images"],
             is_benchmark=saved["is_benchmark"],
             new_words=new_words and NewWords(tuple(new_words[0]), *new_words[1:]),
-            text_size=saved.get("text_size", 0),
+            text_size=saved["text_size"],
         )
         spec._check_stored()
         return spec

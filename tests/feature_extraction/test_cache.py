@@ -138,7 +138,7 @@ def test_what_was_used_longest_ago_goes_first(paths, monkeypatch):
     assert [get(paths[at : at + 4], keeps=False)[1] for at in (0, 4, 8)] == [0, 4, 0]
 
 
-def test_what_a_run_still_needs_outlasts_the_limit(paths, monkeypatch):
+def test_what_a_run_still_needs_outlasts_the_limit(paths, monkeypatch, caplog):
     monkeypatch.setenv("HIDC_TCE_CACHE_GIGABYTES", "0")
     keep_copy(copy := cache_folder() / "images/one", b"needed")
     matrix = mapped(cache_folder() / "indexes/one", "state", 2, lambda: [np.eye(2)])
@@ -146,6 +146,7 @@ def test_what_a_run_still_needs_outlasts_the_limit(paths, monkeypatch):
     assert get(paths)[1] == 0
     assert matrix.tolist() == [[1, 0], [0, 1]]
     assert set(usage()) == {"images", "features"}
+    assert "Raise HIDC_TCE_CACHE_GIGABYTES" in caplog.text
     os.utime(copy, (0, 0))
     trim()
     assert not usage()

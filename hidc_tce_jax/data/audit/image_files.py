@@ -7,7 +7,7 @@ import os
 import posixpath
 import re
 import urllib.parse
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from etils import epath
@@ -30,7 +30,7 @@ def find_paths(folder: epath.Path, paths: Iterable[str], is_named: bool) -> dict
     If the user named the folder, a link or another machine's path stands for the file there that
     has its end, unless a different path does too.
     """
-    find = _path_finder(folder, looks_below=is_named)
+    find = _Folder(folder, looks_below=is_named).find
     found = {path: find(path) for path in dict.fromkeys(paths)}
     if not is_named or is_remote(folder):
         return found
@@ -54,99 +54,86 @@ def find_paths(folder: epath.Path, paths: Iterable[str], is_named: bool) -> dict
     return found | {path: name for path, name in ends.items() if len(claims[name]) == 1}
 
 
-def _path_finder(folder: epath.Path, looks_below: bool) -> Callable[[str], str]:
-    """Gives a path from a table in one spelling: as the disk has it, from `folder` if below it.
+class _Folder:
+    """Finds a table's paths in a folder. Each of its listings is read once.
 
     An id such as 1000 stands for the one image whose name it is without the ending. If it
     `looks_below`, a bare id or name that the folder lacks may be in any folder inside it.
     """
-    root = os.fspath(folder).rstrip("/") + "/"
 
-    @functools.cache
-    def entries(parent: str) -> tuple[set[str], dict[str, list[str]]]:
-        try:
-            names = [] if is_remote(root) else os.listdir(os.path.join(root, parent))
-        except (OSError, ValueError):
-            names = []
-        alike = collections.defaultdict(list)
-        for name in names:
-            alike[_plain(name)].append(name)
-        return set(names), alike
+    def __init__(self, folder: epath.Path, looks_below: bool) -> None:
+        self._folder, self._looks_below = folder, looks_below
+        self._root = os.fspath(folder).rstrip("/") + "/"
+        self._entries, self._by_id = functools.cache(self._list), functools.cache(self._list_ids)
 
-    @functools.cache
-    def by_id(parent: str) -> dict[str, list[str]]:
-        return _images_by_id(entries(parent)[0])
+    def find(self, path: str) -> str:
+        """Returns the path in one spelling: as the disk has it, from the folder if below it."""
+        if not path or is_remote(path):
+            return path
+        found = self._on_disk(posixpath.normpath(path.replace("\\", "/")).removeprefix(self._root))
+        parent, name = posixpath.split(found)
+        if name in self._entries(parent and parent + "/")[0] and (
+            has_image_suffix(name) or os.path.isfile(os.path.join(self._root, found))
+        ):
+            return found
+        images = self.candidates(parent, name)
+        if not images and not parent and (whole := fold(name)) != caseless(name):
+            return self.find(whole)  # pandas writes the id 1000 as 1000.0 if the column has a gap.
+        return posixpath.join(parent, images[0]) if len(images) == 1 else found
 
-    below = functools.cache(lambda: _images_below(folder))
+    def candidates(self, parent: str, name: str) -> Sequence[str]:
+        """Returns the images that an id or a bare name could mean."""
+        images = () if has_image_suffix(name) else self._by_id(parent).get(_plain(name), ())
+        if self._looks_below and not parent and not images:
+            return self._below.get(_plain(name), ())
+        return images
 
-    def on_disk(path: str) -> str:
+    def _on_disk(self, path: str) -> str:
         # Windows and macOS ignore case, and macOS spells accents its own way. Linux does neither.
         found = "/" if path.startswith("/") else ""
         for name in filter(None, path.split("/")):
-            exact, alike = entries(found)
+            exact, alike = self._entries(found)
             others = () if name in exact else alike.get(_plain(name), ())
             found += (others[0] if len(others) == 1 else name) + "/"
         return found.removesuffix("/")
 
-    def find(path: str) -> str:
-        if not path or is_remote(path):
-            return path
-        found = on_disk(posixpath.normpath(path.replace("\\", "/")).removeprefix(root))
-        parent, name = posixpath.split(found)
-        if name in entries(parent and parent + "/")[0] and (
-            has_image_suffix(name) or os.path.isfile(os.path.join(root, found))
-        ):
-            return found
-        images = () if has_image_suffix(name) else by_id(parent).get(_plain(name), ())
-        if looks_below and not parent and not images:
-            images = below().get(_plain(name), ())
-        if not images and not parent and (whole := fold(name)) != caseless(name):
-            return find(whole)  # pandas writes the id 1000 as 1000.0 if the column has a gap.
-        return posixpath.join(parent, images[0]) if len(images) == 1 else found
+    def _list(self, parent: str) -> tuple[set[str], dict[str, list[str]]]:
+        names, alike = [], collections.defaultdict(list)
+        with contextlib.suppress(OSError, ValueError):
+            names = [] if is_remote(self._root) else os.listdir(os.path.join(self._root, parent))
+        for name in names:
+            alike[_plain(name)].append(name)
+        return set(names), alike
 
-    return find
+    def _list_ids(self, parent: str) -> dict[str, list[str]]:
+        images = collections.defaultdict(list)
+        for name in filter(has_image_suffix, sorted(self._entries(parent)[0])):
+            images[_plain(name.rpartition(".")[0])].append(name)
+        return images
+
+    @functools.cached_property
+    def _below(self) -> dict[str, list[str]]:
+        """Every image at any depth, by its name with and without the ending."""
+        images = collections.defaultdict(list)
+        with contextlib.suppress(InputError, OSError):
+            for path in () if is_remote(self._folder) else walk_images(self._folder).images:
+                name = _plain(posixpath.basename(path))
+                for key in (name, name.rpartition(".")[0]):
+                    images[key].append(path)
+        return images
 
 
 def _plain(name: str) -> str:
     return normalise(name).casefold()
 
 
-def _images_by_id(names: Iterable[str]) -> dict[str, list[str]]:
-    images = collections.defaultdict(list)
-    for name in filter(has_image_suffix, sorted(names)):
-        images[_plain(name.rpartition(".")[0])].append(name)
-    return images
-
-
-def _images_below(folder: epath.Path) -> dict[str, list[str]]:
-    """By name, with and without the ending."""
-    images = collections.defaultdict(list)
-    with contextlib.suppress(InputError, OSError):
-        for path in () if is_remote(folder) else walk_images(folder).images:
-            name = _plain(posixpath.basename(path))
-            for key in (name, name.rpartition(".")[0]):
-                images[key].append(path)
-    return images
-
-
 def explain_missing(folder: epath.Path, files: Iterable[str], looks_below: bool) -> dict[str, str]:
-    """The files that are not there, each with the images that its id could mean, if several."""
-
-    @functools.cache
-    def by_id(parent: str) -> dict[str, list[str]]:
-        with contextlib.suppress(OSError, ValueError):
-            return _images_by_id(os.listdir(os.path.join(folder, parent)))
-        return {}
-
-    below = functools.cache(lambda: _images_below(folder))
-
-    def explain(parent: str, name: str) -> str:
-        images = () if has_image_suffix(name) else by_id(parent).get(_plain(name), ())
-        if looks_below and not parent and not images:
-            images = below().get(_plain(name), ())
-        return f"could be any of {name_some(images)}" if len(images) > 1 else ""
-
-    return {name: explain(*posixpath.split(name)) for name in find_missing(folder, files)}
+    """Returns the files that are not there, each with the images that its id could mean."""
+    finder, reasons = _Folder(folder, looks_below), {}
+    for name in find_missing(folder, files):
+        images = finder.candidates(*posixpath.split(name))
+        reasons[name] = f"could be any of {name_some(images)}" if len(images) > 1 else ""
+    return reasons
 
 
 def find_missing(folder: epath.Path, files: Iterable[str]) -> list[str]:
