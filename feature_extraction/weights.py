@@ -54,7 +54,7 @@ class WeightsFile:
             with contextlib.suppress(NoSuchFileError):
                 return epath.Path(hub_file(model, [name], "A transformer needs this file too."))
             return None
-        # In a saved model, each backbone's files share its stem.
+        # In a saved model, a file whose usual name was taken has the stem of the weights.
         paths = self.path.with_suffix(f".{name}"), self.path.with_name(name)
         return next((path for path in paths if path.exists()), None)
 

@@ -4,5 +4,5 @@ from feature_extraction.common.folders import FolderFormat
 
 RUN_FORMAT = FolderFormat("run folder", "run.json", version=6)
 MODEL_FORMAT = FolderFormat(
-    "saved model", "model.json", version=4, written_first=r"(weights|backbone)-[0-9a-f]{8}\..+"
+    "saved model", "model.json", version=4, written_first=r"weights-[0-9a-f]{8}\.safetensors"
 )

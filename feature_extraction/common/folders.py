@@ -168,7 +168,7 @@ class FolderFormat:
     kind: str
     manifest: str
     version: int
-    written_first: str = ""  # A pattern for the files that a kill may leave without a manifest.
+    written_first: str = ""  # A pattern for a file that marks the folder until it has a manifest.
 
     def is_at(self, folder: epath.Path) -> bool:
         return (folder / self.manifest).exists()
@@ -215,12 +215,12 @@ class FolderFormat:
             folder.check_bucket()
         if not folder.exists():
             return
-        ours = rf"\.lock|\.DS_Store|{_PARTIAL_NAME.pattern}|{self.written_first}"
         # Listed before the manifest is looked for, since another writer may be at work.
-        is_empty = folder.is_dir() and all(re.fullmatch(ours, one.name) for one in folder.iterdir())
+        names = [entry.name for entry in folder.iterdir()] if folder.is_dir() else ["a file"]
+        others = [n for n in names if n not in (_LOCK, ".DS_Store") and not _PARTIAL_NAME.match(n)]
         if self.is_at(folder):
             self.read(folder)
-        elif not is_empty:
+        elif others and not any(re.fullmatch(self.written_first, name) for name in others):
             raise InputError(
                 f"{folder} holds other files and is not a {self.kind}. Name a new or empty folder."
             )

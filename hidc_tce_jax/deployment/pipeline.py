@@ -50,6 +50,7 @@ class Pipeline:
             "format_version": 1,
             "method": self.method,
             "preprocessing": {name: _describe(view) for name, view in self.inputs.items()},
+            "srgb": [name for name, view in self.inputs.items() if view.srgb],
             **self._head.metadata,
         }
 
@@ -60,7 +61,7 @@ def _view(steps: Preprocessing) -> Preprocessing:
 
 
 def _describe(view: Preprocessing) -> dict[str, Any]:
-    steps = {"size": view.crop, "interpolation": view.interpolation, "srgb": view.srgb}
+    steps = {"size": view.crop, "interpolation": view.interpolation}
     if view.whole:
         return {"view": "whole", **steps}
     return {"view": "crop", **steps, "resize": view.resize, "rounds_down": view.crop_rounds_down}

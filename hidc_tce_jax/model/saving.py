@@ -34,8 +34,9 @@ def save_model(
             name = stem + (weights.path.suffix or ".weights")
             recipe, copies[name] = recipe | {"weights": name}, weights.path
             if number == find_text_part(spec.parts):
-                texts = {f"{stem}.{file}": weights.beside(file) for file in _TEXT_FILES}
-                copies |= {file: path for file, path in texts.items() if path}
+                for file in _TEXT_FILES:
+                    if path := weights.beside(file):
+                        copies[_free_name(folder, stem, file, path)] = path
         parts.append(part._replace(recipe=recipe))
     data: Any = {"root": "", "images": "", "features": "", "keep_split": ""}
     for key in ("weights", "word_vectors"):
@@ -46,3 +47,9 @@ def save_model(
     )
     portable = dataclasses.replace(spec, settings=settings, parts=tuple(parts), images=None)
     write_model(folder, SavedModel(dataclasses.replace(fitted, spec=portable), calibration), copies)
+
+
+def _free_name(folder: epath.Path, stem: str, name: str, source: epath.Path) -> str:
+    """Another file of that name may be the user's, or be needed by the model that is replaced."""
+    is_taken = (folder / name).exists() and (folder / name).read_bytes() != source.read_bytes()
+    return f"{stem}.{name}" if is_taken or (folder / f"{stem}.{name}").exists() else name

@@ -26,7 +26,6 @@ from hidc_tce_jax.settings import parse_settings
 
 COPY_PREFIX = "backbone-"  # Of a backbone's weights that lie in the model's folder.
 WEIGHTS = "weights.safetensors"
-_STAGED = re.compile(r"weights-[0-9a-f]{8}\.safetensors")
 
 
 class SavedModel(NamedTuple):
@@ -40,7 +39,7 @@ def write_model(
 ) -> None:
     """Replaces an earlier model at one instant: that at which the manifest is written.
 
-    `copies` are further files for the folder, by names that follow from their content.
+    `copies` are further files for the folder, by names that nothing different has there.
     """
     fitted = model.fitted
     inputs = {name: getattr(fitted.spec, name) for name in SPEC_ARRAYS}
@@ -51,16 +50,16 @@ def write_model(
     manifest |= {"is_refit": model.is_refit, "weights_sha256": hashlib.sha256(content).hexdigest()}
     staged = _staged(folder, manifest)
     with MODEL_FORMAT.claim(folder, waits=True):
+        write_whole(staged, content)
         for name, path in (copies or {}).items():
             write_whole(folder / name, path.read_bytes())
-        write_whole(staged, content)
         MODEL_FORMAT.write(folder, manifest)
         if is_remote(folder):
             write_whole(folder / WEIGHTS, content)
         else:
             os.replace(staged, folder / WEIGHTS)
         for path in list_folder(folder):
-            if _STAGED.fullmatch(path.name):
+            if re.fullmatch(MODEL_FORMAT.written_first, path.name):
                 path.unlink()
 
 

@@ -202,6 +202,10 @@ def test_it_starts_as_zero_shot_learns_and_keeps_no_tower(made, tmp_path):
     assert kept == {"names", "context", "prompts", "seen_pairs"}
     model = Model.load(tmp_path / "a")
     model.save(tmp_path / "saved")
+    (tmp_path / "saved/config.json").write_text("mine")
+    model.save(tmp_path / "saved")
+    assert (tmp_path / "saved/config.json").read_text() == "mine"
+    assert Model.load(tmp_path / "saved").search(made.files[:1], "a photo of something new")
     (tmp_path / "saved/tokenizer.json").unlink()  # Answering does without the text tower.
     found = Model.load(tmp_path / "saved").predict_proba(made.files[0])
     assert found == pytest.approx(model.predict_proba(made.files[0]), abs=1e-5)

@@ -421,7 +421,7 @@ def test_changed_labels_and_near_copies_are_found(made, tmp_path):
         "row", key=lambda c: c.astype(int)
     )
     assert first[["row", "label", "suggested", "note"]].values.tolist() == [
-        [str(n + 2), "green", "red", f"'-{n}"] for n in range(0, 270, 45)
+        [str(n + 2), "green", "red", f"-{n}"] for n in range(0, 270, 45)
     ]
     assert [copy["images"] for copy in found["near_copies"]] == [["b.jpg", "a.png"]]
     page = parse((tmp_path / "s.html").read_bytes())
