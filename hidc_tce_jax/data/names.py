@@ -9,6 +9,7 @@ import logging
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping
+from decimal import Decimal
 
 from feature_extraction.common.errors import name_some
 from hidc_tce_jax.data.labels import SEVERAL
@@ -111,12 +112,13 @@ def merge_spellings(labels: Iterable[str] | Mapping[str, int], kind: str) -> dic
 
 def find_similar(labels: Iterable[str]) -> list[list[str]]:
     """Returns the labels that differ only in punctuation or letter width. That may be meant."""
-    alike = collections.defaultdict(list)
+    alike: dict[object, list[str]] = collections.defaultdict(list)
     for label in sorted(labels):
         plain = unicodedata.normalize("NFKC", label).casefold()
         letters = "".join(s for s in plain if unicodedata.category(s)[0] not in "PZC")
-        # A number's sign and point are its meaning.
-        alike[plain.replace(",", ".") if _NUMBER.fullmatch(plain) else letters].append(label)
+        # Numbers are alike by value. They stay apart, since 1.1 and 1.10 may be two versions.
+        value = Decimal(plain.replace(",", ".")) if _NUMBER.fullmatch(plain) else None
+        alike[letters if value is None else value].append(label)
     return [group for group in alike.values() if len(group) > 1]
 
 

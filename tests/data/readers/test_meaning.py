@@ -109,8 +109,8 @@ def test_a_number_has_one_label(tmp_path):
 
 
 def test_numbers_do_not_look_alike_for_their_sign_or_point():
-    labels = ["-1", "1", "15", "1.5", "1,5", "t-shirt", "tshirt"]
-    assert find_similar(labels) == [["1,5", "1.5"], ["t-shirt", "tshirt"]]
+    labels = ["-1", "1", "15", "1.5", "1,5", "1.50", "t-shirt", "tshirt"]
+    assert find_similar(labels) == [["1,5", "1.5", "1.50"], ["t-shirt", "tshirt"]]
 
 
 def test_a_table_parted_by_spaces_is_named_as_such(tmp_path):
