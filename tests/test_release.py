@@ -57,6 +57,7 @@ def test_a_released_run_with_a_backbone_gives_the_same_answers(shop, random_weig
     assert contents(RUN) == before
 
 
+@pytest.mark.slow
 def test_it_goes_on_with_the_same_data_and_all_json_has_its_keys(shop, toy, random_weights):
     config = released.shop_config(str(random_weights))
     config.train.epochs += 1

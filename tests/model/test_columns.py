@@ -26,6 +26,8 @@ from ..reporting.page.pages import parse, section, text
 from ..support import SAMPLES, run
 from ..test_release import assert_near
 
+pytestmark = pytest.mark.slow  # These train whole models.
+
 TITLES = ["image", "Colour", "Shape", "Marks", "note"]
 COLOURS = {"red": (220, 30, 30), "<b>blue": (30, 30, 220), "green": (30, 200, 30)}
 QUICK = {"train.epochs": 12, "train.batch_size": 32, "model.hidden_size": 32, "model.components": 4}
@@ -320,7 +322,6 @@ def test_a_cross_fitted_model_of_the_fourth_format_gives_its_answers(made, name)
     assert_near(found, json.loads((SAMPLES / "model-4.json").read_text())[name])
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["stablehlo", pytest.param("onnx", marks=needs_converter)])
 def test_an_export_gives_each_columns_probabilities(made, tmp_path, ending):
     path, *_ = export_model(made.run, tmp_path / f"model.{ending}")
@@ -337,7 +338,6 @@ def test_an_export_gives_each_columns_probabilities(made, tmp_path, ending):
         assert np.asarray(table) == pytest.approx(expected, abs=1e-4)
 
 
-@pytest.mark.slow
 def test_a_grown_table_extracts_only_its_new_images_and_keeps_its_split(made, tmp_path, encoded):
     old, new = tmp_path / "old", tmp_path / "elsewhere"
     shutil.copytree(made.shop, old)
@@ -371,7 +371,6 @@ def test_a_grown_table_extracts_only_its_new_images_and_keeps_its_split(made, tm
     assert filled["Shape_probability"] == pytest.approx(given.max() / given.sum(), abs=1e-3)
 
 
-@pytest.mark.slow
 def test_one_column_from_a_list_and_a_sweep_of_seeds(made, tmp_path, monkeypatch):
     monkeypatch.chdir(made.shop)  # The split follows the paths.
     overrides = QUICK | {"data.features": "", "data.weights": made.weights, "num_seeds": 2}
@@ -397,7 +396,6 @@ def test_one_column_from_a_list_and_a_sweep_of_seeds(made, tmp_path, monkeypatch
     )
 
 
-@pytest.mark.slow
 def test_changed_labels_and_near_copies_are_found(made, tmp_path):
     shop, rows = shutil.copytree(made.shop, tmp_path / "shop"), [list(row) for row in made.rows]
     for number in range(0, 270, 45):

@@ -18,6 +18,8 @@ from ..released import PAIRS, draw_shop
 from ..support import SAMPLES, contents, run
 from .test_fit import QUICK
 
+pytestmark = pytest.mark.slow  # These train whole models.
+
 
 @pytest.fixture(scope="module")
 def made(tmp_path_factory):
@@ -169,7 +171,6 @@ def test_the_refit_knows_every_pair_and_the_figures_are_the_other_models(made):
     np.testing.assert_array_equal(trained.refit.spec.pairs["train"], trained.spec.task.listed_pairs)
 
 
-@pytest.mark.slow
 def test_a_refit_follows_its_run_and_a_split_of_ones_own_gets_none(made, tmp_path, caplog):
     workdir = tmp_path / "run"
     train = *made.train, f"--workdir={workdir}", "--config.num_seeds=2"

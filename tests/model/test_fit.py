@@ -57,6 +57,7 @@ def test_it_learns_and_leaves_no_run_folder(model, shop):
     assert not list(shop.parent.rglob("run.json"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("library", [pandas, polars])
 def test_a_dataframe_gives_the_model_that_its_table_gives(model, shop, new, library, monkeypatch):
     monkeypatch.chdir(shop)
@@ -88,6 +89,7 @@ def loaded(path):
         return image.copy()
 
 
+@pytest.mark.slow
 def test_a_dataframes_gaps_lists_and_numbers_go_through_the_audit(shop, new):
     frame = pandas.read_csv(shop / "labels.csv")
     frame["image"] = [str(shop / name) for name in frame["image"]]

@@ -18,6 +18,8 @@ from hidc_tce_jax.scoring.text_mix import TextMix
 from ..image_text import Made
 from ..support import run
 
+pytestmark = pytest.mark.slow  # These train whole models.
+
 SMALL = {"model.hidden_size": 8, "train.epochs": 10, "train.batch_size": 8}
 WORDS = {"attribute": ["blue"], "object": {"T1": "calf"}}
 
@@ -94,7 +96,6 @@ def test_held_out_words_are_in_no_split_and_are_reported_apart(made):
     )
 
 
-@pytest.mark.slow
 def test_the_report_has_them_and_onnx_answers_alike(made, tmp_path):
     run(
         "hidc_tce_jax.report",

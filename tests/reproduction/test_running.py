@@ -35,6 +35,7 @@ def settle(cells, toy, folder, **labels):
     return failures, len(draws), {r.cell.partition("-")[2]: r for r in output.read_all()}
 
 
+@pytest.mark.slow
 def test_cells_are_resumed_recorded_skipped_and_renewed(toy, tmp_path, monkeypatch):
     table = make_cell(toy, "table", scores_test=True)
     advance = Runner.advance

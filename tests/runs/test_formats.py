@@ -36,6 +36,7 @@ def test_a_released_store_opens(version):
     assert loaded.recipe["weights"] == "timm/resnet18.a1_in1k"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", RUNS)
 def test_a_released_run_gives_its_figures_and_goes_on(name, tmp_path):
     workdir = shutil.copytree(SAMPLES / name, tmp_path / "run")

@@ -46,6 +46,7 @@ def simulate(precision, products, combinations, **population):
     return np.mean(short), np.mean(coverage)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("precision", "products", "combinations", "population"),
     [

@@ -34,6 +34,8 @@ from ..image_text import Made
 from ..support import read_log, run, small_sizes, start, wait_for
 from .test_resume import CPU, outcome
 
+pytestmark = pytest.mark.slow  # These train whole models.
+
 SMALL = {"model.hidden_size": 8, "train.batch_size": 6, "train.epochs": 3, "num_seeds": 2}
 SMALL |= {"finetune.rates": "blocks.3=3e-3,blocks.2.lora=1e-2", "finetune.frozen_epochs": 1}
 
@@ -141,7 +143,6 @@ def test_a_run_answers_as_it_was_measured_and_its_features_stay_apart(made, tune
     assert np.asarray(exported.call(pixels)[0]) == pytest.approx(wanted, abs=1e-4)
 
 
-@pytest.mark.slow
 def test_the_cache_changes_only_the_rounding_and_a_report_is_made(made, tuned, tmp_path):
     log = train(
         made.shop.parent, tmp_path / "run", {"finetune.cache": False, "train.seed_mode": "together"}
@@ -151,7 +152,6 @@ def test_the_cache_changes_only_the_rounding_and_a_report_is_made(made, tuned, t
     assert "blocks.2.lora" in (tmp_path / "report.html").read_text()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("config", "changes"),
     [
@@ -190,7 +190,6 @@ def test_any_method_tunes_a_resnet(made, random_weights, config, changes, tmp_pa
     np.testing.assert_allclose(found, expected, atol=5e-3)  # The run's went through float16.
 
 
-@pytest.mark.slow
 def test_after_a_kill_within_an_epoch_it_resumes_bit_for_bit(made, tmp_path):
     changes = {"finetune.augment": True, "train.batch_size": 2, "train.checkpoint_seconds": 0}
     changes["num_seeds"] = 1
@@ -204,7 +203,6 @@ def test_after_a_kill_within_an_epoch_it_resumes_bit_for_bit(made, tmp_path):
     assert outcome(tmp_path / "killed") == outcome(tmp_path / "unbroken")
 
 
-@pytest.mark.slow
 def test_two_processes_with_two_devices_each_match_one(made, tuned, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as unused:
         job = f"--coordinator=127.0.0.1:{unused.getsockname()[1]}", "--num_processes=2"

@@ -16,6 +16,8 @@ from hidc_tce_jax.training.config_files import parse_values
 
 from ..support import contents, read_log, run, start, toy_config, train_arguments, wait_for
 
+pytestmark = pytest.mark.slow  # These train whole models.
+
 GRID = {"optimizer.learning_rate": [3e-4, 3e-3], "model.rec_weight": [0, 1]}
 
 
@@ -41,7 +43,6 @@ def test_runs_are_ranked_by_their_mean_validation_score(swept):
     assert f"{scores[0]:.2f} +- " in format_sweep(ranking).splitlines()[1]
 
 
-@pytest.mark.slow
 def test_a_sweeps_run_equals_the_same_run_in_a_process_of_its_own(swept, toy, tmp_path):
     last = {key: values[-1] for key, values in GRID.items()}
     run(*train_arguments(toy, tmp_path, changes=last | {"num_seeds": 2}))
@@ -50,7 +51,6 @@ def test_a_sweeps_run_equals_the_same_run_in_a_process_of_its_own(swept, toy, tm
 
 
 @pytest.mark.parametrize("method", ["tce", "compcos"])
-@pytest.mark.slow
 def test_other_numbers_compile_nothing_and_load_nothing(method, toy, tmp_path, caplog, monkeypatch):
     def compiled(grid):
         caplog.clear()
@@ -73,7 +73,6 @@ def test_other_numbers_compile_nothing_and_load_nothing(method, toy, tmp_path, c
     assert len(loads) == 1
 
 
-@pytest.mark.slow
 def test_svms_are_fitted_once_for_all_rates(toy, tmp_path, monkeypatch):
     fits, fit = [], redwine.fit_svms
     monkeypatch.setattr(redwine, "fit_svms", lambda *given: fits.append(given[3]) or fit(*given))
@@ -96,7 +95,6 @@ def test_a_wider_grid_reuses_finished_runs_and_outlives_one_that_diverges(swept,
     assert format_sweep(ranking).splitlines()[-1].startswith("diverged")
 
 
-@pytest.mark.slow
 def test_epochs_and_data_can_be_swept(toy, tmp_path, caplog):
     grid = {"train.epochs": [1, 2], "data.holdout_seed": [0, 1]}
     config = toy_config(toy, "hidc.py:ut_zappos_old", {"data.holdout": 0.2})
@@ -108,7 +106,6 @@ def test_epochs_and_data_can_be_swept(toy, tmp_path, caplog):
     assert "different validation sets" in caplog.text
 
 
-@pytest.mark.slow
 def test_the_command_stops_on_sigterm_and_resumes(toy, tmp_path):
     _, *flags = train_arguments(toy, tmp_path, changes={"train.epochs": 40})
     command = "hidc_tce_jax.sweep", *flags, "--sweep.model.margin=1,2", "--json"

@@ -136,6 +136,7 @@ def unbroken(toy, tmp_path_factory):
     return read_log(workdir), evaluate_run(workdir)
 
 
+@pytest.mark.slow
 def test_a_run_survives_a_stop_and_a_broken_upload(cloud, toy, unbroken, tmp_path, monkeypatch):
     def stop_after_two(log, records, add=Log.add):
         add(log, records)

@@ -399,6 +399,7 @@ def test_awkward_text_stays_text_and_hits_and_ties_are_right(trained, tmp_path, 
     assert {(row[5].value, row[5].data_type) for row in rows} == {(a, "s") for a in attributes}
 
 
+@pytest.mark.slow
 def test_a_vocabulary_the_size_of_mit_states_gives_a_bounded_page(trained, no_drawing):
     random = np.random.RandomState(0)
     pairs = np.int32(np.divmod(random.permutation(115 * 245)[:1962], 245)).T
