@@ -41,9 +41,11 @@ def encode_in_shards(
 
     def hand_over() -> None:
         stamps = {position: stamp for batch, _ in waiting for position, stamp in batch.items()}
-        arrays = {n: np.concatenate([pooled[n] for _, pooled in waiting]) for n in encode.sizes}
+        arrays: Pooled = {
+            n: np.concatenate([pooled[n] for _, pooled in waiting]) for n in encode.sizes
+        }
         waiting.clear()
-        keep(stamps, dict(arrays))
+        keep(stamps, arrays)
 
     try:
         _encode_in_batches(encode, sources, batch_size, collect)

@@ -87,8 +87,7 @@ class FeatureCache:
 
     def lacks(self, images: Images) -> list[int]:
         """Returns the positions of the images that no shard lists."""
-        if any(digest and digest not in self._places for digest in images.digests):
-            self._index(len(images.digests))
+        self._index(images.digests)
         return [n for n, digest in enumerate(images.digests) if digest not in self._places]
 
     def get(
@@ -149,8 +148,10 @@ class FeatureCache:
                     shards |= {str(path): _StoreShard(path, arrays) for path in shard_paths(store)}
         return shards
 
-    def _index(self, wanted: int) -> None:
-        """Takes in the shards that are new, unless that is slower than `wanted` images."""
+    def _index(self, wanted: Sequence[str]) -> None:
+        """Takes in the new shards if a digest is unknown, unless computing would be quicker."""
+        if not any(digest and digest not in self._places for digest in wanted):
+            return
         folder, kept = cache_folder() / "features", []
         with contextlib.suppress(OSError):
             kept = [
@@ -158,7 +159,7 @@ class FeatureCache:
             ]
         with self._indexing:
             new = sorted({*kept, *self._in_stores} - self._indexed)
-            if len(new) > _SHARDS_WORTH_AN_IMAGE * wanted:
+            if len(new) > _SHARDS_WORTH_AN_IMAGE * len(wanted):
                 return
             self._indexed.update(new)
             for name in new:
@@ -172,7 +173,7 @@ class FeatureCache:
         self._places.update((digest, (shard, row)) for row, digest in enumerate(digests) if digest)
 
     def _read(self, images: Images, positions: list[int], put: "_Put") -> None:
-        self.lacks(images.take(positions))
+        self._index([images.digests[position] for position in positions])
         by_shard = collections.defaultdict(list)
         for position in positions:
             if place := self._places.get(images.digests[position]):

@@ -9,19 +9,18 @@ import os
 import time
 import zlib
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 from etils import epath
 
 from feature_extraction.common.cache_folder import cache_folder, mark_used
-from feature_extraction.common.cores import usable_cores
+from feature_extraction.common.cores import map_files
 from feature_extraction.common.folders import PathLike, write_whole
 from feature_extraction.common.progress import progress_bar
 
 Record = dict[str, list[str]]  # By a file's name in its folder: its state, and its digest.
 
 _BYTES_WORTH_A_RECORD = 10**7
-_FILES_A_TASK, _FILES_WORTH_A_BAR = 64, 50_000
+_FILES_WORTH_A_BAR = 50_000
 # File times are coarse, so a file that changed just now could change again and keep them.
 _SETTLING_SECONDS = 2
 
@@ -80,20 +79,8 @@ def _read_record(folder: str) -> Record:
 def _read_digests(paths: Sequence[str]) -> list[str]:
     def digest(path: str) -> str:
         with contextlib.suppress(OSError), open(path, "rb", buffering=0) as file:
-            state = hashlib.sha256()
-            while block := file.read(2**18):
-                state.update(block)
-            return state.hexdigest()
+            return hashlib.file_digest(file, "sha256").hexdigest()
         return ""
 
-    tasks = [paths[start : start + _FILES_A_TASK] for start in range(0, len(paths), _FILES_A_TASK)]
-    digests: list[str] = []
-    pool = ThreadPoolExecutor(usable_cores())
-    try:
-        with progress_bar(len(paths), 0, "file", hidden=len(paths) < _FILES_WORTH_A_BAR) as bar:
-            for done in pool.map(lambda task: list(map(digest, task)), tasks):
-                digests += done
-                bar.update(len(done))
-    finally:
-        pool.shutdown(cancel_futures=True)  # Or Ctrl-C would wait for them all.
-    return digests
+    with progress_bar(len(paths), 0, "file", hidden=len(paths) < _FILES_WORTH_A_BAR) as bar:
+        return map_files(digest, paths, bar.update)

@@ -74,7 +74,9 @@ def _sides_with_unseen(rows: Sequence[Row]) -> int:
 
 def _grouped(rows: list[Row], copies: Sequence[Sequence[str]], by_label: bool = False) -> list[Row]:
     """Joins the groups of identical files; `by_label`, only of those with the same labels."""
-    by_image = {row.image: row for row in rows} if copies else {}
+    if not copies:
+        return rows
+    by_image = {row.image: row for row in rows}
     joined: dict[str, str] = {}  # A group, and another that it is part of.
 
     def top(row: Row) -> str:
@@ -88,11 +90,7 @@ def _grouped(rows: list[Row], copies: Sequence[Sequence[str]], by_label: bool = 
         for row in map(by_image.__getitem__, files):
             one, other = sorted([top(first.setdefault(by_label and row.labels, row)), top(row)])
             joined[one] = joined[other] = one
-    return (
-        [row._replace(group=top(row)) if top(row) in joined else row for row in rows]
-        if copies
-        else rows
-    )
+    return [row._replace(group=top(row)) if top(row) in joined else row for row in rows]
 
 
 def note_copies(

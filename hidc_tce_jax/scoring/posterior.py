@@ -65,8 +65,13 @@ class Posterior(abc.ABC):
         self, given: Int[np.ndarray, "images columns"] | None = None
     ) -> list[Float[np.ndarray, "images _"]]:
         """Returns the probabilities of each column's cells, given those of the other columns."""
-        tables = (masses + self.log_weights[:, None] for masses in self.cell_log_masses(given))
+        by_side = self._log_masses if given is None else self.cell_log_masses(given)
+        tables = (masses + self.log_weights[:, None] for masses in by_side)
         return [softmax(np.logaddexp.reduce(table, axis=1))[0] for table in tables]
+
+    @functools.cached_property
+    def _log_masses(self) -> list[Float[np.ndarray, "images 2 _"]]:
+        return self.cell_log_masses()
 
     @functools.cached_property
     def _marginals(self) -> list[Float[np.ndarray, "images _"]]:
@@ -257,7 +262,7 @@ class Factored(Posterior):
 
     def top_k(self, k: int) -> Combinations:
         cells, log_masses = self._shortlist
-        totals = softmax(self.cell_log_masses()[0])[1]
+        totals = softmax(self._log_masses[0])[1]
         scores, total = (softmax(x + self.log_weights)[1] for x in (log_masses, totals))
         is_repeat = np.tril((cells[:, :, None] == cells[:, None]).all(axis=3), -1).any(axis=2)
         scores = np.where(is_repeat, -np.inf, np.minimum(scores - total[:, None], 0))

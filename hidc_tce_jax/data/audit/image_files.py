@@ -8,11 +8,10 @@ import posixpath
 import re
 import urllib.parse
 from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 from etils import epath
 
-from feature_extraction.common.cores import usable_cores
+from feature_extraction.common.cores import map_files
 from feature_extraction.common.errors import InputError, name_some
 from feature_extraction.common.folders import is_remote
 from feature_extraction.common.progress import progress_bar
@@ -20,7 +19,6 @@ from feature_extraction.images import check_image
 from feature_extraction.walking import has_image_suffix, walk_images
 from hidc_tce_jax.data.names import caseless, fold, normalise
 
-_FILES_A_TASK = 64
 _FILES_WORTH_A_BAR = 2000
 
 
@@ -143,15 +141,7 @@ def find_missing(folder: epath.Path, files: Iterable[str]) -> list[str]:
 
 def find_corrupt(folder: epath.Path, new: Sequence[str]) -> dict[str, str]:
     """Returns the files that cannot be decoded, with the reasons."""
-    tasks = [new[start : start + _FILES_A_TASK] for start in range(0, len(new), _FILES_A_TASK)]
-    reasons: list[str] = []
-    pool = ThreadPoolExecutor(usable_cores())
-    try:
-        with progress_bar(len(new), 0, "image", hidden=len(new) < _FILES_WORTH_A_BAR) as bar:
-            bar.set_description_str("Checking", refresh=False)
-            for checked in pool.map(lambda task: [check_image(folder / n) for n in task], tasks):
-                reasons += checked
-                bar.update(len(checked))
-    finally:
-        pool.shutdown(cancel_futures=True)  # Or Ctrl-C would wait for them all.
+    with progress_bar(len(new), 0, "image", hidden=len(new) < _FILES_WORTH_A_BAR) as bar:
+        bar.set_description_str("Checking", refresh=False)
+        reasons = map_files(lambda name: check_image(folder / name), new, bar.update)
     return {name: reason for name, reason in zip(new, reasons, strict=True) if reason}

@@ -75,7 +75,7 @@ class JsonCopy(TextCopy):
             yield _Member(key, gap, text[key_end:at], at, end)
             before = self._skip(end)
 
-    def edits(self, changes: Changes) -> Iterator[Edit]:
+    def edits(self, changes: Changes) -> Iterator[Edit[str]]:
         titles = dict(enumerate(self.table.titles)) | changes.get(0, {})
         for number, start in self._starts.items():
             new = {titles[column]: cell for column, cell in changes.get(number, {}).items()}

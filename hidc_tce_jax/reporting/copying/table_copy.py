@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
+from typing import AnyStr
 
 from etils import epath
 
@@ -12,7 +13,7 @@ from hidc_tce_jax.reporting.tables import check_row_count, table_content
 # By row number and column, a cell's new text. It is `Typed` for a number, and `Nested` for several
 # values. The header's row has the new columns' titles.
 Changes = dict[int, dict[int, str]]
-Edit = tuple[int, int, str]  # The start and end of a span, and what replaces it.
+Edit = tuple[int, int, AnyStr]  # The start and end of a span, and what replaces it.
 
 
 class TableCopy:
@@ -28,6 +29,10 @@ class TableCopy:
     def rows_of(self, number: int, column: int) -> range:
         """Returns the rows that a value in this cell would stand for; none if it can have none."""
         return range(number, number + 1)
+
+    def width_with(self, changes: Changes) -> int:
+        """Returns the number of columns, with the new ones."""
+        return 1 + max([self.width - 1, *changes.get(self.table.header_number, ())])
 
     def content(self, changes: Changes) -> bytes:
         raise NotImplementedError
@@ -46,8 +51,7 @@ class Conversion(TableCopy):
         return table_content(self._target, self._rows(changes))
 
     def _rows(self, changes: Changes) -> Iterator[list[str]]:
-        header = self.table.header_number
-        width = 1 + max([self.width - 1, *changes.get(header, ())])
+        header, width = self.table.header_number, self.width_with(changes)
         for number, cells in self.table.read():
             if number >= header and any(map(is_used, cells)):
                 new = changes.get(number, {})
@@ -55,11 +59,12 @@ class Conversion(TableCopy):
                 yield [new.get(column, cell) for column, cell in enumerate(padded)]
 
 
-def edited(text: str, edits: Iterable[Edit]) -> str:
+def edited(text: AnyStr, edits: Iterable[Edit[AnyStr]]) -> AnyStr:
     """The edits are in order, and do not overlap."""
-    parts: list[str] = []
+    parts: list[AnyStr] = []
     done = 0
     for start, end, new in edits:
         parts += text[done:start], new
         done = end
-    return "".join([*parts, text[done:]])
+    parts.append(text[done:])
+    return text[:0].join(parts)

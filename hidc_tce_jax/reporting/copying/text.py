@@ -35,7 +35,7 @@ class TextCopy(TableCopy):
         if not is_exact:
             raise self.refusal(f"has bytes that {table.encoding} cannot keep", ".xlsx")
 
-    def edits(self, changes: Changes) -> Iterator[Edit]:
+    def edits(self, changes: Changes) -> Iterator[Edit[str]]:
         raise NotImplementedError
 
     def content(self, changes: Changes) -> bytes:
@@ -69,9 +69,9 @@ class DelimitedCopy(TextCopy):
                 reason = f"is in {self.table.encoding}, which cannot hold the label {value!r}"
                 raise self.refusal(reason, ".xlsx") from None
 
-    def edits(self, changes: Changes) -> Iterator[Edit]:
+    def edits(self, changes: Changes) -> Iterator[Edit[str]]:
         delimiter, header = self.table.way, self.table.header_number
-        width = 1 + max([self.width - 1, *changes.get(header, ())])
+        width = self.width_with(changes)
         for number, spans in self._records():
             start, end = spans[0][0], spans[-1][1]
             if number < header or not self.text[start:end].strip("\ufeff\x1a \t"):

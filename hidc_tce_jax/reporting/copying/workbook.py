@@ -12,10 +12,9 @@ from etils import epath
 from hidc_tce_jax.data.listing import Table, Typed
 from hidc_tce_jax.data.readers.sheet_xml import FORMULA, Element, Layout, Range, elements
 from hidc_tce_jax.data.readers.workbooks import escape_text, open_workbook, workbook_faults
-from hidc_tce_jax.reporting.copying.table_copy import Changes, TableCopy
+from hidc_tce_jax.reporting.copying.table_copy import Changes, Edit, TableCopy, edited
 from hidc_tce_jax.reporting.tables import is_plain_number
 
-_Edit = tuple[int, int, bytes]
 _MOST_COLUMNS = 2**14  # Excel's limit.
 _CALCULATION = re.compile(rb"<(?:\w+:)?calcPr\b[^>]*")
 # The elements that come before calcPr in a workbook.
@@ -52,23 +51,19 @@ class WorkbookCopy(TableCopy):
         for number, new in changes.items():
             for column, text in new.items():
                 cells.setdefault(self.rows_of(number, column)[0], {})[column] = text
-        pieces: list[bytes] = []
-        done = 0
-        for start, end, xml in sorted(self._edits(cells), key=lambda edit: edit[:2]):
-            pieces += self._xml[done:start], xml
-            done = end
+        edits = sorted(self._edits(cells), key=lambda edit: edit[:2])
         has_formulas = any(FORMULA.search(x) for m, x in self._parts if m.filename in self._sheets)
         with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
             archive.comment = self._comment
             for member, content in self._parts:
                 if member.filename == self._sheet:
-                    content = b"".join([*pieces, self._xml[done:]])
+                    content = edited(self._xml, edits)
                 elif member.filename == self._book and has_formulas:
                     content = _recalculating(content)
                 archive.writestr(copy.copy(member), content)
         return buffer.getvalue()
 
-    def _edits(self, changes: Changes) -> Iterator[_Edit]:
+    def _edits(self, changes: Changes) -> Iterator[Edit[bytes]]:
         columns: list[dict[str, str]] = []
         cells: dict[int, Element] = {}
         last = max((column for new in changes.values() for column in new), default=0)
@@ -88,7 +83,7 @@ class WorkbookCopy(TableCopy):
 
 def _row_edits(
     row: Element, cells: dict[int, Element], new: dict[int, str], columns: list[dict[str, str]]
-) -> Iterator[_Edit]:
+) -> Iterator[Edit[bytes]]:
     is_empty = row.opened == row.end
     if is_empty or "spans" in row.attributes:  # That hint at the row's width would be wrong now.
         kept = {key: value for key, value in row.attributes.items() if key != "spans"}
