@@ -33,7 +33,7 @@ from hidc_tce_jax.settings import RunSettings
 from hidc_tce_jax.training.devices import check_devices
 from hidc_tce_jax.training.input_cache import InputCache
 from hidc_tce_jax.training.runner import Runner
-from hidc_tce_jax.training.stopping import deferred_signals
+from hidc_tce_jax.training.stopping import agree_to_stop, deferred_signals
 from hidc_tce_jax.training.tuning_plan import check_finetune
 
 _LOG = logging.getLogger(__name__)
@@ -141,7 +141,7 @@ class _Loop:
                 raise
             self._save()
             # If one process left alone for a signal during that save, the others would wait.
-            if self._share(signals):
+            if agree_to_stop(self._job, signals):
                 _LOG.warning("Stopped after %s. The same command resumes.", _place(*self._saved))
         if runner.fault:
             kept = f"{_place(*self._saved).capitalize()} is kept as the checkpoint"
@@ -166,7 +166,7 @@ class _Loop:
                 if records:
                     bar.set_postfix_str(_status(records, runner.select_by), refresh=False)
                 bar.update(self._progress()[1] - bar.n)
-                if self._share(signals):
+                if agree_to_stop(self._job, signals):
                     return
                 # The processes' clocks differ, so the first one's decides.
                 if self._job.gather(time.monotonic() >= self._next_save)[0]:
@@ -181,11 +181,6 @@ class _Loop:
             max(n - self._frozen, 0) * runner.steps_an_epoch for n in (epochs, runner.epoch)
         )
         return total, done + runner.steps, "step"
-
-    def _share(self, signals: list[int]) -> bool:
-        """Whether any process has had a signal, which may reach only one."""
-        signals.extend(number for received in self._job.gather(signals[:1]) for number in received)
-        return bool(signals)
 
     def _save(self) -> None:
         runner = self._runner

@@ -5,6 +5,8 @@ import signal
 import threading
 from collections.abc import Iterator
 
+from feature_extraction.common.hosts import Job
+
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
@@ -36,3 +38,12 @@ def deferred_signals() -> Iterator[list[int]]:
         put_back()
     if received:
         raise KeyboardInterrupt if received[0] == signal.SIGINT else SystemExit(128 + received[0])
+
+
+def agree_to_stop(job: Job, signals: list[int]) -> bool:
+    """Says whether any process has had a signal, and adds it to `signals` in all of them."""
+    shared = [number for received in job.gather(signals[:1]) for number in received]
+    signals.extend(shared)
+    # A signal that arrives during the exchange is known to one process alone, so it must wait
+    # for the next exchange. Otherwise that process would stop while the others wait for it.
+    return bool(shared)
