@@ -53,7 +53,7 @@ def take_out(
 
 def write_tables(dataset: Dataset, rows: Rows, folder: pathlib.Path) -> None:
     files, labels = dataset.labels.files(), dataset.labels.ids().tolist()
-    columns, groups = dataset.labels.vocabulary.as_columns, dataset.groups_of(files)
+    columns, groups = dataset.labels.vocabulary.columns, dataset.groups_of(files)
     for name, chosen in rows.items():
         with open(folder / f"{name}.csv", "w", newline="", encoding="utf-8") as file:
             table = csv.writer(file)
@@ -66,7 +66,7 @@ def write_tables(dataset: Dataset, rows: Rows, folder: pathlib.Path) -> None:
 def regress(dataset: Dataset, rows: Rows) -> dict[str, Any]:
     """Returns the figures of each column's likeliest cell, by the name of the rows."""
     columns, labels, train = (
-        dataset.labels.vocabulary.as_columns,
+        dataset.labels.vocabulary.columns,
         dataset.labels.ids(),
         rows["train"],
     )
@@ -116,7 +116,7 @@ def measure(
     write_tables(dataset, rows, folder)
     overrides = {"data.images": dataset.images, "data.features": options.features}
     overrides |= {"seed": seed, "data.split_seed": seed}
-    titles = [column.name for column in dataset.labels.vocabulary.as_columns]
+    titles = [column.name for column in dataset.labels.vocabulary.columns]
     start = time.perf_counter()
     model = Model(options.config, overrides).fit(
         folder / "train.csv", columns=titles, separator=";"

@@ -18,7 +18,7 @@ from hidc_tce_jax.settings import DataSettings
 def measure(data: str, features: str, share: float, seed: int) -> float:
     """A changed row has another value, drawn evenly, in one of its two columns."""
     audited, draw = read_labels(DataSettings(root=data), []), random.Random(seed)
-    columns = audited.labels.vocabulary.as_columns
+    columns = audited.labels.vocabulary.columns
     rows = {row.image: list(row.labels) for row in audited.rows}
     changed = draw.sample(sorted(rows), round(share * len(rows)))
     for image in changed:

@@ -118,10 +118,11 @@ def with_features(
     kinds = [f"{len(vocabulary.attributes)} attributes", f"{len(vocabulary.objects)} objects"]
     sizes = [
         f"{name} {len(s.files)} images"
-        + ("" if vocabulary.columns else f" of {len(s.pairs)} pairs")
+        + ("" if not vocabulary.is_pairs else f" of {len(s.pairs)} pairs")
         for name, s in labels.splits.items()
     ]
-    kinds = [f"{len(one.values)} of {shown(one.name)}" for one in vocabulary.columns] or kinds
+    if not vocabulary.is_pairs:
+        kinds = [f"{len(column.values)} of {shown(column.name)}" for column in vocabulary.columns]
     _LOG.info("Data: %s; %s; fingerprint %.12s", ", ".join(kinds), ", ".join(sizes), fingerprint)
 
     words = vocabulary.attributes + vocabulary.objects

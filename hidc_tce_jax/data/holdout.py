@@ -23,12 +23,12 @@ def hold_out(
     It takes the place of any validation set that the data has. Groups stay whole.
     """
     train, vocabulary = labels.splits["train"], labels.vocabulary
-    if groups or vocabulary.columns:
+    if groups or not vocabulary.is_pairs:
         in_val = _whole_groups(labels, share, seed, groups or {})
         trained = distinct(train.labels[~in_val])
     else:
         in_val, trained = _pairs_and_images(train, share, seed)
-    if not (in_val.any() if vocabulary.columns else len(trained) < len(train.pairs)):
+    if not (in_val.any() if not vocabulary.is_pairs else len(trained) < len(train.pairs)):
         raise InputError(
             f"No training pair can be held out with data.holdout={share}: each is too large, or "
             "is the only one of its attribute or object. Raise data.holdout."
@@ -45,7 +45,7 @@ def hold_out(
 def _whole_groups(
     labels: Labels, share: float, seed: int, groups: Mapping[str, str]
 ) -> Bool[np.ndarray, " images"]:
-    train, columns = labels.splits["train"], labels.vocabulary.as_columns
+    train, columns = labels.splits["train"], labels.vocabulary.columns
     rows = [
         Row(
             file,

@@ -65,26 +65,53 @@ class Column:
 
 @dataclasses.dataclass(frozen=True)
 class Vocabulary:
-    """Either attributes and objects, one of each for every image; or any `columns`."""
+    """The label columns, with the values that each may have.
 
-    attributes: tuple[str, ...]
-    objects: tuple[str, ...]
-    columns: tuple[Column, ...] = ()
-    titles: tuple[str, ...] = PAIR_COLUMNS  # What the user calls the attribute and the object.
+    Attribute-object pairs are the case of two columns with exactly one value in each cell. Only
+    then do the papers' methods and protocols apply, and `is_pairs` says so.
+    """
+
+    columns: tuple[Column, ...]
+    is_pairs: bool = False
+
+    @classmethod
+    def of_pairs(
+        cls, attributes: Iterable[str], objects: Iterable[str], titles: Sequence[str] = PAIR_COLUMNS
+    ) -> "Vocabulary":
+        return cls(tuple(map(Column, titles, (tuple(attributes), tuple(objects)))), is_pairs=True)
 
     @classmethod
     def from_json(cls, saved: Mapping[str, Any]) -> "Vocabulary":
-        columns = (
-            Column(one["name"], tuple(one["values"]), tuple(map(tuple, one["sets"])))
-            for one in saved["columns"]
+        if not saved["columns"]:
+            return cls.of_pairs(saved["attributes"], saved["objects"], saved["titles"])
+        return cls(
+            tuple(
+                Column(column["name"], tuple(column["values"]), tuple(map(tuple, column["sets"])))
+                for column in saved["columns"]
+            )
         )
-        titles = tuple(saved["titles"])
-        return cls(tuple(saved["attributes"]), tuple(saved["objects"]), tuple(columns), titles)
 
-    @functools.cached_property
-    def as_columns(self) -> tuple[Column, ...]:
-        """A pair is two columns too."""
-        return self.columns or tuple(map(Column, self.titles, (self.attributes, self.objects)))
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "attributes": self.attributes,
+            "objects": self.objects,
+            "columns": [] if self.is_pairs else list(map(dataclasses.asdict, self.columns)),
+            "titles": self.titles if self.is_pairs else PAIR_COLUMNS,
+        }
+
+    @property
+    def titles(self) -> tuple[str, ...]:
+        return tuple(column.name for column in self.columns)
+
+    @property
+    def attributes(self) -> tuple[str, ...]:
+        """Lists the first column's values. It is empty unless the labels are pairs."""
+        return self.columns[0].values if self.is_pairs else ()
+
+    @property
+    def objects(self) -> tuple[str, ...]:
+        """Lists the second column's values. It is empty unless the labels are pairs."""
+        return self.columns[1].values if self.is_pairs else ()
 
     def encode(self, pairs: Iterable[NamedPair]) -> Int[np.ndarray, "n 2"]:
         attributes = {name: index for index, name in enumerate(self.attributes)}
@@ -121,8 +148,8 @@ class Labels:
         """Numbers the names in code-point order, as the field does. Both are keyed by split."""
         listed = {name: sorted(set(named)) for name, named in pairs.items()}
         every = [pair for named in listed.values() for pair in named]
-        vocabulary = Vocabulary(
-            tuple(sorted({a for a, _ in every})), tuple(sorted({o for _, o in every}))
+        vocabulary = Vocabulary.of_pairs(
+            sorted({a for a, _ in every}), sorted({o for _, o in every})
         )
         splits = {
             name: Split(
@@ -159,7 +186,8 @@ class Labels:
             for name, split in self.splits.items()
         }
         content: list[Any] = [self.vocabulary.attributes, self.vocabulary.objects, splits]
-        content += [dataclasses.astuple(column) for column in self.vocabulary.columns]
+        if not self.vocabulary.is_pairs:
+            content += map(dataclasses.astuple, self.vocabulary.columns)
         return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
@@ -177,7 +205,7 @@ def encode_cells(
         sets = tuple(tuple(number[value] for value in cells[text]) for text in several)
         columns.append(Column(title, tuple(values), sets))
         ids[:, place] = [number[text] for text in texts]
-    return Vocabulary((), (), tuple(columns)), ids
+    return Vocabulary(tuple(columns)), ids
 
 
 def distinct(rows: LabelIds) -> LabelIds:

@@ -33,9 +33,9 @@ class Prompter:
         names: Sequence[Sequence[str]],
         load: Callable[[], TextEncoder],
     ) -> None:
-        self._columns, self._names, self._load = vocabulary.as_columns, names, load
+        self._columns, self._names, self._load = vocabulary.columns, names, load
         self._places = {fold(column.name): n for n, column in enumerate(self._columns)}
-        if not vocabulary.columns:
+        if vocabulary.is_pairs:
             self._places = {name: n for n, name in enumerate(PAIR_COLUMNS)} | self._places
 
     def pairs(

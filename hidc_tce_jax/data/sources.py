@@ -24,7 +24,7 @@ from hidc_tce_jax.data.extraction import Extraction
 from hidc_tce_jax.data.held_words import hold_out_words
 from hidc_tce_jax.data.holdout import hold_out
 from hidc_tce_jax.data.image_features import Stored, find_unusable, stored_digests
-from hidc_tce_jax.data.labels import SPLITS, Labels, NamedPair, encode_cells
+from hidc_tce_jax.data.labels import SPLITS, Labels, NamedPair, Vocabulary, encode_cells
 from hidc_tce_jax.data.listing import NO_COLUMN, Listing, Row, Table
 from hidc_tce_jax.data.readers.choosing import noting_unused, read_listing
 from hidc_tce_jax.data.splitting import NoSplitError
@@ -72,12 +72,9 @@ def read_labels(
     if settings.holdout:
         labels = hold_out(labels, settings.holdout, settings.holdout_seed, audited.groups)
     vocabulary, seen = labels.vocabulary, labels.splits["train"].pairs
-    if vocabulary.columns and all(len(column.values) < 2 for column in vocabulary.columns):
+    if not vocabulary.is_pairs and all(len(column.values) < 2 for column in vocabulary.columns):
         raise InputError("Training needs a column with at least two values.")
-    if (
-        not vocabulary.columns
-        and min(map(len, (vocabulary.attributes, vocabulary.objects, seen))) < 2
-    ):
+    if vocabulary.is_pairs and min(map(len, (vocabulary.attributes, vocabulary.objects, seen))) < 2:
         raise InputError("Training needs at least two attributes, two objects and two seen pairs.")
     return audited._replace(labels=labels)
 
@@ -231,4 +228,7 @@ def _as_pairs(listing: Listing, rows: list[Row]) -> Labels:
     if empty := [split for split in dict.fromkeys(["train", *pairs]) if not images[split]]:
         raise InputError(f"{listing.source} has no usable image for {' or '.join(empty)}.")
     labels = Labels.from_names(pairs, images)
-    return Labels(dataclasses.replace(labels.vocabulary, titles=listing.columns), labels.splits)
+    words = labels.vocabulary
+    return Labels(
+        Vocabulary.of_pairs(words.attributes, words.objects, listing.columns), labels.splits
+    )

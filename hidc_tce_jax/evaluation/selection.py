@@ -12,7 +12,7 @@ def selection_figure(
     is_seen = rows_of(labels, seen_pairs) >= 0
     if wanted != TrainSettings.select_by:
         return wanted
-    if vocabulary.columns:
+    if not vocabulary.is_pairs:
         return COLUMN_ACCURACY
     if not is_seen.any():
         return "hidc.h_mean"

@@ -155,7 +155,7 @@ class Model:
     @property
     def columns(self) -> dict[str, tuple[str, ...]]:
         """Each label column's values, under the table's title."""
-        return {one.name: one.values for one in self._learnt.fitted.spec.vocabulary.as_columns}
+        return {one.name: one.values for one in self._learnt.fitted.spec.vocabulary.columns}
 
     @property
     def seed(self) -> int:

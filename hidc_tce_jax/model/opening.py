@@ -52,7 +52,7 @@ class Learnt(NamedTuple):
         options, vocabulary = (bias, unseen_share, adapt), self.fitted.spec.vocabulary
         if candidates is None or (isinstance(candidates, str) and candidates in WORLDS):
             return Predictor(self.fitted, self.calibration, candidates, *options)
-        if vocabulary.columns:
+        if not vocabulary.is_pairs:
             raise InputError(
                 "A list of candidates is for models of pairs. This one takes all or listed."
             )

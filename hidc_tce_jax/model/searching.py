@@ -106,14 +106,14 @@ def _ranking_for(predictor: Predictor, query: Query) -> Ranking:
         return _for_pair(
             predictor, read_pair(vocabulary, query if isinstance(query, str) else list(query))
         )
-    columns = vocabulary.as_columns
+    columns = vocabulary.columns
     allowed = [np.ones(len(column.cells), bool) for column in columns]
     for condition in conditions:
         place = read_column(fitted.spec, condition.column)
         allowed[place] &= _allowed_cells(vocabulary, place, condition)
         if not allowed[place].any():
             raise InputError(f"No value of {columns[place].name} meets the query.")
-    if vocabulary.columns:
+    if not vocabulary.is_pairs:
         return lambda index: log_probability_of_cells(predictor, _embedded(fitted, index), allowed)
     if all(cells.sum() == 1 for cells in allowed):
         return _for_pair(predictor, np.array([[cells.argmax() for cells in allowed]], np.int32))
@@ -173,8 +173,8 @@ def _conditions(vocabulary: Vocabulary, query: Query) -> list[Condition] | None:
     has_sign = any("=" in label and fold(label) in fold(str(query)) for label in labels)
     if isinstance(query, str) and "=" in query and not has_sign:
         return read_conditions(query)
-    if vocabulary.columns or isinstance(query, Mapping):
-        first = vocabulary.as_columns[0]
+    if not vocabulary.is_pairs or isinstance(query, Mapping):
+        first = vocabulary.columns[0]
         raise InputError(
             f"This query must name its columns, as in {shown(f'{first.name}={first.values[0]}')}, "
             f"with commas between several; it is '{shown(str(query))}'."
@@ -185,7 +185,7 @@ def _conditions(vocabulary: Vocabulary, query: Query) -> list[Condition] | None:
 def _allowed_cells(
     vocabulary: Vocabulary, place: int, condition: Condition
 ) -> Bool[np.ndarray, " cells"]:
-    column: Column = vocabulary.as_columns[place]
+    column: Column = vocabulary.columns[place]
     wanted, unwanted = (
         {find_value(vocabulary, place, word) for word in words}
         for words in (condition.wanted, condition.unwanted)

@@ -29,8 +29,8 @@ def table_settings(spec: ModelSpec, source: str, reading: Mapping[str, Any]) -> 
     if unknown := [key for key in reading if key not in READING_KEYS]:
         raise InputError(f"There is no option {unknown[0]}. {suggest(unknown[0], READING_KEYS)}")
     trained = spec.settings.data
-    names = [column.name for column in spec.vocabulary.as_columns]
-    if not spec.vocabulary.columns:  # Earlier releases kept the titles only as settings.
+    names = [column.name for column in spec.vocabulary.columns]
+    if spec.vocabulary.is_pairs:  # Earlier releases kept the titles only as settings.
         names = [trained.attribute_column or names[0], trained.object_column or names[1]]
     # Titles are matched without their punctuation, so a comma in one may go.
     columns = ",".join(name.replace(",", " ") for name in names)

@@ -33,12 +33,12 @@ def bare_backbone(settings: RunSettings) -> Backbone:
 def untrained(settings: RunSettings, words: Words) -> Learnt:
     given, names = read_words(words)
     vocabulary = _vocabulary(given)
-    titles = () if vocabulary.titles == PAIR_COLUMNS and not vocabulary.columns else words
+    titles = () if vocabulary.titles == PAIR_COLUMNS and vocabulary.is_pairs else words
     data = dataclasses.replace(
         settings.data, demo=False, names=settings.data.names + names, columns=",".join(titles)
     )
     settings, none = dataclasses.replace(settings, data=data), np.zeros((0, len(words)), np.int32)
-    pairs = {"train": none} | ({} if vocabulary.columns else {"test": vocabulary.all_pairs()})
+    pairs = {"train": none} | ({} if not vocabulary.is_pairs else {"test": vocabulary.all_pairs()})
     empty = np.zeros(0, np.float32)
     words_count = len(vocabulary.attributes + vocabulary.objects)
     no_vectors = np.zeros((words_count, 0), np.float32)
@@ -78,5 +78,5 @@ def _vocabulary(columns: list[Column]) -> Vocabulary:
             f"This vocabulary needs {prompts:,} prompts; the limit is {limits.PROMPTS:,}."
         )
     if len(columns) != 2:
-        return Vocabulary((), (), tuple(columns))
-    return Vocabulary(columns[0].values, columns[1].values, (), tuple(one.name for one in columns))
+        return Vocabulary(tuple(columns))
+    return Vocabulary(tuple(columns), is_pairs=True)

@@ -67,8 +67,8 @@ def read_candidates(
 def read_column(spec: ModelSpec, column: str) -> int:
     """Its place. The columns of pairs go by "attribute" and "object" too."""
     data, vocabulary = spec.settings.data, spec.vocabulary
-    names = {one.name: place for place, one in enumerate(vocabulary.as_columns)}
-    if not vocabulary.columns:
+    names = {one.name: place for place, one in enumerate(vocabulary.columns)}
+    if vocabulary.is_pairs:
         names = {
             "attribute": 0,
             "object": 1,
@@ -84,11 +84,11 @@ def read_column(spec: ModelSpec, column: str) -> int:
 
 def find_value(vocabulary: Vocabulary, place: int, word: str) -> int:
     """In the column at this place, whatever its case or spacing."""
-    column = vocabulary.as_columns[place]
+    column = vocabulary.columns[place]
     for spell in (str, fold):
         if spell(word) in (values := list(map(spell, column.values))):
             return values.index(spell(word))
-    known = {one.name: one.values for one in vocabulary.as_columns}
+    known = {one.name: one.values for one in vocabulary.columns}
     raise InputError(_explain(column.name, word, known))
 
 

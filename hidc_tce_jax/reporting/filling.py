@@ -44,7 +44,7 @@ def fill_table(
     skip_bad: bool = False,
 ) -> epath.Path:
     """The table is read as the model's was, but for the data settings in `reading`."""
-    path, columns = as_path(source), learnt.fitted.spec.vocabulary.as_columns
+    path, columns = as_path(source), learnt.fitted.spec.vocabulary.columns
     if path.is_dir():
         raise InputError(f"--fill takes a table, and {path} is a folder.")
     ending = full_ending(path)

@@ -24,7 +24,7 @@ def inspect_dataset(settings: DataSettings, output: str = "") -> dict[str, Any]:
         check_new_table(target)
     audited = read_labels(settings, open_features(settings), most=None)
     if target:
-        has_titles = audited.table and (settings.columns or audited.labels.vocabulary.columns)
+        has_titles = audited.table and (settings.columns or not audited.labels.vocabulary.is_pairs)
         rows = (
             _users_rows(audited, settings, target.parent)
             if has_titles
@@ -71,8 +71,10 @@ def _start(audited: Audited, folder: epath.Path) -> str:
 
 def _rows(audited: Audited, folder: epath.Path) -> Iterator[list[str]]:
     """Under the titles that need no flags, and then the user's other columns."""
-    start, columns = _start(audited, folder), audited.labels.vocabulary.as_columns
-    names = [c.name for c in audited.labels.vocabulary.columns] or list(PAIR_COLUMNS)
+    start, columns = _start(audited, folder), audited.labels.vocabulary.columns
+    names = list(
+        PAIR_COLUMNS if audited.labels.vocabulary.is_pairs else audited.labels.vocabulary.titles
+    )
     groups = {row.image: row.group for row in audited.rows if row.group}
     titles = ["image", *names, "split", *(["group"] if groups else [])]
     others, cells = other_columns(audited, [*titles, "group"])

@@ -41,7 +41,7 @@ def kinds_of_images(
 ) -> Kinds:
     """Returns `kinds_of`. With many columns, `new_pairs` are among the unseen and partial ones."""
     kinds = kinds_of(labels, spec.pairs["train"])
-    if spec.vocabulary.columns:
+    if not spec.vocabulary.is_pairs:
         kinds["new_pairs"] = first_new_pair(columns, labels, spec.pairs["train"]) >= 0
     return kinds
 

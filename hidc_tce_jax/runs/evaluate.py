@@ -165,7 +165,7 @@ class Run:
         return fit_familiarity(images[::2], images[len(images) > 1 :: 2])
 
     def _prior(self, seed_index: int, temperature: float) -> Float[np.ndarray, "_ _"] | None:
-        if self.spec.vocabulary.columns or (sample := self._sample(seed_index)) is None:
+        if not self.spec.vocabulary.is_pairs or (sample := self._sample(seed_index)) is None:
             return None
         return implied_prior(self.seeds[seed_index], sample, temperature)
 
@@ -174,7 +174,11 @@ class Run:
     ) -> TextMix | None:
         """Returns what new words need; None without a text tower or a validation set."""
         spec = self.spec
-        if "val" not in spec.pairs or spec.vocabulary.columns or find_text_part(spec.parts) is None:
+        if (
+            "val" not in spec.pairs
+            or not spec.vocabulary.is_pairs
+            or find_text_part(spec.parts) is None
+        ):
             return None
         try:
             texts = PairTexts(spec, load or spec.text_encoder)
@@ -226,12 +230,12 @@ class Run:
     ) -> dict[str, Any]:
         run, held = self.spec, [self.held_out(split, n) for n in range(len(self.seeds))]
         check_share("precision", precision)
-        if run.vocabulary.columns and (top_k != 1 or adapt):
+        if not run.vocabulary.is_pairs and (top_k != 1 or adapt):
             raise InputError("top_k and adapt are for models of pairs, and this one has columns.")
         predictors = [
             self.predictor(n, unseen_share, precision is not None, adapt) for n in range(len(held))
         ]
-        if run.vocabulary.columns:
+        if not run.vocabulary.is_pairs:
             results = column_results(predictors, held, precision)
         else:
             results = self._pair_results(predictors, split, top_k, precision, adapt)

@@ -21,7 +21,7 @@ def new_word_protocols(
     """For each seed, with its test set: the pairs' accuracy once the words are added. Then the
     number of candidates."""
     trained = models[0].fitted.spec
-    columns = trained.vocabulary.as_columns
+    columns = trained.vocabulary.columns
     words = [
         sorted(set(own) - set(one.values))
         for one, own in zip(columns, new.names.T.tolist(), strict=True)

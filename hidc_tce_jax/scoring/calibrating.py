@@ -55,9 +55,9 @@ def calibrate(
     folds: Sequence[Fold], spec: ModelSpec, worlds: Sequence[str] = WORLDS
 ) -> Calibration:
     """Returns the temperatures, biases and held-out answers for the model that `spec` describes."""
-    targets = 1 + 3 * len(spec.vocabulary.as_columns)
+    targets = 1 + 3 * len(spec.vocabulary.columns)
     folds = _thinned(folds, max(_MOST_ANSWERS // targets, _FEWEST_IMAGES))
-    if spec.vocabulary.columns:
+    if not spec.vocabulary.is_pairs:
         calibration = Calibration(column_temperatures=_column_temperatures(folds))
     else:
         calibration = Calibration(_pair_temperature(folds, default_share(spec, spec.default_world)))
@@ -114,8 +114,8 @@ def _column_temperatures(folds: Sequence[Fold]) -> Float[np.ndarray, " columns"]
 def _calibrate_bias(
     folds: Sequence[Fold], calibration: Calibration, spec: ModelSpec, world: str
 ) -> BiasCalibration:
-    columns = spec.vocabulary.as_columns
-    if not spec.vocabulary.columns:
+    columns = spec.vocabulary.columns
+    if spec.vocabulary.is_pairs:
         folds = _thinned(folds, max(_MOST_SCORES // len(spec.candidates(world)), _FEWEST_IMAGES))
     parts, new_pairs, is_unseen = [], [], []
     for fitted, features, labels, _ in folds:
@@ -135,7 +135,7 @@ def _calibrate_bias(
     held_out = HeldOutAnswers(judged, new_combinations.astype(np.int32), groups.astype(np.int32))
 
     log_totals = judged.log_totals[:, 0].astype(np.float64)
-    if spec.vocabulary.columns:
+    if not spec.vocabulary.is_pairs:
         # The bias lifts only what a fold's terms cover, so no other new row can tell its size.
         terms = [(fold.fitted.spec.missing_pairs, fold.labels) for fold in folds]
         is_covered = np.concatenate([missing.covers(rows) for missing, rows in terms])

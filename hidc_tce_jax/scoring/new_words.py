@@ -9,6 +9,7 @@ import numpy as np
 
 from feature_extraction.common.errors import InputError, name_some, shown
 from hidc_tce_jax.data import limits
+from hidc_tce_jax.data.labels import Vocabulary
 from hidc_tce_jax.data.names import fold
 from hidc_tce_jax.methods._new_words import have_photos
 from hidc_tce_jax.methods.contract import NewWords
@@ -26,7 +27,7 @@ def with_words(
     spec: ModelSpec, words: Sequence[Sequence[str]], names: Sequence[tuple[str, str]] = ()
 ) -> ModelSpec:
     """`words` has the new attributes and the new objects. Each is listed with every partner."""
-    if spec.vocabulary.columns:
+    if not spec.vocabulary.is_pairs:
         raise InputError("New words are for models of pairs, and this one has other columns.")
     if spec.new_words or not len(spec.pairs["train"]):
         raise InputError(
@@ -34,7 +35,7 @@ def with_words(
         )
     values, vectors = [], []
     for column, given, has_photos, own in zip(
-        spec.vocabulary.as_columns,
+        spec.vocabulary.columns,
         words,
         have_photos(spec.task),
         (spec.task.attribute_vectors, spec.task.object_vectors),
@@ -46,7 +47,7 @@ def with_words(
         added = tuple(word for word in given if fold(word) not in known)
         values.append(column.values + added)
         vectors.append(np.pad(own, ((0, len(added)), (0, 0))))
-    vocabulary = dataclasses.replace(spec.vocabulary, attributes=values[0], objects=values[1])
+    vocabulary = Vocabulary.of_pairs(values[0], values[1], spec.vocabulary.titles)
     data = dataclasses.replace(spec.settings.data, names=(*spec.settings.data.names, *names))
     spec = dataclasses.replace(
         spec,

@@ -57,11 +57,11 @@ class Predictor:
 
     @property
     def columns(self) -> tuple[Column, ...]:
-        return self.fitted.spec.vocabulary.as_columns
+        return self.fitted.spec.vocabulary.columns
 
     @property
     def has_pairs(self) -> bool:
-        return not self.fitted.spec.vocabulary.columns
+        return self.fitted.spec.vocabulary.is_pairs
 
     @functools.cached_property
     def world(self) -> str:

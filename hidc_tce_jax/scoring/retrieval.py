@@ -37,7 +37,7 @@ def embedded(
 ) -> Float[np.ndarray, "n width"]:
     """A row starts with the mean and the spread of its scores for the listed pairs, or cells."""
     spec, scaled = fitted.spec, fitted.spec.scaled(features)
-    listed = None if spec.vocabulary.columns else spec.task.listed_pairs
+    listed = None if not spec.vocabulary.is_pairs else spec.task.listed_pairs
     rows = _in_blocks(_embed, fitted, scaled, listed)
     is_sound = np.isfinite(rows[:, 0])
     if not is_sound.all():

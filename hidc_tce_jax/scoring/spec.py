@@ -78,7 +78,7 @@ class ModelSpec:
             "text_size": self.text_size,
             "parts": [part._asdict() for part in self.parts],
             "fingerprints": self.fingerprints,
-            "vocabulary": dataclasses.asdict(self.vocabulary),
+            "vocabulary": self.vocabulary.to_json(),
             "pairs": {name: pairs.tolist() for name, pairs in self.pairs.items()},
         }
 
@@ -108,14 +108,14 @@ class ModelSpec:
 
     def _check_stored(self) -> None:
         """Raises a ValueError for what a damaged or edited manifest would get wrong in silence."""
-        columns = self.vocabulary.as_columns
+        columns = self.vocabulary.columns
         for column in columns:
             if len({value for value in column.values if isinstance(value, str)}) < len(
                 column.values
             ):
                 raise ValueError(f"the values of {column.name} must be different texts")
         sizes = np.array([[len(column.cells) for column in columns]])
-        lowest = BLANK if self.vocabulary.columns else 0
+        lowest = BLANK if not self.vocabulary.is_pairs else 0
         if any((ids < lowest).any() or (ids >= sizes).any() for ids in self.pairs.values()):
             raise ValueError("its pairs name labels that its vocabulary lacks")
         if not isinstance(self.is_benchmark, bool):
@@ -136,7 +136,7 @@ class ModelSpec:
             object_vectors,
             listed_pairs=distinct(np.concatenate(list(self.pairs.values()))),
             attribute_names=attributes,
-            columns=self.vocabulary.columns,
+            columns=() if self.vocabulary.is_pairs else self.vocabulary.columns,
             new_words=self.new_words,
             part_sizes=tuple(part.size for part in self.parts),
             text_size=self.text_size,
@@ -153,7 +153,7 @@ class ModelSpec:
 
     def unseen_ratio(self, world: str) -> float:
         """Returns how many unseen pairs the candidates have for each seen one; never 0."""
-        if self.vocabulary.columns:
+        if not self.vocabulary.is_pairs:
             unseen, seen = self.missing_pairs.missing, self.missing_pairs.present
         else:
             seen = len(self.pairs["train"])

@@ -114,7 +114,7 @@ def _cross_fit(run: Run, settings: RunSettings, dataset: Dataset) -> None:
     splits = np.repeat(list(labels.splits), [len(split.files) for split in labels.splits.values()])
     rows, ids = np.flatnonzero(splits != "test"), labels.ids()
     names = np.array(dataset.groups_of(labels.files()))[rows]
-    groups, columns = np.unique(names, return_inverse=True)[1], labels.vocabulary.as_columns
+    groups, columns = np.unique(names, return_inverse=True)[1], labels.vocabulary.columns
     masks = held_out_rows(columns, ids[rows], groups, count, settings.data.split_seed)
     masks = masks[masks.any(axis=1)]  # A tiny table may have nothing to spare.
     folders = [fold_folder(run.folder, n, count) for n in range(1, len(masks) + 1)]

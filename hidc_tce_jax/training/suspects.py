@@ -49,7 +49,7 @@ def find_suspects(settings: RunSettings, dataset: Dataset) -> list[Suspect]:
             f"Finding suspects takes at least {_FOLDS} groups; there are {len(order)}."
         )
     fold_of = {group: number % _FOLDS for number, group in enumerate(order)}
-    folds, columns = np.array([fold_of[g] for g in groups]), dataset.labels.vocabulary.as_columns
+    folds, columns = np.array([fold_of[g] for g in groups]), dataset.labels.vocabulary.columns
     suspects: list[Suspect] = []
     _LOG.info("Training %d models, each without a part of the rows.", _FOLDS)
     with progress_bar(_FOLDS, 0, "model") as bar:
@@ -96,7 +96,7 @@ def _train(
 ) -> TrainedModel:
     """Pairs are taken as columns too, so that a wrong pair cannot rule out the right one."""
     ids = dataset.labels.ids()[chosen]
-    vocabulary = Vocabulary((), (), dataset.labels.vocabulary.as_columns)
+    vocabulary = Vocabulary(dataset.labels.vocabulary.columns)
     labels = Labels(vocabulary, {"train": Split([], ids, distinct(ids))})
     part = dataclasses.replace(
         dataset,

@@ -48,7 +48,7 @@ class Validator:
         )
         self._spec = run
         self._features: Any = dataset.features["val"]
-        if run.vocabulary.columns:
+        if not run.vocabulary.is_pairs:
             self._check_figure([COLUMN_ACCURACY])
             return
         if self.select_by != run.settings.train.select_by:
@@ -112,7 +112,8 @@ class Validator:
         self, weights: Weights, features: Any, labels: LabelIds
     ) -> tuple[Scores, float | None]:
         """With the best bias."""
-        if columns := self._spec.vocabulary.columns:
+        if not self._spec.vocabulary.is_pairs:
+            columns = self._spec.vocabulary.columns
             fitted = TrainedModel(self._spec, self._model, weights, BestEpoch(0))
             values = np.hstack(
                 [

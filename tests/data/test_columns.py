@@ -54,7 +54,7 @@ def audit(shop, rows=ROWS, titles=TITLES, **keys):
 
 
 def cells(labels):
-    columns = labels.vocabulary.as_columns
+    columns = labels.vocabulary.columns
     return {
         file: [set(column.words(cell)) for column, cell in zip(columns, ids, strict=True)]
         for file, ids in zip(labels.files(), labels.ids().tolist(), strict=True)
@@ -107,9 +107,9 @@ def test_without_a_separator_the_audit_points_the_cells_out(shop):
 def test_two_whole_columns_are_the_pairs_that_they_were(shop):
     named = audit(shop, columns="Colour,Type").labels
     old = audit(shop, columns="", attribute_column="Colour", object_column="Type").labels
-    assert (named.fingerprint(), named.vocabulary.columns) == (old.fingerprint(), ())
+    assert (named.fingerprint(), named.vocabulary.is_pairs) == (old.fingerprint(), True)
     nested = [[*row[:3], row[2] + row[3], *row[4:]] for row in ROWS]  # These allow no such split.
-    assert len(audit(shop, nested, columns="Colour,Type").labels.vocabulary.columns) == 2
+    assert not audit(shop, nested, columns="Colour,Type").labels.vocabulary.is_pairs
 
 
 @pytest.mark.parametrize(
@@ -201,7 +201,7 @@ def test_the_split_keeps_groups_whole_and_holds_out_combinations(shop, columns, 
         kinds = kinds_of(labels.splits[name].labels, train.pairs)
         assert kinds["unseen"].any() == ("," in columns)
         assert kinds["seen"].any() or holdout
-    for column, own in zip(labels.vocabulary.as_columns, train.labels.T, strict=True):
+    for column, own in zip(labels.vocabulary.columns, train.labels.T, strict=True):
         assert column.counts(own).all()
 
 

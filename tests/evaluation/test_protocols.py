@@ -12,7 +12,7 @@ from hidc_tce_jax.evaluation.curves import best_bias
 from hidc_tce_jax.evaluation.protocols import closed_world_protocols, open_world_protocols
 from hidc_tce_jax.evaluation.summary import summarise
 
-VOCABULARY = Vocabulary(tuple("abcde"), tuple("uvwxyz"))
+VOCABULARY = Vocabulary.of_pairs(tuple("abcde"), tuple("uvwxyz"))
 PAIRS = VOCABULARY.all_pairs()
 
 

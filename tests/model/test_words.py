@@ -12,7 +12,7 @@ OBJECTS = (
     "Shoes.Sneakers.and.Athletic.Shoes",
     "运动鞋",
 )
-WORDS = Vocabulary(("Café au lait", "Red", "Suede", "red"), OBJECTS)
+WORDS = Vocabulary.of_pairs(("Café au lait", "Red", "Suede", "red"), OBJECTS)
 
 
 def test_case_and_spacing_count_only_between_labels_that_differ_in_nothing_else():

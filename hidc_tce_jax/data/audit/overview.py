@@ -9,7 +9,7 @@ from hidc_tce_jax.data.labels import BLANK, LabelIds, Labels, Vocabulary, kinds_
 
 def count_splits(labels: Labels) -> dict[str, dict[str, int]]:
     """Beyond pairs, a combination is a row of cells of which none is blank."""
-    seen, has_columns = labels.splits["train"].pairs, bool(labels.vocabulary.columns)
+    seen, has_columns = labels.splits["train"].pairs, not labels.vocabulary.is_pairs
     counts: dict[str, dict[str, int]] = {}
     for name, split in labels.splits.items():
         own = counts[name] = {"images": len(split.labels)}
@@ -29,7 +29,7 @@ def not_measurable(vocabulary: Vocabulary, held_out: LabelIds) -> dict[str, list
         column.name: [
             v for v, count in zip(column.values, column.counts(cells), strict=True) if not count
         ]
-        for column, cells in zip(vocabulary.as_columns, held_out.T, strict=True)
+        for column, cells in zip(vocabulary.columns, held_out.T, strict=True)
     }
     return {name: values for name, values in absent.items() if values}
 
@@ -50,10 +50,10 @@ def overview(labels: Labels) -> dict[str, Any]:
             "blank": int((cells == BLANK).sum()),
             "several": int((cells >= len(column.values)).sum()),
         }
-        for column, cells in zip(vocabulary.as_columns, ids.T, strict=True)
+        for column, cells in zip(vocabulary.columns, ids.T, strict=True)
     }
     test = labels.splits.get("test")
-    return ({} if vocabulary.columns else pairs) | {
+    return ({} if not vocabulary.is_pairs else pairs) | {
         "columns": columns,
         "images": len(ids),
         "splits": count_splits(labels),
@@ -75,9 +75,9 @@ def shortcomings(labels: Labels) -> list[str]:
         for kind in ("seen", "unseen"):
             if name not in counts or counts[name][f"{kind}_images"]:
                 continue
-            if len(labels.vocabulary.columns) > 1:
+            if not labels.vocabulary.is_pairs and len(labels.vocabulary.columns) > 1:
                 found.append(f"The {name} set has no image of {kind} combinations.")
-            elif not labels.vocabulary.columns:
+            elif labels.vocabulary.is_pairs:
                 lost = "no bias can be chosen" if name == "val" else "it has no AUC"
                 found.append(f"The {name} set has no image of {kind} pairs, so {lost}.")
     return found

@@ -63,7 +63,7 @@ def write_report(
     _check_outputs(page, by_image, by_run)
 
     opened = dict(zip(_short_names(folders), map(Run.open, folders), strict=True))
-    has_columns = {bool(trained.spec.vocabulary.columns) for trained in opened.values()}
+    has_columns = {not trained.spec.vocabulary.is_pairs for trained in opened.values()}
     if len(has_columns) > 1:
         raise InputError(
             "Some of these runs have pairs, and some other columns. Report them apart."

@@ -17,7 +17,8 @@ _LONGEST_PATH = 4096
 
 def prediction_mark(spec: ModelSpec) -> list[str]:
     """The columns by which an earlier table is known. More follow them."""
-    if columns := spec.vocabulary.columns:
+    if not spec.vocabulary.is_pairs:
+        columns = spec.vocabulary.columns
         return ["image", columns[0].name, f"{columns[0].name}_probability"]
     titles = spec.vocabulary.titles if spec.settings.data.columns else PAIR_COLUMNS
     return ["image", "rank", *titles, "score", "seen"]
@@ -25,7 +26,7 @@ def prediction_mark(spec: ModelSpec) -> list[str]:
 
 def prediction_words(spec: ModelSpec) -> list[str]:
     """Returns the words of which the further columns' titles are made."""
-    titles = [column.name for column in spec.vocabulary.as_columns]
+    titles = [column.name for column in spec.vocabulary.columns]
     return [*titles, "probability", "accepted", "familiar", "combination", "seen"]
 
 
@@ -77,7 +78,7 @@ def format_matches(answers: Answers) -> str:
 
 
 def prediction_rows(spec: ModelSpec, answers: Answers) -> Rows:
-    for row in _column_rows(answers) if spec.vocabulary.columns else _pair_rows(spec, answers):
+    for row in _column_rows(answers) if not spec.vocabulary.is_pairs else _pair_rows(spec, answers):
         yield [("no", "yes")[cell] if isinstance(cell, bool) else cell for cell in row]
 
 

@@ -78,7 +78,7 @@ def made_up_run(like, attributes, objects, seen, unseen, labels, files, *, bias)
     run = dataclasses.replace(
         like.spec,
         settings=dataclasses.replace(like.spec.settings, num_seeds=1),
-        vocabulary=Vocabulary(tuple(attributes), tuple(objects)),
+        vocabulary=Vocabulary.of_pairs(tuple(attributes), tuple(objects)),
         pairs={"train": seen, "test": unseen} | ({} if bias is None else {"val": unseen}),
     )
     seed = MadeUpSeed(run, like.seeds[0].scorer, like.seeds[0].weights, BestEpoch(0, 3, None, bias))
