@@ -166,4 +166,4 @@ def _plot(block: Block) -> bytes:
         axes.set_xlim(-0.3, len(entries) - 0.7)
         names = [METRICS[metric] for metric in exhibit.metrics]
         axes.figure.legend(axes.lines, names, loc="outside upper center", ncols=len(names))
-        return plots.render(axes, "svg")
+        return plots.as_svg(axes)

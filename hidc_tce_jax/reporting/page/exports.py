@@ -1,13 +1,17 @@
-"""A report's numbers as rows for `tables.write_table`."""
+"""A report's predictions and metrics, as rows for `tables.write_table`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
-from hidc_tce_jax.reporting.page.run_report import Comparison, RunReport, Score, compare
+from hidc_tce_jax.data.labels import BLANK
+from hidc_tce_jax.reporting.page.outcomes import Outcomes
+from hidc_tce_jax.reporting.page.run_report import COLUMN_METRICS, RunReport, Score, compare
 from hidc_tce_jax.reporting.tables import Cell
 
-# Columns by which an earlier export is told from a file of the user's own.
+# These first columns tell an earlier export from a file of the user's own.
 PREDICTIONS_MARK = ("run", "seed", "split", "bias", "image")
 METRICS_MARK = ("run", "split", "fingerprints", "seeds")
+_PAIR_TITLES = ("attribute", "object", "seen", "predicted_attribute", "predicted_object", "score")
+_COLUMN_TITLES = ("unseen", "column", "label", "predicted")
 _PRINTED = {
     "standard.auc": "AUC",
     "standard.best_hm": "Best HM",
@@ -20,59 +24,73 @@ _PRINTED = {
 
 
 def prediction_rows(runs: Sequence[RunReport]) -> Iterator[Sequence[Cell]]:
-    yield (
-        *PREDICTIONS_MARK,
-        *("attribute", "object", "seen", "predicted_attribute", "predicted_object"),
-        *("score", "correct", "probability"),
-    )
+    """Yields a row for each image; with other labels than pairs, for each image and column."""
+    titles = _PAIR_TITLES if runs[0].is_pairs else _COLUMN_TITLES
+    yield *PREDICTIONS_MARK, *titles, "correct", "probability"
     for run in runs:
-        outcomes = run.outcomes
-        about = run.name, run.seed["seed"], run.results["split"], run.seed["deployed_bias"]
-        columns = (
-            outcomes.labels,
-            outcomes.is_seen,
-            outcomes.predicted,
-            outcomes.answers.scores,
-            outcomes.is_right,
-            outcomes.answers.probabilities[:, 0],
-        )
-        for file, pair, is_seen, predicted, score, is_right, probability in zip(
-            outcomes.files, *(column.tolist() for column in columns), strict=True
-        ):
-            truth = *outcomes.named(pair), int(is_seen)
-            answer = *outcomes.named(predicted), score, int(is_right), probability
-            yield *about, file, *truth, *answer
+        start = run.name, run.seed["seed"], run.results["split"], run.seed["deployed_bias"]
+        outcomes, answers = run.outcomes, run.outcomes.answers
+        for row, file in enumerate(outcomes.files):
+            truth = outcomes.text(outcomes.labels[row])
+            if run.is_pairs:
+                seen, predicted = (
+                    int(outcomes.kinds["seen"][row]),
+                    outcomes.text(answers.cells[row]),
+                )
+                score = float(answers.scores[row])
+                yield *start, file, *truth, seen, *predicted, score, *_verdict(outcomes, row, 0)
+                continue
+            for index, column in enumerate(outcomes.columns):
+                label = int(outcomes.kinds["unseen"][row]), column.name, truth[index]
+                value = column.values[answers.values[row, index]]
+                yield *start, file, *label, value, *_verdict(outcomes, row, 1 + index)
+
+
+def _verdict(outcomes: Outcomes, row: int, target: int) -> tuple[int | None, float]:
+    """Returns whether an answer is right, which a blank label leaves open, and its probability."""
+    is_blank = target > 0 and outcomes.labels[row, target - 1] == BLANK
+    correct = None if is_blank else int(outcomes.is_right[row, target])
+    return correct, float(outcomes.answers.probabilities[row, target])
 
 
 def metric_rows(runs: Sequence[RunReport], *, for_print: bool) -> Iterator[Sequence[Cell]]:
-    """For print, the main figures as "mean ± spread"; otherwise all figures, unrounded."""
-    groups = compare(runs)
-    keys = list(dict.fromkeys(key for group in groups for key in group.table()))
-    if for_print:
+    """Yields the main metrics as "mean ± spread" for print, and otherwise all of them unrounded."""
+    groups, is_pairs = compare(runs), runs[0].is_pairs
+    keys = [*COLUMN_METRICS]
+    if is_pairs:
+        keys = list(dict.fromkeys(key for group in groups for key in group.table()))
+    if is_pairs and for_print:
         keys = [key for key in _PRINTED if key in keys]
-        header = [_PRINTED[key] for key in keys]
+
+    def cells(scores: Mapping[str, Score]) -> list[Cell]:
+        if for_print:
+            return [_printed(scores[key]) if key in scores else None for key in keys]
+        return [cell for key in keys for cell in scores.get(key, (None, None))]
+
+    if for_print:
+        titles = [_PRINTED.get(key, key) for key in keys]
     else:
-        header = [name for key in keys for name in (key, f"{key}.std")]
-
-    def cells(score: Score | None) -> list[Cell]:
-        if not for_print:
-            return list(score or (None, None))
-        if score is None:
-            return [None]
-        mean = format(score.mean, ".2g" if 0 < score.mean < 0.01 else ".2f")
-        return [mean if score.std is None else f"{mean} ± {score.std:.2f}"]
-
-    yield *METRICS_MARK, *header
+        titles = [title for key in keys for title in (key, f"{key}.std")]
+    yield [*METRICS_MARK, *titles] if is_pairs else [*METRICS_MARK, "column", *titles]
     for group in groups:
-        about = group.runs[0].results["split"], _fingerprints(group)
+        split, fingerprints = group.runs[0].results["split"], group.runs[0].fingerprints
+        data = f"{fingerprints['labels'][:8]}/{fingerprints['features'][:8]}"
         for run in group.runs:
-            name, scores = run.name + ("" if run.is_finished else " (unfinished)"), run.scores()
-            figures = (cell for key in keys for cell in cells(scores.get(key)))
-            yield name, *about, run.settings.num_seeds, *figures
-        known = group.table()
-        chance = {k: Score(v, None) for k, v in group.chance.items() if k in known and v}
-        yield "chance", *about, None, *(cell for key in keys for cell in cells(chance.get(key)))
+            name = run.name if run.is_finished else f"{run.name} (unfinished)"
+            start = name, split, data, run.settings.num_seeds
+            if is_pairs:
+                yield *start, *cells(run.scores())
+            else:
+                yield from (
+                    (*start, title, *cells(by_key)) for title, by_key in run.column_scores()
+                )
+        if is_pairs:
+            chance = {
+                key: Score(mean, None) for key in group.table() if (mean := group.chance[key])
+            }
+            yield "chance", split, data, None, *cells(chance)
 
 
-def _fingerprints(group: Comparison) -> str:
-    return "/".join(group.runs[0].fingerprints[part][:8] for part in ("labels", "features"))
+def _printed(score: Score) -> str:
+    mean = format(score.mean, ".2g" if 0 < score.mean < 0.01 else ".2f")
+    return mean if score.std is None else f"{mean} ± {score.std:.2f}"

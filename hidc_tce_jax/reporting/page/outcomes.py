@@ -1,137 +1,170 @@
-"""What one seed predicts for each image, and the counts that a report shows of it."""
+"""What one seed answers for each image, and the counts that a report shows of those answers."""
 
 import collections
 import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Float, Int
 
-from hidc_tce_jax.data.labels import NamedPair, Vocabulary
-from hidc_tce_jax.evaluation.answers import Answers
+from hidc_tce_jax.data.labels import BLANK, Column
+from hidc_tce_jax.evaluation.answers import Answers, is_labelled
 
-# The groups of TCE's Figure 3: whether the attribute is right, and whether the object is.
-KINDS = {
-    "Both right": (True, True),
-    "Right object, wrong attribute": (False, True),
-    "Right attribute, wrong object": (True, False),
-    "Both wrong": (False, False),
-}
+Combination = tuple[str, ...]  # It has the text of one cell for each column.
 
 
-class PairCount(NamedTuple):
-    pair: NamedPair
+class Judged(NamedTuple):
+    """The answers for one target, on the images that have a label for it."""
+
+    probabilities: Float[np.ndarray, " images"]
+    is_right: Bool[np.ndarray, " images"]
+
+
+class CombinationCount(NamedTuple):
+    combination: Combination
     is_seen: bool
     right: int
     images: int
 
     @property
-    def share(self) -> float:
+    def accuracy(self) -> float:
         return self.right / self.images
 
 
 class Mistake(NamedTuple):
-    pair: NamedPair
-    is_seen: bool
-    predicted: NamedPair
+    truth: CombinationCount
+    predicted: Combination
     times: int
-    images: int  # Of the true pair.
+
+
+class ValueCount(NamedTuple):
+    """How many labelled images have a value in their label, in their answer, and in both."""
+
+    value: str
+    labelled: int
+    answered: int
+    both: int
 
 
 class Confusion(NamedTuple):
-    """A row for each true name, a column for each predicted one, and a last for all others."""
+    """A row for each true value, a column for each answered one, and a last for all others."""
 
-    names: list[str]
+    values: list[str]
     counts: Int[np.ndarray, "shown columns"]
     left_out: int
 
 
-def confusion(names: Sequence[str], both: Int[np.ndarray, "images 2"], most: int) -> Confusion:
-    """`both` is true and predicted. Of too many names, those in the commonest mistakes."""
-    cells, times = np.unique(both, axis=0, return_counts=True)
-    worst_first = cells[np.lexsort((-times, cells[:, 0] == cells[:, 1]))]
-    ranked = dict.fromkeys([*worst_first.ravel().tolist(), *range(len(names))])
-    shown = sorted(list(ranked)[:most])
-    places = np.full(len(names), len(shown))
-    places[shown] = np.arange(len(shown))
-    counts = np.zeros((len(shown) + 1, len(shown) + 1), int)
-    np.add.at(counts, tuple(places[cells].T), times)
-    return Confusion([names[index] for index in shown], counts[:-1], len(names) - len(shown))
+class Suspect(NamedTuple):
+    """A cell that lacks the value that the model answers."""
+
+    image: str
+    column: str
+    label: str
+    suggested: str
+    probability: float
 
 
 @dataclasses.dataclass(frozen=True)
 class Outcomes:
-    vocabulary: Vocabulary
+    columns: Sequence[Column]
     files: list[str]
-    labels: Int[np.ndarray, "images 2"]
-    is_seen: Bool[np.ndarray, " images"]
+    labels: Int[np.ndarray, "images columns"]
+    kinds: Mapping[str, Bool[np.ndarray, " images"]]  # An image is seen, unseen or partial.
     answers: Answers
 
-    @property
-    def predicted(self) -> Int[np.ndarray, "images 2"]:
-        return self.answers.cells
+    @functools.cached_property
+    def is_right(self) -> Bool[np.ndarray, "images targets"]:
+        """Says whether the whole combination is right, and then whether each column is."""
+        return self.answers.right(self.columns, self.labels)
+
+    def text(self, cells: Int[np.ndarray, " columns"]) -> Combination:
+        return tuple(map(";".join, map(Column.words, self.columns, cells.tolist())))
 
     @property
-    def is_right(self) -> Bool[np.ndarray, " images"]:
-        return (self.predicted == self.labels).all(axis=1)
-
-    def named(self, pair: Sequence[int] | Int[np.ndarray, " 2"]) -> NamedPair:
-        return self.vocabulary.attributes[pair[0]], self.vocabulary.objects[pair[1]]
-
-    def totals(self) -> dict[str, tuple[int, int]]:
-        """How many are right, and of how many."""
-        attribute, object_ = (self.predicted == self.labels).T
-        hits = {
-            "seen pairs": self.is_right[self.is_seen],
-            "unseen pairs": self.is_right[~self.is_seen],
-            "attributes": attribute,
-            "objects": object_,
-        }
-        return {name: (int(hit.sum()), len(hit)) for name, hit in hits.items() if len(hit)}
-
-    def by_pair(self) -> list[PairCount]:
-        """The pairs that have images, in the vocabulary's order."""
-        pairs, first, rows, images = np.unique(self.labels, True, True, True, axis=0)
-        right = np.bincount(rows.ravel()[self.is_right], minlength=len(pairs))
+    def judged(self) -> list[Judged]:
+        """Returns the answers for the whole combination, and then those for each column."""
         return [
-            PairCount(self.named(pair), *counts)
-            for pair, *counts in zip(
-                pairs, self.is_seen[first].tolist(), right.tolist(), images.tolist(), strict=True
-            )
+            Judged(self.answers.probabilities[rows, target], self.is_right[rows, target])
+            for target, rows in enumerate(is_labelled(self.labels).T)
         ]
+
+    def by_combination(self) -> dict[Combination, CombinationCount]:
+        """Counts the images of each combination that has some, in the vocabulary's order."""
+        rows_by_cells = collections.defaultdict(list)
+        for row in np.flatnonzero(~self.kinds["partial"]):
+            rows_by_cells[tuple(self.labels[row])].append(row)
+        counts = {}
+        for cells, rows in sorted(rows_by_cells.items()):
+            combination, is_seen = self.text(np.array(cells)), bool(self.kinds["seen"][rows[0]])
+            right = int(self.is_right[rows, 0].sum())
+            counts[combination] = CombinationCount(combination, is_seen, right, len(rows))
+        return counts
 
     def mistakes(self, most: int) -> list[Mistake]:
-        """The commonest first."""
-        wrong = ~self.is_right
+        """Returns the commonest confusions of whole combinations."""
+        rows = np.flatnonzero(~self.is_right[:, 0] & ~self.kinds["partial"])
         times = collections.Counter(
-            zip(
-                map(self.named, self.labels[wrong]),
-                map(self.named, self.predicted[wrong]),
-                strict=True,
-            )
+            (self.text(self.labels[row]), self.text(self.answers.cells[row])) for row in rows
         )
-        counts = {count.pair: count for count in self.by_pair()}
-        return [
-            Mistake(pair, counts[pair].is_seen, predicted, n, counts[pair].images)
-            for (pair, predicted), n in sorted(times.items(), key=lambda x: (-x[1], x[0]))[:most]
+        commonest = sorted(times, key=lambda mistake: (-times[mistake], mistake))[:most]
+        counts = self.by_combination()
+        return [Mistake(counts[true], answer, times[true, answer]) for true, answer in commonest]
+
+    def by_value(self, column_index: int) -> list[ValueCount]:
+        """Counts each of a column's values, with the commonest label first."""
+        column, rows = self.columns[column_index], self.labels[:, column_index] != BLANK
+        # Where a cell may have several values, the answer is the likeliest set of them.
+        cells = self.answers.likeliest_cells if column.sets else self.answers.values
+        true, answered = self.labels[rows, column_index], cells[rows, column_index]
+        shared_values = [
+            value
+            for true_cell, answered_cell in zip(true, answered, strict=True)
+            for value in set(column.cells[true_cell]) & set(column.cells[answered_cell])
         ]
+        counts = (column.counts(cells) for cells in (true, answered, np.array(shared_values, int)))
+        return sorted(map(ValueCount, column.values, *counts), key=lambda count: -count.labelled)
 
-    def confusion(self, part: int, most: int) -> Confusion:
-        """Of attributes (part 0) or objects (1)."""
-        names = (self.vocabulary.attributes, self.vocabulary.objects)[part]
-        both = np.stack([self.labels[:, part], self.predicted[:, part]], axis=1)
-        return confusion(names, both, most)
+    def confusion(self, column_index: int, most: int) -> Confusion:
+        """Counts the images with one true value. It shows the values of the commonest mistakes."""
+        values, true = self.columns[column_index].values, self.labels[:, column_index]
+        rows = (true != BLANK) & (true < len(values))
+        true_and_answered = np.column_stack([true, self.answers.values[:, column_index]])[rows]
+        entries, times = np.unique(true_and_answered, axis=0, return_counts=True)
 
-    def examples(self, most: int) -> list[tuple[str, int, list[int]]]:
-        """For each of the four kinds: its name, its size, and rows drawn without favour."""
+        worst_first = entries[np.lexsort((-times, entries[:, 0] == entries[:, 1]))]
+        ranked = dict.fromkeys([*worst_first.ravel().tolist(), *range(len(values))])
+        shown = sorted(list(ranked)[:most])
+        positions = np.full(len(values), len(shown))
+        positions[shown] = np.arange(len(shown))
+        counts = np.zeros((len(shown) + 1, len(shown) + 1), int)
+        np.add.at(counts, tuple(positions[entries].T), times)
+        return Confusion([values[index] for index in shown], counts[:-1], len(values) - len(shown))
+
+    def by_wrong_columns(self, most_columns: int) -> dict[str, list[int]]:
+        """Groups the images by the columns that their answer gets wrong, in a random order."""
+        is_wrong = (self.answers.cells != self.labels) & (self.labels != BLANK)
+        wrong_columns = is_wrong.sum(axis=1)
+        groups = {"All right": wrong_columns == 0}
+        for index, column in enumerate(self.columns[:most_columns]):
+            groups[f"Only {column.name} wrong"] = is_wrong[:, index] & (wrong_columns == 1)
+        groups["More than one wrong"] = wrong_columns > 1
         order = np.random.RandomState(0).permutation(len(self.files))
-        matches = (self.predicted == self.labels)[order]
-        members = {name: order[(matches == kind).all(axis=1)] for name, kind in KINDS.items()}
-        return [(name, len(rows), rows[:most].tolist()) for name, rows in members.items()]
+        return {title: order[rows[order]].tolist() for title, rows in groups.items() if rows.any()}
 
-    def commonest_unseen(self, most: int) -> Int[np.ndarray, "pairs 2"]:
-        """Chosen by the labels alone, so every run gets the same. One object's are together."""
-        pairs, images = np.unique(self.labels[~self.is_seen], axis=0, return_counts=True)
-        chosen = pairs[np.argsort(-images, kind="stable")[:most]]
-        return chosen[np.lexsort(chosen.T)]
+    def suspects(self, most: int) -> list[Suspect]:
+        """Returns the wrong answers for single columns that the model is surest of."""
+        probabilities = self.answers.probabilities[:, 1:]
+        is_wrong = ~self.is_right[:, 1:] & (self.labels != BLANK)
+        order = np.argsort(-probabilities[is_wrong], kind="stable")
+        return [
+            Suspect(
+                image=self.files[row],
+                column=self.columns[index].name,
+                label=self.text(self.labels[row])[index],
+                suggested=self.columns[index].values[self.answers.values[row, index]],
+                probability=float(probabilities[row, index]),
+            )
+            for row, index in np.argwhere(is_wrong)[order[:most]]
+        ]

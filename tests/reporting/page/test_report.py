@@ -17,10 +17,9 @@ from PIL import Image
 from feature_extraction.common.folders import as_path
 from hidc_tce_jax import InputError, write_report
 from hidc_tce_jax.data.labels import rows_of
-from hidc_tce_jax.reporting import plots
-from hidc_tce_jax.reporting.page import charts, exports, reports
-from hidc_tce_jax.reporting.page.rendering import LIMITS, render_page
-from hidc_tce_jax.reporting.page.reports import examine, find_image_folder
+from hidc_tce_jax.reporting.page import charts, exports, run_report
+from hidc_tce_jax.reporting.page.rendering import render_report
+from hidc_tce_jax.reporting.page.run_report import examine, find_image_folder
 from hidc_tce_jax.reporting.tables import write_table
 from hidc_tce_jax.runs.evaluate import Run
 from hidc_tce_jax.settings import flatten
@@ -40,9 +39,9 @@ SAMPLE = SAMPLES / "run-1-hidc"
 
 @pytest.fixture(autouse=True)
 def made_up_runs_need_no_network(monkeypatch):
-    real = reports.retrieval_scores
+    real = run_report.retrieval_scores
     monkeypatch.setattr(
-        reports,
+        run_report,
         "retrieval_scores",
         lambda p, *inputs: (
             p.fitted.retrieved(*inputs) if hasattr(p.fitted, "retrieved") else real(p, *inputs)
@@ -156,29 +155,27 @@ def test_the_totals_match_a_count_and_evaluate(report, counted, findings):
     hits = {
         "seen pairs": [x.true == x.predicted for x in counted if x.is_seen],
         "unseen pairs": [x.true == x.predicted for x in counted if not x.is_seen],
-        "attributes": [x.true[0] == x.predicted[0] for x in counted],
-        "objects": [x.true[1] == x.predicted[1] for x in counted],
+        "attribute": [x.true[0] == x.predicted[0] for x in counted],
+        "object": [x.true[1] == x.predicted[1] for x in counted],
     }
     shown = {x.get("data-total"): text(x) for x in report.page.iterfind(".//dd[@data-total]")}
     assert shown == {k: f"{100 * np.mean(v):.1f}% {sum(v)} of {len(v)}" for k, v in hits.items()}
     point = pytest.approx([100 * np.mean(hits[f"{kind} pairs"]) for kind in ("unseen", "seen")])
     assert [findings.seed["deployed"][kind] for kind in ("unseen", "seen")] == point
-    (series,) = charts.precisions(
-        [(findings.outcomes.answers.probabilities[:, 0], findings.outcomes.is_right)]
-    )
+    (series,) = charts.probability_charts(findings.outcomes.judged[:1])[1].series
     right = [x.true == x.predicted for x in counted]
     assert [axis[-1] for axis in series.lines[0]] == pytest.approx([100, 100 * np.mean(right)])
     point = pytest.approx([findings.seed["validation_bias"][kind] for kind in ("unseen", "seen")])
-    (series,) = charts.seen_unseen([findings], "closed_world")
+    (series,) = charts.curve_chart([findings], "closed_world").series
     assert list(series.dot) == point
-    assert any(list(on) == point for on in zip(*series.lines[series.seed_index], strict=True))
+    assert any(list(on) == point for on in zip(*series.lines[series.shown_line], strict=True))
 
 
 def test_accuracy_by_pair_and_confusions_match_a_count(report, counted):
     images = collections.Counter(x.true for x in counted)
     right = collections.Counter(x.true for x in counted if x.true == x.predicted)
     by_pair = {pair: f"{right[pair]} of {n}" for pair, n in images.items()}
-    listed = report.page.iterfind(".//details[@class='more every-pair']//tbody/tr")
+    listed = report.page.iterfind(".//details[@class='more every-combination']//tbody/tr")
     assert {labels_in(row): text(row.find("td")) for row in listed} == by_pair
 
     def filled(table):
@@ -195,7 +192,7 @@ def test_accuracy_by_pair_and_confusions_match_a_count(report, counted):
     framed = {pair for pair, cell in grid.items() if "unseen" in cell.get("class")}
     assert framed == {x.true for x in counted if not x.is_seen}
 
-    for part, title in enumerate(["Attributes", "Objects"]):
+    for part, title in enumerate(["attribute", "object"]):
         cells = filled(report.page.find(f".//div[@data-confusion='{title}']//table"))
         times = collections.Counter((x.true[part], x.predicted[part]) for x in counted)
         totals = collections.Counter(x.true[part] for x in counted)
@@ -237,10 +234,10 @@ def test_the_examples_are_in_the_four_groups(report, counted):
     sizes = collections.Counter(map(kind, counted))
     groups = report.page.findall(".//div[@class='kind']")
     expected = [
-        ("Both right", True, True),
-        ("Right object, wrong attribute", False, True),
-        ("Right attribute, wrong object", True, False),
-        ("Both wrong", False, False),
+        ("All right", True, True),
+        ("Only attribute wrong", False, True),
+        ("Only object wrong", True, False),
+        ("More than one wrong", False, False),
     ]
     for group, (title, *wanted) in zip(groups, expected, strict=True):
         size = sizes[tuple(wanted)]
@@ -262,11 +259,15 @@ def test_the_exported_predictions_match_a_count(report, counted):
 
 
 def test_the_training_plot_is_the_log(findings):
-    (series,) = charts.by_epoch([findings], "val", "standard.auc")
-    for seed, line in enumerate(series.lines):
-        logged = [r for r in read_log(SAMPLE) if r["seed"] == seed]
-        assert line == ([r["epoch"] for r in logged], [r["val"]["standard.auc"] for r in logged])
-    assert series.dot[1] == max(max(line.y) for line in series.lines)
+    chart = charts.training_charts([findings])[1]
+    (series,) = chart.series
+    assert chart.note == "standard.auc"
+    for seed, (epochs, scores) in enumerate(series.lines):
+        logged = {
+            r["epoch"]: r["val"]["standard.auc"] for r in read_log(SAMPLE) if r["seed"] == seed
+        }
+        assert list(zip(epochs, scores, strict=True)) == list(logged.items())
+    assert series.dot[1] == max(max(scores) for _, scores in series.lines)
 
 
 def test_the_page_stands_alone_and_names_its_sources(report, trained):
@@ -278,7 +279,7 @@ def test_the_page_stands_alone_and_names_its_sources(report, trained):
     for element in report.page.iter():
         assert "style" not in element.attrib  # The policy would drop it.
         assert re.match("data:|#", element.get("src") or element.get("href") or "#")
-    assert len(report.page.findall(".//figure[@class='plot']")) == 6
+    assert len(report.page.findall(".//figure[@class='plot']")) == 8
     assert not notices(report.page)
     assert str(SAMPLES) not in text(report.page)
     for part in report.page.iter("section"):
@@ -299,7 +300,7 @@ def test_runs_on_other_data_are_kept_apart(findings, no_drawing, other, word):
     stranger = dataclasses.replace(
         rival, name="stranger", fingerprints={**findings.fingerprints, other: "0" * 64}
     )
-    page = parse(render_page([findings, stranger, rival]))
+    page = parse(render_report([findings, stranger, rival]))
     assert f"different {word}" in notices(page)
     together, apart = page.findall(".//table[@class='metrics']")
     best = ".//tr[@data-run]/td[@data-figure='standard.auc'][@class='best']/.."
@@ -315,7 +316,7 @@ def test_runs_on_other_data_are_kept_apart(findings, no_drawing, other, word):
 
 
 def test_many_runs_do_not_all_get_photos(findings, no_drawing):
-    page = parse(render_page([dataclasses.replace(findings, name=str(n)) for n in range(18)]))
+    page = parse(render_report([dataclasses.replace(findings, name=str(n)) for n in range(18)]))
     assert len(page.findall(".//table[@class='metrics']//tr[@data-run]")) == 18
     assert len(section(page, "examples").findall("details")) == 16
     assert "first 16 runs" in notices(page)
@@ -329,7 +330,7 @@ def test_photos_are_found_or_said_to_be_missing(trained, findings, report, tmp_p
         image_folder = find_image_folder(own, findings.outcomes.files, None)
         return dataclasses.replace(findings, image_folder=image_folder)
 
-    assert "photos were not found" in notices(parse(render_page([with_sources(str(tmp_path))])))
+    assert "photos were not found" in notices(parse(render_report([with_sources(str(tmp_path))])))
     assert with_sources(str(report.folder)).image_folder == as_path(report.folder)
     assert with_sources(root=str(report.folder / "labels.csv")).image_folder == as_path(
         report.folder
@@ -338,10 +339,10 @@ def test_photos_are_found_or_said_to_be_missing(trained, findings, report, tmp_p
     assert with_sources(demo=True).image_folder == as_path(demo)
 
     moved = with_sources(root=str(shutil.move(demo, tmp_path / "images").parent))
-    gone, cut = (moved.outcomes.files[row] for row in moved.queries[0].rows[:2])
+    gone, cut = (moved.outcomes.files[row] for row in moved.queries[0].best_rows[:2])
     (tmp_path / "images" / gone).unlink()
     (tmp_path / "images" / cut).write_bytes((report.folder / cut).read_bytes()[:50])
-    page = parse(render_page([moved]))
+    page = parse(render_report([moved]))
     assert "Missing or damaged photos: 2." in notices(page)
     assert {x.get("title") for x in page.iterfind(".//div[@class='photo absent']")} == {gone, cut}
 
@@ -351,13 +352,13 @@ def test_the_old_split_with_one_seed(trained):
     files = [f"{n}.png" for n in range(40)]
     old = made_up_run(trained, "ab", "xy", seen, unseen, np.tile(unseen, (20, 1)), files, bias=None)
     found = examine(old, "old", "test", None)
-    page = parse(render_page([found]))
+    page = parse(render_report([found]))
     right = int((old.held_out("test").features.argmax(axis=1) == np.tile([2, 3], 20)).sum())
     assert text(page.find(".//td[@data-figure='hidc.open']")) == f"{100 * right / 40:.2f}"
     assert text(page.find(".//dd[@data-total='unseen pairs']")).endswith(f"{right} of 40")
     assert page.find(".//td[@data-figure='standard.auc']") is None
     assert "no images of seen pairs" in text(section(page, "curves"))
-    assert "no bias" in text(section(page, "pairs"))
+    assert "no bias" in text(section(page, "combinations"))
     assert not re.search(r"\b(nan|None)\b", text(page.find("body")))
 
 
@@ -372,7 +373,7 @@ def test_awkward_text_stays_text_and_hits_and_ties_are_right(trained, tmp_path, 
         trained, attributes, objects, pairs[is_seen], pairs[~is_seen], pairs, files, bias=1.0
     )
     found = examine(made, "</title><script>$_^", "test", as_path(tmp_path))
-    page = parse(render_page([found]))
+    page = parse(render_report([found]))
     assert {*attributes, *objects} <= set(labels_in(page))
     assert page.find(".//h1/bdi").text == found.name
     assert not [x for x in page.iter() if x.tag == "script" or "onclick" in x.attrib]
@@ -407,14 +408,13 @@ def test_a_vocabulary_the_size_of_mit_states_gives_a_bounded_page(trained, no_dr
     labels, files = pairs[-1100:], [f"{n}.jpg" for n in range(1100)]
     made = made_up_run(trained, *names, pairs[:1262], pairs[1262:], labels, files, bias=0.5)
     found = examine(made, "large", "test", None)
-    content = render_page([found])
+    content = render_report([found])
     assert len(content) < 500_000
     page = parse(content)
-    assert "1,000 of 1,100 pairs" in text(section(page, "pairs"))
-    assert len(page.findall(".//div[@class='query']")) == LIMITS["queries"]
-    own = found.outcomes
+    assert "1,000 of 1,100 pairs" in text(section(page, "combinations"))
+    assert len(page.findall(".//div[@class='query']")) == 8
     for part, matrix in enumerate(page.iterfind(".//div[@data-confusion]")):
-        both = zip(own.labels[:, part], own.predicted[:, part], strict=True)
+        both = zip(labels[:, part], found.outcomes.answers.cells[:, part], strict=True)
         wrong = collections.Counter((a, b) for a, b in both if a != b)
         rows = matrix.findall(".//tbody/tr")
         assert len(rows) == 16
@@ -477,11 +477,68 @@ def test_a_mistake_is_named_and_nothing_is_written(tmp_path, monkeypatch, change
     assert contents(tmp_path) == before
 
 
-def test_a_plot_keeps_names_as_text_in_any_script():
-    names = ["_hidden", "$x^$", "猫 बिल्ली"]
-    with plots.new_plot("$a_$", "y") as axes:
-        for number in range(3):
-            axes.plot([0, 1], [0, number], **plots.line_style(number))
-        plots.add_legend(axes, axes.lines, names)
-        svg = plots.render(axes, "svg").decode()
-    assert {*names, "$a_$"} <= set(re.findall(">([^<]*)</text>", svg))
+def test_the_plots_hold_no_text_of_the_user(report, trained):
+    words = {SAMPLE.name, *trained.spec.vocabulary.attributes, *trained.spec.vocabulary.objects}
+    for image in report.page.iterfind(".//figure[@class='plot']/img"):
+        svg = base64.b64decode(image.get("src").partition(",")[2]).decode()
+        texts = set(re.findall(">([^<]*)</text>", svg))
+        assert texts
+        assert not texts & words
+
+
+def test_a_run_on_columns_gets_the_same_parts_and_they_match_a_count(no_drawing):
+    found = examine(Run.open(SAMPLES / "run-4-columns"), "columns", "test", None)
+    page = parse(render_report([found]))
+    parts = [part.get("id") for part in page.iter("section")]
+    assert parts == [link.get("href")[1:] for link in page.iterfind(".//nav/a")]
+    assert {"combinations", "values", "examples", "suspects"} < set(parts)
+    assert not {"curves", "retrieval"} & set(parts)
+    assert not re.search(r"\b(nan|None)\b", text(page.find("body")))
+
+    totals = {x.get("data-total"): text(x) for x in page.iterfind(".//dd[@data-total]")}
+    expected = {name: column["accuracy"] for name, column in found.results["columns"].items()}
+    expected |= {f"{k} combinations": found.results["deployed"][k] for k in ("seen", "unseen")}
+    assert {name: total.split("%")[0] for name, total in totals.items()} == {
+        name: f"{accuracy:.1f}" for name, accuracy in expected.items()
+    }
+    listed = page.iterfind(".//details[@class='more every-combination']//tbody/tr")
+    images = found.results["images"]
+    assert images["partial"]
+    assert sum(int(text(row.find("td")).split()[-1]) for row in listed) == (
+        images["seen"] + images["unseen"]
+    )
+
+    header, *rows = exports.prediction_rows([found])
+    rows = [dict(zip(header, row, strict=True)) for row in rows]
+    wrong = sorted((row for row in rows if row["correct"] == 0), key=lambda r: -r["probability"])
+    assert [labels_in(x) for x in section(page, "suspects").iterfind(".//figure")] == [
+        (row["column"], row["label"], row["predicted"]) for row in wrong
+    ]
+    marks = [row["label"].split(";") for row in rows if row["column"] == "Marks" and row["label"]]
+    shown = page.iterfind(".//div[@data-values='Marks']//tbody/tr")
+    assert {labels_in(row)[0]: int(text(row.find("td"))) for row in shown} == collections.Counter(
+        value for cell in marks for value in cell
+    )
+
+
+def test_each_values_precision_and_recall_match_a_count(report, counted):
+    for index, title in enumerate(["attribute", "object"]):
+        true = collections.Counter(x.true[index] for x in counted)
+        answered = collections.Counter(x.predicted[index] for x in counted)
+        both = collections.Counter(
+            x.true[index] for x in counted if x.true[index] == x.predicted[index]
+        )
+        rows = report.page.iterfind(f".//div[@data-values='{title}']//tbody/tr")
+        assert {labels_in(row)[0]: list(map(text, row.findall("td")[:3])) for row in rows} == {
+            value: [
+                str(images),
+                f"{100 * both[value] / answered[value]:.1f}" if answered[value] else "\N{EN DASH}",
+                f"{100 * both[value] / images:.1f}",
+            ]
+            for value, images in true.items()
+        }
+
+
+def test_pairs_and_columns_are_not_reported_together(tmp_path):
+    with pytest.raises(InputError, match="Report them apart"):
+        write_report([SAMPLE, SAMPLES / "run-4-columns"], tmp_path / "page.html")
