@@ -17,7 +17,7 @@ from feature_extraction.common.errors import InputError, name_some
 from hidc_tce_jax.reproduction.exhibits import DATASETS
 
 if TYPE_CHECKING:
-    from hidc_tce_jax.reproduction.running import Source
+    from hidc_tce_jax.reproduction.runner import Source
 
 _LOG = logging.getLogger("hidc_tce_jax.reproduce")
 _DATA_FLAGS = {
@@ -47,7 +47,7 @@ _LIST = flags.DEFINE_bool("list", False, "Show the cells and their results, and 
 
 def _sources() -> dict[str, "Source"]:
     from feature_extraction.common.folders import as_path
-    from hidc_tce_jax.reproduction.running import Source
+    from hidc_tce_jax.reproduction.runner import Source
 
     sources = {}
     for dataset, defined in _DATA.items():
@@ -65,24 +65,24 @@ def _sources() -> dict[str, "Source"]:
 
 def main() -> None:
     from feature_extraction.common.folders import as_path
-    from hidc_tce_jax.reproduction.drawing import draw, format_experiments
-    from hidc_tce_jax.reproduction.experiments import choose_experiments, plan_experiments
-    from hidc_tce_jax.reproduction.results import ResultsFolder
-    from hidc_tce_jax.reproduction.running import run_experiments
+    from hidc_tce_jax.reproduction.cells import choose_cells, plan_cells
+    from hidc_tce_jax.reproduction.page import draw
+    from hidc_tce_jax.reproduction.results import ResultsFolder, format_cells
+    from hidc_tce_jax.reproduction.runner import run_cells
 
     sources, output = _sources(), ResultsFolder(_OUTPUT.value)
-    workdir, cells = as_path(_WORKDIR.value), plan_experiments(_BASELINE_SEEDS.value)
-    named = choose_experiments(cells, _ONLY.value)
+    workdir, cells = as_path(_WORKDIR.value), plan_cells(_BASELINE_SEEDS.value)
+    named = choose_cells(cells, _ONLY.value)
     chosen = [cell for cell in named if cell.dataset in sources]
     if sources and not chosen:
         raise InputError(f"--only names cells that need --{named[0].dataset}=ROOT.")
     if _LIST.value:
-        print(format_experiments(chosen or named, output.read_all()))
+        print(format_cells(chosen or named, output.read_all()))
         return
     draw(output, cells)
-    failures = run_experiments(chosen, sources, output, workdir, lambda: draw(output, cells))
+    failures = run_cells(chosen, sources, output, workdir, lambda: draw(output, cells))
     if chosen:
-        print(format_experiments(chosen, output.read_all()))
+        print(format_cells(chosen, output.read_all()))
         _LOG.info("The run folders in %s may be large. Finished cells do not need them.", workdir)
     else:
         _LOG.info("No data was given, so nothing was trained.")

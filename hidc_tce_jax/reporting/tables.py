@@ -17,7 +17,7 @@ from hidc_tce_jax.data.readers.workbooks import escape_text
 Cell = str | int | float | None
 Rows = Iterable[Sequence[Cell]]  # The first is the header.
 
-_MOST_XLSX_ROWS = 2**20  # Excel's limit.
+_MOST_XLSX_ROWS = 2**20  # This is Excel's limit.
 _MOST_XLSX_DIGITS = 15
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?")
 # A negative number is no formula.
@@ -43,7 +43,7 @@ def is_plain_number(text: str) -> bool:
 
 
 def as_csv(rows: Rows, delimiter: str = ",", *, guards: bool = True) -> str:
-    """Text that a spreadsheet would run as a formula gets an apostrophe before it."""
+    """Returns CSV. With `guards`, text that a spreadsheet would run gets an apostrophe first."""
 
     def written(cell: Cell) -> Cell:
         if isinstance(cell, Typed):
@@ -58,30 +58,38 @@ def as_csv(rows: Rows, delimiter: str = ",", *, guards: bool = True) -> str:
 
 
 def as_markdown(rows: Rows) -> str:
-    header, *body = (
-        [re.sub(r"[\\`*_\[\]<>|&$~]", r"\\\g<0>", _one_line(cell)) for cell in row] for row in rows
-    )
+    header, *body = (list(map(escape_markdown, row)) for row in rows)
     return "".join(f"| {' | '.join(row)} |\n" for row in [header, ["---"] * len(header), *body])
 
 
 def as_latex(rows: Rows) -> str:
-    """A `tabular` that needs no package."""
-    header, *body = ([escape_latex(_one_line(cell)) for cell in row] for row in rows)
+    """Returns a `tabular` that needs no package."""
+    header, *body = (list(map(escape_latex, row)) for row in rows)
     head, *lines = (" & ".join(row) + r" \\" for row in [header, *body])
     begin = rf"\begin{{tabular}}{{{'l' * len(header)}}}"
     return "\n".join([begin, r"\hline", head, r"\hline", *lines, r"\hline", r"\end{tabular}", ""])
 
 
-def escape_latex(text: str) -> str:
-    return "".join(_LATEX.get(sign, sign) for sign in text)
+def as_aligned_lines(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Returns the lines of a table for a terminal."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def escape_markdown(cell: Cell) -> str:
+    return re.sub(r"[\\`*_\[\]<>|&$~]", r"\\\g<0>", _one_line(cell))
+
+
+def escape_latex(cell: Cell) -> str:
+    return _one_line(cell).translate(str.maketrans(_LATEX))
 
 
 def _one_line(cell: Cell) -> str:
-    return " ".join(("" if cell is None else str(cell)).split())
+    return "" if cell is None else " ".join(str(cell).split())
 
 
 def _as_xlsx(rows: Rows) -> bytes:
-    import openpyxl  # Slow to import, and seldom needed.
+    import openpyxl  # It is slow to import, and seldom needed.
     from openpyxl.cell.cell import WriteOnlyCell
 
     book = openpyxl.Workbook(write_only=True)
@@ -108,7 +116,7 @@ def _as_xlsx(rows: Rows) -> bytes:
 
 
 def _printable(text: str) -> str:
-    """A file name that is not valid UTF-8 reaches Python with surrogates, which cannot be saved."""
+    """Escapes the surrogates of a file name that is not valid UTF-8, which cannot be saved."""
     return text.encode(errors="backslashreplace").decode()
 
 
@@ -122,13 +130,13 @@ _WRITERS = {
 
 
 def check_table_name(path: epath.Path) -> None:
-    """To be called before the work that makes the table."""
+    """Refuses an unknown ending. Call it before the work that makes the table."""
     if path.suffix.lower() not in _WRITERS:
         raise InputError(f"{path} must end in one of {', '.join(_WRITERS)}.")
 
 
 def check_new_table(path: epath.Path, also: str = ".csv") -> None:
-    """For a table of labels, which replaces nothing. It may have the ending `also` too."""
+    """Refuses a table of labels that would replace a file. It may have the ending `also` too."""
     if not path.name.lower().endswith(endings := tuple(dict.fromkeys([also, ".csv", ".xlsx"]))):
         raise InputError(f"{path} must end in {' or '.join(endings)}.")
     if path.exists():
@@ -138,17 +146,19 @@ def check_new_table(path: epath.Path, also: str = ".csv") -> None:
 def check_replaceable(
     path: epath.Path, columns: Sequence[str], others: Sequence[str] | None = None
 ) -> None:
-    """Also refuses a file that is not an earlier table whose header begins with these columns.
+    """Refuses an existing file, unless it is a table whose header begins with these columns.
 
-    If `others` lists the words that its further titles may have, a user's added column is kept so.
+    If `others` lists the words that its further titles may have, a spreadsheet to which the user
+    has added a column is refused too.
     """
     check_table_name(path)
     if not path.exists():
         return
-    words, found = _words(" ".join(columns)), _header_words(path) if path.is_file() else []
-    is_table = others is not None and path.suffix.lower() in (".csv", ".xlsx")
-    known = _words(" ".join([*columns, *(others or ())])) if is_table else found
-    if found[: len(words)] != words or not set(found) <= set(known):
+    start, header = _words(" ".join(columns)), _header_words(path) if path.is_file() else []
+    is_ours = header[: len(start)] == start
+    if others is not None and path.suffix.lower() in (".csv", ".xlsx"):
+        is_ours &= set(header) <= set(_words(" ".join([*columns, *others])))
+    if not is_ours:
         raise InputError(
             f"{path} exists and holds something else. Name another file, or remove it."
         )

@@ -1,26 +1,26 @@
 """Sorts results by the data that they were measured on. Only one block's results are compared."""
 
+import collections
 import dataclasses
 from collections.abc import Iterable, Sequence
 
-from hidc_tce_jax.reproduction.exhibits import DATASETS, Exhibit, RunChoice
-from hidc_tce_jax.reproduction.experiments import Experiment
+from hidc_tce_jax.reproduction.cells import Cell
+from hidc_tce_jax.reproduction.exhibits import DATASETS, Exhibit, Row, RunChoice
 from hidc_tce_jax.reproduction.results import Result, digest
-
-NOT_MEASURED = "not measured"
 
 
 @dataclasses.dataclass(frozen=True)
 class Entry:
-    """What is known of one row. Only a measured one has figures that may be compared."""
+    """What is known of one row of an exhibit."""
 
-    state: str = NOT_MEASURED  # Or measured, outdated or diverged.
+    state: str = "not measured"  # The others are measured, outdated and diverged.
     seeds: tuple[int, ...] = ()
-    figures: dict[str, tuple[float, ...]] = dataclasses.field(default_factory=dict)
+    metrics: dict[str, tuple[float, ...]] = dataclasses.field(default_factory=dict)
     rvc_active: tuple[float, ...] = ()
 
     def current(self, metric: str) -> tuple[float, ...]:
-        return self.figures.get(metric, ()) if self.state == "measured" else ()
+        """Returns each seed's value, or nothing if the values may not be compared."""
+        return self.metrics.get(metric, ()) if self.state == "measured" else ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,85 +29,74 @@ class Block:
 
     exhibit: Exhibit
     dataset: str
-    entries: dict[RunChoice, Entry] = dataclasses.field(default_factory=dict)
-    data_id: str = ""  # Empty if nothing is measured.
+    entries: dict[RunChoice | None, Entry] = dataclasses.field(default_factory=dict)
+    data_id: str = ""  # It is empty if nothing is measured.
     weights: str = ""
     word_vectors: str = ""
     split_note: str = ""
 
-    def entry(self, choice: RunChoice | None) -> Entry:
-        return self.entries.get(choice, Entry()) if choice else Entry()
+    def entry(self, row: Row) -> Entry:
+        return self.entries.get(row.choice, Entry())
 
     @property
     def caption(self) -> str:
         note = f" ({self.split_note})" if self.split_note else ""
-        scored = "validation" if self.exhibit.scored == "val" else "test"
-        where = f"{DATASETS[self.dataset]}, {self.exhibit.split} split{note}, {scored} set"
+        split = f"{self.exhibit.split} split{note}, {self.exhibit.scored_set} set"
+        where = f"{DATASETS[self.dataset]}, {split}"
         if not self.data_id:
-            return f"{where}: {NOT_MEASURED}."
+            return f"{where}: not measured."
         words = f"; word vectors {self.word_vectors}" if self.word_vectors else ""
         return f"{where}. Measured with weights {self.weights}{words}; data {self.data_id}."
 
 
-class Collection:
-    def __init__(self, cells: Sequence[Experiment], results: Sequence[Result]) -> None:
-        self._cells = {(cell.dataset, choice): cell for cell in cells for choice in cell.choices}
-        self._results = results
-
-    def blocks(self, exhibit: Exhibit) -> list[Block]:
-        """At least one for each data set, and the fullest first."""
-        return [
-            block
-            for dataset in DATASETS
-            for block in self._blocks(exhibit, dataset) or [Block(exhibit, dataset)]
-        ]
-
-    def _blocks(self, exhibit: Exhibit, dataset: str) -> list[Block]:
-        choices = [row.choice for row in exhibit.rows if row.choice]
-        cells = {choice: self._cells[dataset, choice] for choice in choices}
-        names = {cell.name for cell in cells.values()}
-        blocks = []
-        for data_id, results in _group([r for r in self._results if r.cell in names]).items():
-            by_cell = {result.cell: result for result in results}
-            entries = {
-                choice: _entry(exhibit, cell, by_cell[cell.name])
-                for choice, cell in cells.items()
-                if cell.name in by_cell
+def find_blocks(exhibit: Exhibit, cells: Sequence[Cell], results: Sequence[Result]) -> list[Block]:
+    """Returns at least one block for each data set, with its fullest first."""
+    blocks = []
+    for dataset in DATASETS:
+        used = {c.name: c for c in cells if c.dataset == dataset and exhibit.name in c.exhibits}
+        groups = _by_data(result for result in results if result.cell in used)
+        measured = []
+        for data_id, group in groups.items():
+            entries: dict[RunChoice | None, Entry] = {
+                choice: _entry(exhibit, used[result.cell], result)
+                for result in group
+                for choice in used[result.cell].choices
+                if choice in exhibit.choices
             }
-            weights = _join(result.weights for result in results) or "not recorded"
-            words = _join(result.word_vectors for result in results)
-            note = _join(result.split_note for result in results)
-            blocks.append(Block(exhibit, dataset, entries, data_id, weights, words, note))
-        return sorted(blocks, key=lambda block: (-len(block.entries), block.data_id))
+            weights = _join(result.weights for result in group) or "not recorded"
+            words = _join(result.word_vectors for result in group)
+            note = _join(result.split_note for result in group)
+            measured.append(Block(exhibit, dataset, entries, data_id, weights, words, note))
+        measured.sort(key=lambda block: (-len(block.entries), block.data_id))
+        blocks += measured or [Block(exhibit, dataset)]
+    return blocks
 
 
-def _group(results: Sequence[Result]) -> dict[str, list[Result]]:
-    """A method without word vectors belongs with every set of them."""
-    by_images: dict[str, list[Result]] = {}
+def _by_data(results: Iterable[Result]) -> dict[str, list[Result]]:
+    """Groups results by their data's id. One without word vectors belongs with every set."""
+    by_images = collections.defaultdict(list)
     for result in results:
         images = {key: result.fingerprints[key] for key in ("labels", "features")}
-        by_images.setdefault(digest(images), []).append(result)
+        by_images[digest(images)].append(result)
     groups = {}
     for images_id, alike in by_images.items():
-        sets = {r.fingerprints["word_vectors"] for r in alike if r.word_vectors}
-        for words in sets or {""}:
-            groups[images_id + (f"-{words[:8]}" if len(sets) > 1 else "")] = [
+        vector_sets = {r.fingerprints["word_vectors"] for r in alike if r.word_vectors}
+        for words in vector_sets or {""}:
+            data_id = f"{images_id}-{words[:8]}" if len(vector_sets) > 1 else images_id
+            groups[data_id] = [
                 r for r in alike if not r.word_vectors or r.fingerprints["word_vectors"] == words
             ]
     return groups
 
 
-def _entry(exhibit: Exhibit, cell: Experiment, result: Result) -> Entry:
-    figures = result.figures.get(exhibit.scored, {})
-    state = "diverged" if result.diverged else "measured" if figures else NOT_MEASURED
+def _entry(exhibit: Exhibit, cell: Cell, result: Result) -> Entry:
     # A figure's points have one seed each, also where a table's cell gives it more.
     shown = slice(1 if exhibit.axis else None)
-    return Entry(
-        state if result.is_current(cell) else "outdated",
-        result.seeds[shown],
-        {metric: values[shown] for metric, values in figures.items()},
-        result.rvc_active[shown],
-    )
+    metrics = {key: values[shown] for key, values in result.figures.get(exhibit.scored, {}).items()}
+    state = result.state(cell)
+    if state != "outdated":
+        state = "diverged" if result.diverged else "measured" if metrics else "not measured"
+    return Entry(state, result.seeds[shown], metrics, result.rvc_active[shown])
 
 
 def _join(names: Iterable[str]) -> str:

@@ -1,7 +1,6 @@
 """What each table and figure holds: its rows, the run behind each, and the papers' claims."""
 
-import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from hidc_tce_jax.reproduction import published
@@ -25,7 +24,7 @@ METHODS = {
     "hidc": "HiDC",
     "tce": "TCE",
 }
-# The figures that a result file keeps, by their keys in the JSON of `evaluate`.
+# A result file keeps these metrics. Their keys are those in the JSON of `evaluate`.
 METRICS = {
     "hidc.closed": "Closed",
     "hidc.open": "Open",
@@ -48,8 +47,7 @@ METRICS = {
 }
 
 
-@dataclasses.dataclass(frozen=True)
-class RunChoice:
+class RunChoice(NamedTuple):
     """A run, whatever the data set."""
 
     method: str
@@ -59,41 +57,26 @@ class RunChoice:
 
     @property
     def name(self) -> str:
-        changes = [f"{key.rpartition('.')[2]}_{value}" for key, value in self.overrides[-1:]]
-        return "-".join(filter(None, [self.method + self._suffix, self.variant, *changes]))
-
-    @property
-    def _suffix(self) -> str:
-        return "_old" if self.split == "old" else ""
+        parts = [f"{self.method}_old" if self.split == "old" else self.method, self.variant]
+        parts += [f"{key.removeprefix('model.')}_{value}" for key, value in self.overrides[-1:]]
+        return "-".join(filter(None, parts))
 
     def config(self, dataset: str) -> str:
-        return f"configs/{self.method}.py:{dataset}{self._suffix},{self.variant}".rstrip(",")
+        preset = f"{dataset}_old" if self.split == "old" else dataset
+        return f"configs/{self.method}.py:{preset},{self.variant}".rstrip(",")
 
 
 class Printed(NamedTuple):
+    """What a source prints for one row and data set, by metric."""
+
     source: str
-    values: dict[str, str]  # By metric.
+    values: dict[str, str]
 
 
-@dataclasses.dataclass(frozen=True)
-class Row:
+class Row(NamedTuple):
     label: str
-    choice: RunChoice | None  # None for a method that is only quoted.
-    printed: dict[str, Printed] = dataclasses.field(default_factory=dict)  # By data set.
-
-
-@dataclasses.dataclass(frozen=True)
-class Exhibit:
-    """A table; or, with an `axis`, a figure whose rows are its points."""
-
-    name: str
-    title: str
-    split: str
-    metrics: tuple[str, ...]
-    rows: tuple[Row, ...]
-    note: str
-    axis: str = ""
-    scored: str = "test"
+    choice: RunChoice | None  # A method that is only quoted has none.
+    printed: Mapping[str, Printed] = {}  # The keys are data sets.
 
 
 class Claim(NamedTuple):
@@ -105,11 +88,33 @@ class Claim(NamedTuple):
     metric: str
 
 
+class Exhibit(NamedTuple):
+    """A table; or, with an `axis`, a figure whose rows are its points."""
+
+    name: str
+    title: str
+    split: str
+    metrics: tuple[str, ...]
+    rows: tuple[Row, ...]
+    note: str
+    claims: tuple[Claim, ...] = ()
+    axis: str = ""
+    scored: str = "test"
+
+    @property
+    def choices(self) -> list[RunChoice]:
+        return [row.choice for row in self.rows if row.choice]
+
+    @property
+    def scored_set(self) -> str:
+        return "validation" if self.scored == "val" else "test"
+
+
 def _keys(protocol: str, names: str) -> tuple[str, ...]:
     return tuple(f"{protocol}.{name}" for name in names.split())
 
 
-def _printed(source: str, metrics: tuple[str, ...], texts: tuple[str, str]) -> dict[str, Printed]:
+def _printed(source: str, metrics: tuple[str, ...], texts: Sequence[str]) -> dict[str, Printed]:
     return {
         dataset: Printed(source, dict(zip(metrics, text.split(), strict=True)))
         for dataset, text in zip(DATASETS, texts, strict=True)
@@ -131,24 +136,22 @@ def _method_rows(
 
 
 def _variant_rows(
-    full: RunChoice, metrics: tuple[str, ...], table: Mapping[str, tuple[str, str]], *labels: str
+    full: RunChoice, metrics: tuple[str, ...], table: Mapping[str, tuple[str, str, str]]
 ) -> tuple[Row, ...]:
     return tuple(
         Row(
             f"({number}) {label}",
-            dataclasses.replace(full, variant=variant),
+            full._replace(variant=variant),
             _printed(METHODS[full.method], metrics, texts),
         )
-        for number, (label, (variant, texts)) in enumerate(
-            zip(labels, table.items(), strict=True), start=1
-        )
+        for number, (variant, (label, *texts)) in enumerate(table.items(), start=1)
     )
 
 
 def _points(full: RunChoice, key: str, *values: float, **fixed: str) -> tuple[Row, ...]:
     kept = tuple((f"model.{name}", value) for name, value in fixed.items())
     return tuple(
-        Row(str(value), dataclasses.replace(full, overrides=(*kept, (f"model.{key}", value))))
+        Row(str(value), full._replace(overrides=(*kept, (f"model.{key}", value))))
         for value in values
     )
 
@@ -181,23 +184,29 @@ HIDC_TABLE2 = Exhibit(
     "HiDC, Table 2: the modules",
     "old",
     _HIDC,
-    _variant_rows(
-        HIDC,
-        _HIDC,
-        published.HIDC_TABLE2,
-        *("cls", "cls, conc", "cls, conc, comp", "cls, conc, comp, rec"),
-        *("cls, conc, comp, adaptive", "all"),
-    ),
+    _variant_rows(HIDC, _HIDC, published.HIDC_TABLE2),
     "Accuracy on unseen pairs, among the unseen (Closed) or all listed pairs (Open). Row 5 has no "
     "reconstruction, as the paper's text says; its table ticks it.",
+    claims=(
+        Claim("Adding conc", 2, 1, "hidc.h_mean"),
+        Claim("Adding comp", 3, 2, "hidc.h_mean"),
+        Claim("Adding rec, with fixed margins", 4, 3, "hidc.h_mean"),
+        Claim("Adding rec, with adaptive margins", 6, 5, "hidc.h_mean"),
+        Claim("Adaptive margins, without rec", 5, 3, "hidc.h_mean"),
+        Claim("Adaptive margins, with rec", 6, 4, "hidc.h_mean"),
+    ),
 )
 HIDC_TABLE3 = Exhibit(
     "hidc_table3",
     "HiDC, Table 3: the composition loss",
     "old",
     _HIDC_PARTS,
-    _variant_rows(HIDC, _HIDC_PARTS, published.HIDC_TABLE3, "quintuplet", "composition"),
+    _variant_rows(HIDC, _HIDC_PARTS, published.HIDC_TABLE3),
     "Attribute and object are those of the Open prediction.",
+    claims=tuple(
+        Claim("Composition for quintuplet", 2, 1, metric)
+        for metric in _keys("hidc", "h_mean open attr_acc")
+    ),
 )
 HIDC_TABLE4 = Exhibit(
     "hidc_table4",
@@ -230,14 +239,21 @@ TCE_TABLE3 = Exhibit(
     "TCE, Table 3: the losses",
     "natural",
     _TCE_3,
-    _variant_rows(
-        TCE,
-        _TCE_3,
-        published.TCE_TABLE3,
-        *("tri", "tri, cls", "tri, cls, rec", "tri, cls, rec, op", "tri, rec, op, rvc", "all"),
-    ),
+    _variant_rows(TCE, _TCE_3, published.TCE_TABLE3),
     "For the full model on UT-Zappos, the paper prints an object accuracy of 70.35 here and 71.18 "
     "in its Table 2.",
+    claims=(
+        Claim("Adding cls to tri", 2, 1, "tce.open_unseen"),
+        Claim("Adding cls to tri", 2, 1, "tce.open_seen"),
+        Claim("Adding rec", 3, 2, "tce.open_seen"),
+        Claim("Adding op", 4, 3, "tce.open_unseen"),
+        Claim("Adding op", 4, 3, "tce.attr_acc"),
+        Claim("Adding op", 4, 3, "tce.obj_acc"),
+        Claim("Adding cls last", 6, 5, "tce.open_unseen"),
+        Claim("Adding cls last", 6, 5, "tce.all_hm"),
+        Claim("Adding rvc", 6, 4, "tce.open_unseen"),
+        Claim("Adding rvc", 6, 4, "tce.all_hm"),
+    ),
 )
 LITERATURE = Exhibit(
     "literature",
@@ -273,7 +289,7 @@ EXHIBITS = (
         _TCE_OPEN,
         (
             *_points(TCE, "rvc_pairs", 10, 50, 100, 500, rvc="sampled"),
-            Row("all", dataclasses.replace(TCE, overrides=(("model.rvc", "exact"),))),
+            Row("all", TCE._replace(overrides=(("model.rvc", "exact"),))),
         ),
         "The paper finds that unseen accuracy rises up to about 100 pairs.",
         axis="pairs",
@@ -291,39 +307,4 @@ EXHIBITS = (
         scored="val",
     ),
     LITERATURE,
-)
-CLAIMS = (
-    (
-        HIDC_TABLE2,
-        (
-            Claim("Adding conc", 2, 1, "hidc.h_mean"),
-            Claim("Adding comp", 3, 2, "hidc.h_mean"),
-            Claim("Adding rec, with fixed margins", 4, 3, "hidc.h_mean"),
-            Claim("Adding rec, with adaptive margins", 6, 5, "hidc.h_mean"),
-            Claim("Adaptive margins, without rec", 5, 3, "hidc.h_mean"),
-            Claim("Adaptive margins, with rec", 6, 4, "hidc.h_mean"),
-        ),
-    ),
-    (
-        HIDC_TABLE3,
-        tuple(
-            Claim("Composition for quintuplet", 2, 1, metric)
-            for metric in _keys("hidc", "h_mean open attr_acc")
-        ),
-    ),
-    (
-        TCE_TABLE3,
-        (
-            Claim("Adding cls to tri", 2, 1, "tce.open_unseen"),
-            Claim("Adding cls to tri", 2, 1, "tce.open_seen"),
-            Claim("Adding rec", 3, 2, "tce.open_seen"),
-            Claim("Adding op", 4, 3, "tce.open_unseen"),
-            Claim("Adding op", 4, 3, "tce.attr_acc"),
-            Claim("Adding op", 4, 3, "tce.obj_acc"),
-            Claim("Adding cls last", 6, 5, "tce.open_unseen"),
-            Claim("Adding cls last", 6, 5, "tce.all_hm"),
-            Claim("Adding rvc", 6, 4, "tce.open_unseen"),
-            Claim("Adding rvc", 6, 4, "tce.all_hm"),
-        ),
-    ),
 )

@@ -1,22 +1,22 @@
 """Figures as the papers print them, in percent. Nothing here was measured by this project.
 
-A row has UT-Zappos's figures, then MIT-States's, in the order of its table's columns in
-`exhibits.py`. They are text, to keep their digits.
+A row has UT-Zappos's figures and then MIT-States's, in the order that the comment above it gives.
+They are text, to keep their digits. An ablation's row is keyed by its variant, and has its label.
 """
 
 # Closed, Open, H-mean.
 HIDC_TABLE2 = {
-    "table2_row1": ("39.0 4.8 8.6", "12.6 2.3 3.9"),
-    "table2_row2": ("42.1 5.3 9.5", "13.3 2.5 4.2"),
-    "table2_row3": ("50.6 47.2 48.8", "15.0 12.3 13.5"),
-    "table2_row4": ("52.3 47.3 49.7", "14.7 13.0 13.8"),
-    "table2_row5": ("52.4 51.5 52.0", "15.2 14.3 14.7"),
-    "table2_row6": ("53.4 51.5 52.4", "15.4 14.6 15.0"),
+    "table2_row1": ("cls", "39.0 4.8 8.6", "12.6 2.3 3.9"),
+    "table2_row2": ("cls, conc", "42.1 5.3 9.5", "13.3 2.5 4.2"),
+    "table2_row3": ("cls, conc, comp", "50.6 47.2 48.8", "15.0 12.3 13.5"),
+    "table2_row4": ("cls, conc, comp, rec", "52.3 47.3 49.7", "14.7 13.0 13.8"),
+    "table2_row5": ("cls, conc, comp, adaptive", "52.4 51.5 52.0", "15.2 14.3 14.7"),
+    "table2_row6": ("all", "53.4 51.5 52.4", "15.4 14.6 15.0"),
 }
 # Closed, Open, H-mean, attribute, object.
 HIDC_TABLE3 = {
-    "table3_quintuplet": ("52.7 47.1 49.7 51.1 77.4", "14.6 12.2 13.3 20.4 25.8"),
-    "table2_row6": ("53.4 51.5 52.4 55.8 77.6", "15.4 14.6 15.0 22.6 26.9"),
+    "table3_quintuplet": ("quintuplet", "52.7 47.1 49.7 51.1 77.4", "14.6 12.2 13.3 20.4 25.8"),
+    "table2_row6": ("composition", "53.4 51.5 52.4 55.8 77.6", "15.4 14.6 15.0 22.6 26.9"),
 }
 # Closed, Open, H-mean.
 HIDC_TABLE4 = {
@@ -53,12 +53,20 @@ TCE_TABLE2 = {
 }
 # Attribute, object, open unseen, open seen, all HM.
 TCE_TABLE3 = {
-    "table3_row1": ("42.27 69.80 17.13 50.34 25.56", "18.62 24.91 6.21 12.66 8.33"),
-    "table3_row2": ("45.16 68.57 26.22 44.18 32.90", "17.40 21.27 9.90 2.15 3.53"),
-    "table3_row3": ("43.17 68.61 21.16 47.99 29.37", "18.52 26.11 8.93 9.11 9.01"),
-    "table3_row4": ("43.76 70.41 24.59 46.91 32.26", "18.67 26.41 9.48 8.81 9.13"),
-    "table3_row5": ("39.77 66.27 6.77 56.21 12.08", "15.52 25.14 4.27 13.72 6.51"),
-    "table3_row6": ("44.73 70.35 30.68 42.52 35.64", "19.13 26.35 11.55 8.27 9.64"),
+    "table3_row1": ("tri", "42.27 69.80 17.13 50.34 25.56", "18.62 24.91 6.21 12.66 8.33"),
+    "table3_row2": ("tri, cls", "45.16 68.57 26.22 44.18 32.90", "17.40 21.27 9.90 2.15 3.53"),
+    "table3_row3": ("tri, cls, rec", "43.17 68.61 21.16 47.99 29.37", "18.52 26.11 8.93 9.11 9.01"),
+    "table3_row4": (
+        "tri, cls, rec, op",
+        "43.76 70.41 24.59 46.91 32.26",
+        "18.67 26.41 9.48 8.81 9.13",
+    ),
+    "table3_row5": (
+        "tri, rec, op, rvc",
+        "39.77 66.27 6.77 56.21 12.08",
+        "15.52 25.14 4.27 13.72 6.51",
+    ),
+    "table3_row6": ("all", "44.73 70.35 30.68 42.52 35.64", "19.13 26.35 11.55 8.27 9.64"),
 }
 # Standard AUC, best HM, best seen, best unseen, with a frozen ResNet-18; by the source that
 # prints them, which mostly quotes earlier papers.

@@ -1,11 +1,11 @@
-"""The results folder, and its one small file for each cell and data. See docs/results.md."""
+"""The results folder, which has one small file for each cell and set of data."""
 
 import contextlib
 import dataclasses
 import hashlib
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import filelock
@@ -21,7 +21,8 @@ from feature_extraction.common.folders import (
     write_whole,
 )
 from hidc_tce_jax.methods import check_settings
-from hidc_tce_jax.reproduction.experiments import Experiment, essence
+from hidc_tce_jax.reporting.tables import as_aligned_lines
+from hidc_tce_jax.reproduction.cells import Cell, deciding_settings
 from hidc_tce_jax.settings import parse_settings
 
 _FOLDER_FORMAT = FolderFormat("results folder", "results.json", version=1)
@@ -30,33 +31,32 @@ _FILE_FORMAT, _FILE_VERSION = "cell result", 1
 
 @dataclasses.dataclass(frozen=True)
 class Result:
+    """One cell's result file. docs/reference.md describes its fields."""
+
     cell: str
     seeds: tuple[int, ...]
-    weights: str  # Empty if neither the features nor the user named them.
-    word_vectors: str  # Empty if the method uses none.
+    weights: str  # It is empty if neither the features nor the user named them.
+    word_vectors: str  # It is empty if the method uses none.
     split_note: str
     fingerprints: dict[str, str]
     settings: dict[str, Any]
-    diverged: str = ""  # How, if it did.
-    # By "val" or "test", then by metric, with a value for each seed.
+    diverged: str = ""
     figures: dict[str, dict[str, tuple[float, ...]]] = dataclasses.field(default_factory=dict)
     best_epochs: tuple[int, ...] = ()
     rvc_active: tuple[float, ...] = ()
     versions: dict[str, str] = dataclasses.field(default_factory=dict)
     device: str = ""
     seconds: float = 0.0
-    resumed_after_epoch: int = 0  # The seconds count from there.
+    resumed_after_epoch: int = 0
 
-    def is_current(self, cell: Experiment) -> bool:
+    def state(self, cell: Cell) -> str:
+        """Returns outdated, incomplete, diverged or done."""
         try:
-            # Checked again, so that a key added since then takes its default.
-            return essence(check_settings(self.settings)) == essence(cell.settings)
+            # The settings are checked again, so that a key added since then takes its default.
+            settings = check_settings(self.settings)
         except InputError:
-            return False
-
-    def state(self, cell: Experiment) -> str:
-        """One of outdated, incomplete, diverged and done."""
-        if not self.is_current(cell):
+            return "outdated"
+        if deciding_settings(settings) != deciding_settings(cell.settings):
             return "outdated"
         lacks_test = cell.scores_test and not self.diverged and "test" not in self.figures
         if lacks_test or not set(cell.settings.seeds) <= set(self.seeds):
@@ -66,6 +66,18 @@ class Result:
 
 def digest(fingerprints: Mapping[str, str]) -> str:
     return hashlib.sha256(json.dumps(fingerprints, sort_keys=True).encode()).hexdigest()[:8]
+
+
+def format_cells(cells: Sequence[Cell], results: Sequence[Result]) -> str:
+    """Returns a line for each cell, with the state of its result on each set of features."""
+    rows = [("cell", "seeds", "used in", "results")]
+    for cell in cells:
+        first, *others = cell.exhibits
+        uses = ",".join(cell.exhibits) if len(others) < 2 else f"{first} and {len(others)} more"
+        of_cell = (result for result in results if result.cell == cell.name)
+        states = "; ".join(f"{r.state(cell)} ({r.weights or 'unnamed weights'})" for r in of_cell)
+        rows.append((cell.name, str(cell.settings.num_seeds), uses, states or "to do"))
+    return "\n".join(as_aligned_lines(rows))
 
 
 class ResultsFolder:
@@ -78,8 +90,7 @@ class ResultsFolder:
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """Makes the folder if need be, and keeps other processes from drawing meanwhile."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(os.fspath(self.path / ".lock")):
+        with _FOLDER_FORMAT.claim(self.path, waits=True):
             if not _FOLDER_FORMAT.is_at(self.path):
                 _FOLDER_FORMAT.write(self.path, {})
             if not (self.path / ".gitignore").exists():
@@ -88,7 +99,7 @@ class ResultsFolder:
 
     @contextlib.contextmanager
     def holding(self, cell: str, fingerprints: Mapping[str, str]) -> Iterator[bool]:
-        """Whether this process has the cell to itself. The system frees it on any exit."""
+        """Yields whether this process has the cell to itself. The system frees it on any exit."""
         name = f"{cell.replace('/', '-')}-{digest(fingerprints)}"
         lock = filelock.FileLock(os.fspath(self.path / ".locks" / name))
         with contextlib.ExitStack() as stack:

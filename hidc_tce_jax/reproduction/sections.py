@@ -1,169 +1,231 @@
-"""An exhibit as a table for people, the same numbers for programs, and perhaps a plot."""
+"""The page's sections: each exhibit, the papers' claims, and the gaps to the published figures."""
 
-import dataclasses
 import statistics
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-from hidc_tce_jax.reporting import plots
-from hidc_tce_jax.reporting.tables import Cell
-from hidc_tce_jax.reproduction.blocks import Block, Entry
-from hidc_tce_jax.reproduction.exhibits import DATASETS, METRICS, TCE_TABLE3, Exhibit
+from hidc_tce_jax.reproduction import exhibits
+from hidc_tce_jax.reproduction.blocks import Block, Entry, find_blocks
+from hidc_tce_jax.reproduction.cells import Cell
+from hidc_tce_jax.reproduction.exhibits import METRICS
+from hidc_tce_jax.reproduction.results import Result
 
-Record = dict[str, Cell]
+_SIGNIFICANCE = 0.05
+_CLAIMS_NOTE = (
+    "Each claim is a difference between two rows of a paper's table. By Welch's two-sided t-test "
+    "over the seeds, at 95% and without a correction for the number of claims, the measured "
+    "difference has the paper's sign (holds), has the other (reversed), or is within noise. With "
+    "three seeds, within noise does not show that there is no effect."
+)
+_GAPS_NOTE = (
+    "The gap is measured minus published. On the old split it is in H-mean, against HiDC's "
+    "Table 4. On the natural split it is in our standard AUC, against the later literature's "
+    "standard AUC where there is one, and else against the 100-bin AUC of TCE's Table 2; then our "
+    "100-bin AUC stands beside it. TCE's figure for HiDC is that of a rebuild with fixed margins."
+)
 
 
-@dataclasses.dataclass(frozen=True)
-class Part:
-    """One table, all from one block."""
+class Table(NamedTuple):
+    """One block's numbers, as rows for people and as records for the CSV file."""
 
     block: Block
+    caption: str
     rows: list[list[str]]  # The first is the header.
-    records: list[Record]  # For the CSV file.
-    remark: str = ""
-    plot: bytes = b""
-    subject: str = ""  # Where a section's parts have several.
-
-    @property
-    def caption(self) -> str:
-        return ". ".join(filter(None, [self.subject, self.block.caption]))
+    records: list[dict[str, Any]]
 
 
-@dataclasses.dataclass(frozen=True)
-class Section:
-    name: str
+class Section(NamedTuple):
+    stem: str  # This is the path of its files, without an ending.
     title: str
     note: str
-    parts: list[Part]
-    folder: str = "tables"
+    tables: list[Table]
 
 
-def exhibit_section(exhibit: Exhibit, blocks: Sequence[Block]) -> Section:
-    draw, folder = (_figure, "figures") if exhibit.axis else (_table, "tables")
-    return Section(exhibit.name, exhibit.title, exhibit.note, list(map(draw, blocks)), folder)
+def make_sections(cells: Sequence[Cell], results: Sequence[Result]) -> list[Section]:
+    sections, claims, gaps = [], [], []
+    for exhibit in exhibits.EXHIBITS:
+        blocks = find_blocks(exhibit, cells, results)
+        folder, tabulate = ("figures", _points) if exhibit.axis else ("tables", _models)
+        tables = list(map(tabulate, blocks))
+        sections.append(Section(f"{folder}/{exhibit.name}", exhibit.title, exhibit.note, tables))
+        if exhibit.claims:
+            claims += list(map(_claims, blocks))
+        if exhibit in (exhibits.HIDC_TABLE4, exhibits.LITERATURE):
+            gaps += list(map(_gaps, blocks))
+    return [
+        *sections,
+        Section("tables/claims", "The papers' ablation claims", _CLAIMS_NOTE, claims),
+        Section("tables/gaps", "Gaps to the published figures", _GAPS_NOTE, gaps),
+    ]
 
 
-def mean_of(values: Sequence[float]) -> float | None:
+def _models(block: Block) -> Table:
+    """Returns a paper's table, in which each model has a measured and a published row."""
+    metrics = block.exhibit.metrics
+    rows, records = [["Model", "Figures", *(METRICS[metric] for metric in metrics), "Seeds"]], []
+    for row in block.exhibit.rows:
+        entry, (source, printed) = block.entry(row), row.printed.get(block.dataset, ("", {}))
+        if row.choice:
+            measured = (_summary(entry.metrics.get(metric, ())) for metric in metrics)
+            rows.append([row.label, entry.state, *measured, _seed_range(entry.seeds)])
+        if printed:
+            label, values = "" if row.choice else row.label, (printed.get(m, "") for m in metrics)
+            rows.append([label, f"published ({source})", *values, ""])
+        for metric in metrics:
+            published: dict[str, Any] = {"published": None, "published_in": ""}
+            if metric in printed:
+                published = {"published": float(printed[metric]), "published_in": source}
+            records.append({"model": row.label, **_measured(entry, metric), **published})
+    return Table(block, block.caption, rows, records)
+
+
+def _points(block: Block) -> Table:
+    """Returns a figure's points. TCE's also say how often its ratio variance constraint acted."""
+    exhibit, has_rvc = block.exhibit, block.exhibit.choices[0].method == "tce"
+    titles = [METRICS[metric] for metric in exhibit.metrics]
+    if has_rvc:
+        titles.append("RVC active, % of steps")
+    rows, records = [[exhibit.axis.capitalize(), "Figures", *titles, "Seed"]], []
+    for row in exhibit.rows:
+        entry, activity = block.entry(row), {}
+        values = [_summary(entry.metrics.get(metric, ())) for metric in exhibit.metrics]
+        if has_rvc:
+            activity["rvc_active"] = fraction = entry.rvc_active[0] if entry.rvc_active else None
+            values.append("" if fraction is None else f"{100 * fraction:.3g}")
+        rows.append([row.label, entry.state, *values, _seed_range(entry.seeds)])
+        for metric in exhibit.metrics:
+            records.append({exhibit.axis: row.label, **_measured(entry, metric), **activity})
+    return Table(block, block.caption, rows, records)
+
+
+def _claims(block: Block) -> Table:
+    """Returns each of a table's claimed differences, beside the measured one and a verdict."""
+    rows = [["Change", "Rows", "Metric", "Published", "Measured", "p", "Verdict", "Seeds"]]
+    records = []
+    for change, *numbers, metric in block.exhibit.claims:
+        compared = [block.exhibit.rows[number - 1] for number in numbers]
+        printed = [row.printed[block.dataset].values[metric] for row in compared]
+        published = round(float(printed[0]) - float(printed[1]), 2)
+        entries = list(map(block.entry, compared))
+        first, second = (entry.current(metric) for entry in entries)
+        verdict = next((e.state for e in entries if e.state != "measured"), "not measured")
+        measured, p, seeds = None, None, []
+        if first and second:
+            measured = round(statistics.fmean(first) - statistics.fmean(second), 4)
+            seeds = list(dict.fromkeys(entry.seeds for entry in entries))
+            verdict, p = _judge(first, second, has_papers_sign=measured * published > 0)
+
+        difference, digits = "({}) - ({})".format(*numbers), len(printed[0].partition(".")[2])
+        shown_p = "" if p is None else "<0.001" if p < 0.001 else f"{p:.3f}"
+        values = _signed(published, digits), _signed(measured, digits), shown_p, verdict
+        rows.append(
+            [change, difference, METRICS[metric], *values, "; ".join(map(_seed_range, seeds))]
+        )
+        records.append(
+            {
+                "table": block.exhibit.name,
+                "change": change,
+                "rows": difference,
+                "metric": metric,
+                "published_difference": published,
+                "measured_difference": measured,
+                "p": None if p is None else float(f"{p:.4g}"),
+                "verdict": verdict,
+                "seeds": "; ".join(map(_seed_list, seeds)),
+            }
+        )
+    return Table(block, f"{block.exhibit.title.partition(':')[0]}. {block.caption}", rows, records)
+
+
+def _judge(
+    first: Sequence[float], second: Sequence[float], has_papers_sign: bool
+) -> tuple[str, float | None]:
+    """Returns the verdict on a difference, and the two-sided p-value of Welch's t-test."""
+    from scipy import stats  # It is slow to import.
+
+    if min(len(first), len(second)) < 2:
+        return "too few seeds", None
+    a, b = ((statistics.fmean(x), statistics.stdev(x), len(x)) for x in (first, second))
+    if a[1] or b[1]:
+        p = float(stats.ttest_ind_from_stats(*a, *b, equal_var=False).pvalue)
+    else:  # Without any noise the statistic is not defined.
+        p = float(a[0] == b[0])
+    if p >= _SIGNIFICANCE:
+        return "within noise", p
+    return "holds" if has_papers_sign else "reversed", p
+
+
+def _gaps(block: Block) -> Table:
+    """Returns each method's distance from a published figure, whose source a fixed rule picks."""
+    is_natural = block.exhibit.split == "natural"
+    metric = "standard.auc" if is_natural else "hidc.h_mean"
+    fallbacks = {row.choice: row.printed for row in exhibits.TCE_TABLE2.rows}
+    rows = [[METRICS[metric], "Source", "Published", "Measured", "Gap", "Seeds"]]
+    if is_natural:
+        rows[0].insert(-1, "Measured, 100 bins")
+    records = []
+    for row in block.exhibit.rows:
+        by_dataset = {**fallbacks.get(row.choice, {}), **row.printed}
+        if not row.choice or block.dataset not in by_dataset:
+            continue
+        entry, (source, printed) = block.entry(row), by_dataset[block.dataset]
+        values, binned = entry.current(metric), entry.current("tce.auc")
+        if metric in printed:
+            published, binned = printed[metric], ()
+        else:
+            published, source = printed["tce.auc"], f"{source}, 100 bins"
+        gap = round(statistics.fmean(values) - float(published), 4) if values else None
+        measured = _summary(values) or entry.state
+        rows.append(
+            [row.label, source, published, measured, _signed(gap), _seed_range(entry.seeds)]
+        )
+        if is_natural:
+            rows[-1].insert(-1, _summary(binned))
+        records.append(
+            {
+                "model": row.label,
+                "metric": metric,
+                "published": float(published),
+                "published_in": source,
+                "state": entry.state,
+                "measured_mean": _mean(values),
+                "gap": gap,
+                "measured_100_bin_auc": _mean(binned),
+                "seeds": _seed_list(entry.seeds),
+            }
+        )
+    return Table(block, block.caption, rows, records)
+
+
+def _measured(entry: Entry, metric: str) -> dict[str, Any]:
+    values = entry.metrics.get(metric, ())
+    return {
+        "metric": metric,
+        "state": entry.state,
+        "measured_mean": _mean(values),
+        "measured_std": round(statistics.stdev(values), 4) if len(values) > 1 else None,
+        "seeds": _seed_list(entry.seeds),
+    }
+
+
+def _mean(values: Sequence[float]) -> float | None:
     return round(statistics.fmean(values), 4) if values else None
 
 
-def mean_and_deviation(values: Sequence[float]) -> str:
+def _summary(values: Sequence[float]) -> str:
     spread = f"±{statistics.stdev(values):.1f}" if len(values) > 1 else ""
     return f"{statistics.fmean(values):.1f}{spread}" if values else ""
 
 
-def seed_list(seeds: Sequence[int]) -> str:
-    is_run = len(seeds) > 1 and list(seeds) == list(range(seeds[0], seeds[-1] + 1))
-    return f"{seeds[0]}-{seeds[-1]}" if is_run else ", ".join(map(str, seeds))
+def _signed(value: float | None, digits: int = 1) -> str:
+    return "" if value is None else f"{value:+z.{digits}f}"
 
 
-def about_data(block: Block) -> Record:
-    """The columns that end each line of a CSV file."""
-    return {
-        "dataset": DATASETS[block.dataset],
-        "split": block.exhibit.split,
-        "split_note": block.split_note,
-        "scored_on": block.exhibit.scored,
-        "weights": block.weights,
-        "word_vectors": block.word_vectors,
-        "data": block.data_id,
-    }
+def _seed_range(seeds: Sequence[int]) -> str:
+    """Returns the first and the last, since a run's seeds are consecutive."""
+    return f"{seeds[0]}-{seeds[-1]}" if len(seeds) > 1 else _seed_list(seeds)
 
 
-def _measured(entry: Entry, metric: str) -> Record:
-    values = entry.figures.get(metric, ())
-    return {
-        "metric": metric,
-        "state": entry.state,
-        "measured_mean": mean_of(values),
-        "measured_std": round(statistics.stdev(values), 4) if len(values) > 1 else None,
-        # Not "0-2", which a spreadsheet may take for a date.
-        "seeds": " ".join(map(str, entry.seeds)),
-    }
-
-
-def _table(block: Block) -> Part:
-    metrics = block.exhibit.metrics
-    rows = [["Model", "Figures", *(METRICS[metric] for metric in metrics), "Seeds"]]
-    records = []
-    for row in block.exhibit.rows:
-        entry, lines = block.entry(row.choice), []
-        source, printed = row.printed.get(block.dataset, ("", {}))
-        if row.choice:
-            values = (mean_and_deviation(entry.figures.get(metric, ())) for metric in metrics)
-            lines.append([entry.state, *values, seed_list(entry.seeds)])
-        if printed:
-            lines.append([f"published ({source})", *(printed.get(m, "") for m in metrics), ""])
-        rows += [["" if number else row.label, *line] for number, line in enumerate(lines)]
-        records += [
-            {
-                "model": row.label,
-                **_measured(entry, metric),
-                "published": float(printed[metric]) if metric in printed else None,
-                "published_in": source if metric in printed else "",
-                **about_data(block),
-            }
-            for metric in metrics
-        ]
-    return Part(block, rows, records, idle_constraint(block))
-
-
-def _figure(block: Block) -> Part:
-    exhibit = block.exhibit
-    has_rvc = any(row.choice and row.choice.method == "tce" for row in exhibit.rows)
-    names = [METRICS[metric] for metric in exhibit.metrics]
-    if has_rvc:
-        names.append("RVC active, % of steps")
-    rows, records = [[exhibit.axis.capitalize(), "Figures", *names, "Seed"]], []
-    for row in exhibit.rows:
-        entry = block.entry(row.choice)
-        values = [mean_and_deviation(entry.figures.get(metric, ())) for metric in exhibit.metrics]
-        active: Record = {}
-        if has_rvc:
-            active["rvc_active"] = entry.rvc_active[0] if entry.rvc_active else None
-            values.append("".join(f"{100 * share:.3g}" for share in entry.rvc_active))
-        rows.append([row.label, entry.state, *values, seed_list(entry.seeds)])
-        records += [
-            {exhibit.axis: row.label, **_measured(entry, metric), **active, **about_data(block)}
-            for metric in exhibit.metrics
-        ]
-    return Part(block, rows, records, idle_constraint(block), _plot(block))
-
-
-def idle_constraint(block: Block) -> str:
-    """A sentence for TCE's ablations, if the term was switched on and yet always zero."""
-    exhibit = block.exhibit
-    if not exhibit.axis and exhibit != TCE_TABLE3:
-        return ""
-    rows = exhibit.rows if exhibit.axis else exhibit.rows[-2:]  # The others have no such term.
-    entries = {row.label: block.entry(row.choice) for row in rows}
-    idle = [
-        label
-        for label, entry in entries.items()
-        if entry.state == "measured" and entry.rvc_active and not any(entry.rvc_active)
-    ]
-    if not idle:
-        return ""
-    where = f"at {exhibit.axis}" if exhibit.axis else "in rows" if len(idle) > 1 else "in row"
-    named = ", ".join(label.split()[0] for label in idle)
-    return (
-        f"The ratio variance constraint never acted {where} {named}: the variance stayed "
-        "within the margin at every step, so the term had no part in those figures."
-    )
-
-
-def _plot(block: Block) -> bytes:
-    """Points are evenly spaced, as their values include 0 and "all". Missing ones leave a gap."""
-    exhibit = block.exhibit
-    entries = [block.entry(row.choice) for row in exhibit.rows]
-    if all(entry.state != "measured" for entry in entries):
-        return b""
-    scored = "validation" if exhibit.scored == "val" else "test"
-    with plots.new_plot(exhibit.axis, f"measured {scored} accuracy, %") as axes:
-        for number, metric in enumerate(exhibit.metrics):
-            values = [(entry.current(metric) or [float("nan")])[0] for entry in entries]
-            axes.plot(values, marker="os^"[number], markersize=4, **plots.line_style(number))
-        axes.set_xticks(range(len(entries)), [row.label for row in exhibit.rows])
-        axes.set_xlim(-0.3, len(entries) - 0.7)
-        names = [METRICS[metric] for metric in exhibit.metrics]
-        axes.figure.legend(axes.lines, names, loc="outside upper center", ncols=len(names))
-        return plots.as_svg(axes)
+def _seed_list(seeds: Sequence[int]) -> str:
+    """Returns the seeds for a CSV file, where a spreadsheet might take "0-2" for a date."""
+    return " ".join(map(str, seeds))

@@ -1,9 +1,9 @@
 import pytest
 
-from hidc_tce_jax.reproduction.experiments import plan_experiments
+from hidc_tce_jax.reproduction.cells import plan_cells
 
 
 @pytest.fixture(scope="session")
 def cells():
     """The shipped presets' cells. Tests must not change them."""
-    return plan_experiments()
+    return plan_cells()

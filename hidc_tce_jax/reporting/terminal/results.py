@@ -5,6 +5,7 @@ from typing import Any
 
 from feature_extraction.common.errors import name_some, shown
 from hidc_tce_jax.data.audit.overview import describe_not_measurable
+from hidc_tce_jax.reporting.tables import as_aligned_lines
 from hidc_tce_jax.settings import flatten
 
 _TITLES = {
@@ -19,7 +20,7 @@ _TITLES = {
     "tce": "TCE's protocol",
     "new_words": "With the held-out words added",
 }
-# What training prints; `evaluate` prints everything.
+# Training prints these, and `evaluate` prints every metric.
 HEADLINES = (
     *(f"deployed.{name}" for name in ("accuracy", "attr_acc", "obj_acc", "seen", "unseen")),
     "deployed.hm",
@@ -33,7 +34,7 @@ HEADLINES = (
     "hidc.h_mean",
     "tce.all_hm",
 )
-_COLUMN_FIGURES = ("accuracy", "seen", "unseen", "new_pairs", "partial", "exact", "ece")
+_COLUMN_METRICS = ("accuracy", "seen", "unseen", "new_pairs", "partial", "exact", "ece")
 _KINDS = {
     "seen": "of seen combinations",
     "unseen": "of unseen ones",
@@ -45,7 +46,7 @@ _BY_SEED = ("deployed.accuracy", "deployed.hm", "standard.auc", "standard.best_h
 
 
 def format_results(results: Mapping[str, Any], only: Sequence[str] | None = None) -> str:
-    """A row for each figure that the split can give, or for those named in `only`."""
+    """Formats every metric that the split can give, or those named in `only`."""
     body = _column_tables(results) if "columns" in results else _protocol_tables(results, only)
     lines = [_heading(results), *_seed_table(results["seeds"]), *body]
     if absent := results.get("not_measurable"):
@@ -71,9 +72,9 @@ def format_table_results(results: Mapping[str, Any]) -> str:
 
 
 def _about_bias(results: Mapping[str, Any]) -> list[str]:
-    if not (share := results.get("unseen_share")):
-        return []
-    return ["", f"The deployed bias expects {100 * share:.3g}% of the images to show a new pair."]
+    if percent := 100 * (results.get("unseen_share") or 0):
+        return ["", f"The deployed bias expects {percent:.3g}% of the images to show a new pair."]
+    return []
 
 
 def _column_tables(results: Mapping[str, Any]) -> list[str]:
@@ -82,22 +83,23 @@ def _column_tables(results: Mapping[str, Any]) -> list[str]:
     def rows(tree: Mapping[str, Any]) -> list[tuple[str, dict[str, Any]]]:
         whole = tree["deployed"] | {"accepted": tree.get("accepted", {})}
         every = [*tree["columns"].items(), ("all together", whole)]
-        return [(shown(name), flatten(figures)) for name, figures in every]
+        return [(shown(name), flatten(metrics)) for name, metrics in every]
 
     means = rows(results)
     spreads = [row for _, row in rows(results["std"])] if "std" in results else [{}] * len(means)
     accepted = {f"accepted.{key}": key for key in results.get("accepted", ())}
     lines = []
-    for corner, titles in (("%", {key: key for key in _COLUMN_FIGURES}), ("accepted, %", accepted)):
+    for corner, titles in (("%", {key: key for key in _COLUMN_METRICS}), ("accepted, %", accepted)):
         keys = [key for key in titles if any(row.get(key) is not None for _, row in means)]
         table = [[corner, *(titles[key] for key in keys)]]
         for (name, mean), spread in zip(means, spreads, strict=True):
-            table.append([name, *(_figure(mean.get(key), spread.get(key)) for key in keys)])
-        lines += ["", *_align(table)] if keys else []
+            table.append([name, *(_with_spread(mean.get(key), spread.get(key)) for key in keys)])
+        if keys:
+            lines += ["", *as_aligned_lines(table)]
     return lines
 
 
-def _figure(mean: float | None, spread: float | None) -> str:
+def _with_spread(mean: float | None, spread: float | None) -> str:
     return " +- ".join(f"{number:.2f}" for number in (mean, spread) if number is not None)
 
 
@@ -130,24 +132,23 @@ def _heading(results: Mapping[str, Any]) -> str:
     if "method" not in results:
         return counts
     weights = results["weights"] or "unrecorded weights"
-    weights += ", fine-tuned" if results.get("finetuned") else ""
-    # Results that an earlier release saved have none.
-    labels = f", fingerprint {results['fingerprint'][:12]}" if "fingerprint" in results else ""
+    if results["finetuned"]:
+        weights += ", fine-tuned"
     return (
         f"{results['method']}:{results['preset']} on {weights}\n"
-        f"{results['split']} split, {counts}{labels}"
+        f"{results['split']} split, {counts}, fingerprint {results['fingerprint'][:12]}"
     )
 
 
 def _seed_table(seeds: Sequence[Mapping[str, Any]]) -> list[str]:
-    """Each seed's best epoch, its deployed bias and its main figures."""
+    """Returns each seed's best epoch, its deployed bias and its main metrics."""
     if not seeds:
         return []
     flat = [flatten(seed) for seed in seeds]
     formats = {"seed": "d", "epoch": "d", "deployed_bias": ".4g", **dict.fromkeys(_BY_SEED, ".2f")}
     keys = [key for key in formats if flat[0].get(key) is not None]
     rows = [[format(seed[key], formats[key]) for key in keys] for seed in flat]
-    return ["", *_align([keys, *rows])]
+    return ["", *as_aligned_lines([keys, *rows])]
 
 
 def format_sweep(ranking: Mapping[str, Any]) -> str:
@@ -157,13 +158,8 @@ def format_sweep(ranking: Mapping[str, Any]) -> str:
     for run in ranking["runs"]:
         score, epochs = "diverged" if run["error"] else "none", ""
         if run["score"] is not None:
-            score = f"{run['score']:.2f}" + ("" if run["std"] is None else f" +- {run['std']:.2f}")
+            score = _with_spread(run["score"], run["std"])
             best = " ".join(str(seed["epoch"]) for seed in run["validation"]["seeds"])
             epochs = f"{best} of {run['validation']['epochs']}"
         rows.append([score, *map(str, run["values"].values()), epochs, run["workdir"]])
-    return "\n".join(_align(rows))
-
-
-def _align(rows: Sequence[Sequence[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    return "\n".join(as_aligned_lines(rows))

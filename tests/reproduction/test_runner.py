@@ -8,11 +8,11 @@ from etils import epath
 
 from hidc_tce_jax import evaluate_run
 from hidc_tce_jax.methods import check_settings
-from hidc_tce_jax.reproduction import running
+from hidc_tce_jax.reproduction.cells import Cell
 from hidc_tce_jax.reproduction.exhibits import RunChoice
-from hidc_tce_jax.reproduction.experiments import Experiment
 from hidc_tce_jax.reproduction.results import ResultsFolder
-from hidc_tce_jax.reproduction.running import Source, run_experiments
+from hidc_tce_jax.reproduction.runner import Source, run_cells
+from hidc_tce_jax.runs.evaluate import Run
 from hidc_tce_jax.training.runner import Runner
 
 from ..support import toy_config
@@ -21,7 +21,7 @@ from ..support import toy_config
 def make_cell(toy, name, changes=None, scores_test=False):
     changes = {"train.epochs": 2, "model.rvc_margin": 0.0, **(changes or {})}
     settings = check_settings(toy_config(toy, "tce.py:custom", changes))
-    return Experiment("ut_zappos", settings, scores_test, [RunChoice("tce", "natural", name)], [])
+    return Cell("ut_zappos", settings, [RunChoice("tce", "natural", name)], [], scores_test)
 
 
 def settle(cells, toy, folder, **labels):
@@ -31,7 +31,7 @@ def settle(cells, toy, folder, **labels):
         pass
     sources = {"ut_zappos": Source(str(toy), **labels)}
     runs = epath.Path(folder / "runs")
-    failures = run_experiments(cells, sources, output, runs, lambda: draws.append(1))
+    failures = run_cells(cells, sources, output, runs, lambda: draws.append(1))
     return failures, len(draws), {r.cell.partition("-")[2]: r for r in output.read_all()}
 
 
@@ -74,7 +74,11 @@ def test_cells_are_resumed_recorded_skipped_and_renewed(toy, tmp_path, monkeypat
         assert settle([changed], toy, tmp_path)[:2] == ({}, 0)
     assert not (tmp_path / "runs").exists()
 
-    monkeypatch.delattr(running, "evaluate_run")  # A figure's cell must leave the test set alone.
+    read, held_out = set(), Run.held_out
+    monkeypatch.setattr(
+        Run, "held_out", lambda run, split, *a: read.add(split) or held_out(run, split, *a)
+    )
     renewed = settle([changed], toy, tmp_path)[2]["table"]
     assert (list(renewed.figures), renewed.rvc_active) == (["val"], (0.0,))
+    assert read == {"val"}  # A figure's cell must leave the test set alone.
     assert renewed.state(changed) == "done"

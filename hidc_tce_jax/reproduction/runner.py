@@ -2,7 +2,6 @@
 
 import dataclasses
 import importlib.metadata
-import json
 import logging
 import pathlib
 import statistics
@@ -19,11 +18,12 @@ from feature_extraction.common.lists import split_paths
 from hidc_tce_jax.data.image_features import name_weights
 from hidc_tce_jax.evaluation.summary import NonFiniteScoresError
 from hidc_tce_jax.methods import method_of
+from hidc_tce_jax.reproduction.cells import Cell, deciding_settings
 from hidc_tce_jax.reproduction.exhibits import METRICS
-from hidc_tce_jax.reproduction.experiments import Experiment, essence
 from hidc_tce_jax.reproduction.results import Result, ResultsFolder, digest
 from hidc_tce_jax.runs import checkpoints
-from hidc_tce_jax.runs.evaluate import Run, evaluate_run, validation_figures
+from hidc_tce_jax.runs.evaluate import Run
+from hidc_tce_jax.runs.logs import read_records
 from hidc_tce_jax.runs.resuming import run_name
 from hidc_tce_jax.settings import RunSettings, flatten
 from hidc_tce_jax.training.input_cache import InputCache
@@ -49,23 +49,23 @@ class Source:
         return dataclasses.replace(settings, data=dataclasses.replace(settings.data, **given))
 
 
-def run_experiments(
-    cells: Sequence[Experiment],
+def run_cells(
+    cells: Sequence[Cell],
     sources: Mapping[str, Source],
     output: ResultsFolder,
     workdir: epath.Path,
     after_each: Callable[[], None],
 ) -> dict[str, str]:
-    """Gives the reason for each cell that could not run. One such does not stop the others."""
-    worker = _Worker(output, workdir)
+    """Returns the reason for each cell that could not run. Such a cell does not stop the others."""
+    runner = _Runner(output, workdir)
     failures: dict[str, str] = {}
     for number, cell in enumerate(cells, start=1):
-        place = f"Cell {number} of {len(cells)}, {cell.name}"
+        heading = f"Cell {number} of {len(cells)}, {cell.name}"
         try:
-            has_changed = worker.settle(cell, sources[cell.dataset], place)
+            has_changed = runner.update(cell, sources[cell.dataset], heading)
         except InputError as error:
-            is_news = str(error) not in failures.values()
-            _LOG.warning("%s: %s", place, error if is_news else "cannot run either.")
+            is_repeated = str(error) in failures.values()
+            _LOG.warning("%s: %s", heading, "cannot run either." if is_repeated else error)
             failures[cell.name] = str(error)
         else:
             if has_changed:
@@ -73,33 +73,33 @@ def run_experiments(
     return failures
 
 
-class _Worker:
+class _Runner:
     def __init__(self, output: ResultsFolder, workdir: epath.Path) -> None:
         self._output, self._workdir, self._inputs = output, workdir, InputCache()
         self._identities: dict[Any, tuple[dict[str, str], str] | InputError] = {}
 
-    def settle(self, cell: Experiment, source: Source, place: str) -> bool:
-        """Whether a result was written."""
+    def update(self, cell: Cell, source: Source, heading: str) -> bool:
+        """Brings a cell's result file up to date, and returns whether it changed."""
         settings = source.apply(cell.settings)
-        fingerprints, recorded = self._identify(settings)
+        fingerprints, recorded_weights = self._identify(settings)
         with self._output.holding(cell.name, fingerprints) as is_ours:
             if not is_ours:
-                _LOG.info("%s: another process has it.", place)
+                _LOG.info("%s: another process has it.", heading)
                 return False
             old = self._output.find(cell.name, fingerprints)
             state = old.state(cell) if old else "new"
             if old and state in ("done", "diverged"):
-                _LOG.info("%s: %s before.", place, state)
+                _LOG.info("%s: %s before.", heading, state)
                 result = old
             else:
-                _LOG.info("\n%s: %s.", place, state)
+                _LOG.info("\n%s: %s.", heading, state)
                 result = self._measure(cell, settings, fingerprints)
             # Names and notes can be mended without training, and outlive a call that gives none.
-            weights = recorded if is_hub_name(recorded) else source.weights_name
+            weights = recorded_weights if is_hub_name(recorded_weights) else source.weights_name
             note = source.split_notes.get(cell.choices[0].split)
             result = dataclasses.replace(
                 result,
-                weights=weights or (old or result).weights or _without_folders(recorded),
+                weights=weights or (old or result).weights or _without_folders(recorded_weights),
                 split_note=note or (old or result).split_note,
             )
             if result != old:
@@ -107,7 +107,7 @@ class _Worker:
             return result != old
 
     def _identify(self, settings: RunSettings) -> tuple[dict[str, str], str]:
-        """The data's fingerprints and weights, kept so that skipping a cell loads nothing."""
+        """Returns the data's fingerprints and weights, remembered so that a skip loads nothing."""
         key = dataclasses.replace(settings.data, standardize=False), _uses_words(settings)
         if key not in self._identities:
             try:
@@ -119,15 +119,14 @@ class _Worker:
             raise identity
         return identity
 
-    def _measure(
-        self, cell: Experiment, settings: RunSettings, fingerprints: dict[str, str]
-    ) -> Result:
-        # Named after the data's content, so that a run resumes after the data has moved.
+    def _measure(self, cell: Cell, settings: RunSettings, fingerprints: dict[str, str]) -> Result:
+        # The folder is named after the data's content, so that a run resumes if the data has moved.
         name = run_name(cell.settings, also=["train.epochs"], digits=10)
         folder = self._workdir / f"{name}-{digest(fingerprints)}"
-        began, done = time.monotonic(), checkpoints.latest_epoch(folder)
+        began, epochs_before = time.monotonic(), checkpoints.latest_epoch(folder)
         try:
-            outcome = self._train(cell, settings, folder)
+            train_run(settings, folder, self._inputs)
+            outcome = _score(Run.open(folder), cell.scores_test)
         except (DivergedError, NonFiniteScoresError) as error:
             outcome = {"diverged": str(error).partition(". ")[0]}
             _LOG.warning("%s diverged: %s. The others go on.", cell.name, outcome["diverged"])
@@ -139,40 +138,34 @@ class _Worker:
             word_vectors=_without_folders(words),
             split_note="",
             fingerprints=fingerprints,
-            settings=essence(settings),
+            settings=deciding_settings(settings),
             versions={"hidc_tce_jax": _version(), "jax": jax.__version__},
             device=f"{jax.device_count()} x {jax.devices()[0].device_kind}",
             seconds=round(time.monotonic() - began, 1),
-            resumed_after_epoch=done,
+            resumed_after_epoch=epochs_before,
             **outcome,
         )
 
-    def _train(self, cell: Experiment, settings: RunSettings, folder: epath.Path) -> dict[str, Any]:
-        train_run(settings, folder, self._inputs)
-        scored = {"val": validation_figures(Run.open(folder))}
-        if cell.scores_test:
-            scored["test"] = evaluate_run(folder)
-        seeds = {split: results["seeds"] for split, results in scored.items() if results}
-        return {
-            "figures": {split: _by_metric(by_seed) for split, by_seed in seeds.items()},
-            "best_epochs": tuple(seed["epoch"] for seed in next(iter(seeds.values()), [])),
-            "rvc_active": _logged_means(folder, "rvc_active"),
-        }
 
-
-def _by_metric(seeds: Sequence[Mapping[str, Any]]) -> dict[str, tuple[float, ...]]:
-    flat = [flatten(seed) for seed in seeds]
-    given = (metric for metric in METRICS if flat[0][metric] is not None)
-    return {metric: tuple(round(seed[metric], 4) for seed in flat) for metric in given}
-
-
-def _logged_means(folder: epath.Path, name: str) -> tuple[float, ...]:
-    """For each seed, the mean over all epochs; nothing if the method does not log it."""
-    logged: dict[int, list[float]] = {}
-    for record in map(json.loads, (folder / "metrics.jsonl").read_bytes().splitlines()):
-        if name in record["train"]:
-            logged.setdefault(record["seed"], []).append(record["train"][name])
-    return tuple(statistics.fmean(values) for values in logged.values())
+def _score(run: Run, scores_test: bool) -> dict[str, Any]:
+    """Returns the fields of a `Result` that come from a trained run."""
+    splits = ["val"] if "val" in run.spec.pairs else []
+    if scores_test:
+        splits.append("test")
+    figures, seeds = {}, []
+    for split in splits:
+        seeds = [flatten(seed) for seed in run.evaluate(split)["seeds"]]
+        metrics = [metric for metric in METRICS if seeds[0][metric] is not None]
+        figures[split] = {m: tuple(round(seed[m], 4) for seed in seeds) for m in metrics}
+    activity: dict[int, list[float]] = {}
+    for record in read_records(run.folder, run.epochs):
+        if "rvc_active" in record["train"]:
+            activity.setdefault(record["seed"], []).append(record["train"]["rvc_active"])
+    return {
+        "figures": figures,
+        "best_epochs": tuple(seed["epoch"] for seed in seeds),
+        "rvc_active": tuple(map(statistics.fmean, activity.values())),
+    }
 
 
 def _uses_words(settings: RunSettings) -> bool:
@@ -181,7 +174,7 @@ def _uses_words(settings: RunSettings) -> bool:
 
 
 def _without_folders(name: str) -> str:
-    """Results are published, so they say nothing of where a machine keeps its files."""
+    """Returns hub names whole and files by their names alone, since results get published."""
     paths = {part: pathlib.Path(part) for part in split_paths(name)}
     return ",".join(n if is_hub_name(n) and not p.exists() else p.name for n, p in paths.items())
 

@@ -8,9 +8,9 @@ import pathlib
 import pytest
 
 from hidc_tce_jax import InputError
-from hidc_tce_jax.reproduction.drawing import draw
+from hidc_tce_jax.reproduction.cells import choose_cells, deciding_settings
 from hidc_tce_jax.reproduction.exhibits import EXHIBITS, HIDC_TABLE4, TCE_TABLE1, TCE_TABLE3
-from hidc_tce_jax.reproduction.experiments import choose_experiments, essence
+from hidc_tce_jax.reproduction.page import draw
 from hidc_tce_jax.reproduction.results import Result, ResultsFolder
 
 from ..support import contents, run
@@ -19,7 +19,7 @@ NOTE = "50% <b>mine</b> | $x_1$"
 
 
 def made_up(cells, name, values, metric="hidc.h_mean", features="f", words="", **fields):
-    (cell,) = choose_experiments(cells, [f"ut_zappos/{name}"])
+    (cell,) = choose_cells(cells, [f"ut_zappos/{name}"])
     result = Result(
         cell=cell.name,
         seeds=tuple(range(len(values))),
@@ -31,7 +31,7 @@ def made_up(cells, name, values, metric="hidc.h_mean", features="f", words="", *
             "features": features,
             "word_vectors": words * 8,
         },
-        settings=essence(cell.settings),
+        settings=deciding_settings(cell.settings),
         figures={"test": {metric: tuple(values)}, "val": {metric: tuple(v / 2 for v in values)}},
     )
     return dataclasses.replace(result, **fields)
@@ -76,28 +76,28 @@ def test_published_harmonic_means_follow_from_the_figures_beside_them():
         (TCE_TABLE3, "tce.open_unseen", "tce.open_seen", "tce.all_hm", 0.02),
     ]
     for table, *metrics, rounding in checks:
-        for printed in (own for row in table.rows for own in row.printed.values()):
+        for printed in (x for row in table.rows for x in row.printed.values()):
             a, b, mean = (float(printed.values[metric]) for metric in metrics)
             assert mean == pytest.approx(2 * a * b / (a + b), abs=rounding)
 
 
 def test_equal_settings_share_a_cell_and_figures_ask_for_no_more_than_they_show(cells):
-    hidc, tce = choose_experiments(cells, ["ut_zappos/hidc_old-table2_row6", "ut_zappos/tce"])
+    hidc, tce = choose_cells(cells, ["ut_zappos/hidc_old-table2_row6", "ut_zappos/tce"])
     assert {"hidc_table2", "hidc_table3", "hidc_table4"} <= set(hidc.exhibits)
     assert {"tce_table1", "tce_table2", "tce_table3", "literature"} <= set(tce.exhibits)
     assert hidc.settings.num_seeds == tce.settings.num_seeds == 3
-    assert len({json.dumps([c.dataset, essence(c.settings)]) for c in cells}) == len(cells)
-    points = [
-        c for c in choose_experiments(cells, ["tce_figure2"]) if "tce_table3" not in c.exhibits
-    ]
+    assert len({json.dumps([c.dataset, deciding_settings(c.settings)]) for c in cells}) == len(
+        cells
+    )
+    points = [c for c in choose_cells(cells, ["tce_figure2"]) if "tce_table3" not in c.exhibits]
     assert {(cell.scores_test, cell.settings.num_seeds) for cell in points} == {(False, 1)}
-    assert len(choose_experiments(cells, ["mit_states/literature"])) == 16
+    assert len(choose_cells(cells, ["mit_states/literature"])) == 16
     with pytest.raises(InputError, match="Did you mean tce_table3"):
-        choose_experiments(cells, ["tce_tabel3"])
+        choose_cells(cells, ["tce_tabel3"])
 
 
 def test_only_a_changed_value_outdates_a_result(cells):
-    (cell,) = choose_experiments(cells, ["ut_zappos/tce"])
+    (cell,) = choose_cells(cells, ["ut_zappos/tce"])
     result = made_up(cells, "tce", [1, 2, 3])
     del result.settings["data"]["holdout_seed"]  # As if the key were newer than the result.
     assert result.state(cell) == "done"

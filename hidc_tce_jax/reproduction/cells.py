@@ -1,0 +1,90 @@
+"""The runs that the tables and figures need. Rows whose settings are equal share one: a cell."""
+
+import dataclasses
+import fnmatch
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from feature_extraction.common.errors import InputError, suggest
+from hidc_tce_jax.methods import check_settings
+from hidc_tce_jax.reproduction.exhibits import DATASETS, EXHIBITS, HIDC, TCE, RunChoice
+from hidc_tce_jax.settings import RunSettings
+from hidc_tce_jax.training.config_files import load_config
+
+_PAPERS_SEEDS = 3
+# These say where the data lies, which fingerprints stand in for, and how a run is executed.
+_INCIDENTAL = {
+    "data": ("root", "features", "weights", "word_vectors"),
+    "train": ("checkpoint_seconds", "seed_mode", "across_devices", "feature_gigabytes", "profile"),
+}
+
+
+@dataclasses.dataclass
+class Cell:
+    dataset: str
+    settings: RunSettings  # These are the preset's, without the user's data.
+    choices: list[RunChoice]  # All of them lead to these settings. The first gives the name.
+    exhibits: list[str] = dataclasses.field(default_factory=list)
+    scores_test: bool = False
+
+    @property
+    def name(self) -> str:
+        return f"{self.dataset}/{self.choices[0].name}"
+
+
+def deciding_settings(settings: RunSettings) -> dict[str, Any]:
+    """Returns the settings that decide one seed's metrics on given data. They hold no path."""
+    kept = dataclasses.asdict(settings)
+    del kept["preset"], kept["num_seeds"]
+    for section, keys in _INCIDENTAL.items():
+        kept[section] = {key: value for key, value in kept[section].items() if key not in keys}
+    return kept
+
+
+def plan_cells(baseline_seeds: int = 1) -> list[Cell]:
+    """Returns every cell of both data sets, from the configs as they are now."""
+    if baseline_seeds < 1:
+        raise InputError(f"--baseline_seeds must be at least 1, not {baseline_seeds}.")
+    # The full models come first and the figures last, so that a shared cell has the plainest name
+    # and the most seeds.
+    seeds = dict.fromkeys((HIDC, TCE, RunChoice("hidc", "natural")), _PAPERS_SEEDS)
+    exhibits = sorted(EXHIBITS, key=lambda exhibit: bool(exhibit.axis))
+    for exhibit in exhibits:
+        for choice in exhibit.choices:
+            in_tables = _PAPERS_SEEDS if choice.method in ("hidc", "tce") else baseline_seeds
+            seeds.setdefault(choice, 1 if exhibit.axis else in_tables)
+
+    cells: dict[str, Cell] = {}
+    for dataset in DATASETS:
+        for choice, count in seeds.items():
+            changes = dict(choice.overrides, num_seeds=count)
+            settings = check_settings(load_config(choice.config(dataset), changes))
+            key = f"{dataset} {deciding_settings(settings)}"
+            cells.setdefault(key, Cell(dataset, settings, [])).choices.append(choice)
+    for cell in cells.values():
+        users = [exhibit for exhibit in exhibits if set(exhibit.choices) & set(cell.choices)]
+        cell.exhibits = [exhibit.name for exhibit in users]
+        cell.scores_test = any(exhibit.scored == "test" for exhibit in users)
+    return list(cells.values())
+
+
+def choose_cells(cells: Sequence[Cell], only: Iterable[str]) -> list[Cell]:
+    """Returns the cells that `only` names, in its order: by exhibit or by cell, with wildcards."""
+    chosen: dict[str, Cell] = {}
+    for pattern in [name.strip() for name in only if name.strip()] or ["*"]:
+        matches = {cell.name: cell for cell in cells if fnmatch.filter(_names(cell), pattern)}
+        if not matches:
+            hint = suggest(pattern, {name for cell in cells for name in _names(cell)})
+            raise InputError(
+                f"--only names {pattern}, which is no table, figure or cell. "
+                + (hint if hint.endswith("?") else "--list shows their names.")
+            )
+        chosen |= matches
+    return list(chosen.values())
+
+
+def _names(cell: Cell) -> list[str]:
+    # A figure's name without its panel's letter means all its panels.
+    whole_figures = [name.rstrip("ab") for name in cell.exhibits]
+    names = [*cell.exhibits, *whole_figures, *(choice.name for choice in cell.choices)]
+    return names + [f"{cell.dataset}/{name}" for name in names]
