@@ -1,7 +1,6 @@
 """Puts labels, features and word vectors together, as the data settings ask."""
 
 import dataclasses
-import functools
 import hashlib
 import logging
 from collections.abc import Callable, Mapping, Sequence
@@ -13,17 +12,12 @@ from jaxtyping import Float, Int, Shaped
 
 from feature_extraction.common.errors import shown
 from feature_extraction.common.lists import split_names
-from hidc_tce_jax.data.assigning import SplitBy
 from hidc_tce_jax.data.extraction import Extraction, Recipe
-from hidc_tce_jax.data.image_features import (
-    FeatureSource,
-    get_features,
-    open_features,
-    text_part,
-)
-from hidc_tce_jax.data.labels import Labels, Split, distinct
+from hidc_tce_jax.data.image_features import FeatureSource, open_features, side_by_side, text_part
+from hidc_tce_jax.data.labels import Labels, Split
 from hidc_tce_jax.data.listing import Listing
-from hidc_tce_jax.data.sources import Audited, FeaturesFrom, read_labels
+from hidc_tce_jax.data.sources import Audited, FeaturesFrom, SplitBy, read_labels
+from hidc_tce_jax.data.splits.stored import StoredSplit
 from hidc_tce_jax.data.word_vectors import load_word_vectors
 from hidc_tce_jax.settings import DataSettings
 
@@ -35,12 +29,13 @@ class EarlierRun(NamedTuple):
 
     fingerprints: Mapping[str, str]
     recipes: Sequence[Recipe | None]
-    # Called before extraction, with the fingerprints so far and the digests of its weights.
+    # It is called before extraction, with the fingerprints so far and the digests of its weights.
     check: Callable[[dict[str, str], list[str]], None]
+    split: StoredSplit | None
 
 
 class NewWordImages(NamedTuple):
-    """Those of `data.holdout_words`."""
+    """The images that have one of `data.holdout_words`."""
 
     features: Float[np.ndarray, "images size"]
     names: Shaped[np.ndarray, "images 2"]
@@ -65,12 +60,9 @@ class Dataset:
 
     def resplit(self, rows: Mapping[str, Int[np.ndarray, " _"]]) -> "Dataset":
         """Returns the same images in other splits. The rows count as in `Labels.files`."""
-        files, ids = self.labels.files(), self.labels.ids()
-        splits = {
-            name: Split([files[row] for row in chosen.tolist()], ids[chosen], distinct(ids[chosen]))
-            for name, chosen in rows.items()
-        }
-        labels = Labels(self.labels.vocabulary, splits)
+        ids = self.labels.ids()
+        whole = Split(self.labels.files(), ids, ids)
+        labels = Labels(self.labels.vocabulary, {name: whole.take(x) for name, x in rows.items()})
         features = np.concatenate([self.features[name] for name in self.labels.splits])
         return dataclasses.replace(
             self,
@@ -90,15 +82,10 @@ def load_dataset(
 ) -> Dataset:
     """Reads the quick parts first, so that a mistake shows before a long extraction."""
     source = feature_source(settings, earlier)
-    read = functools.partial(read_labels, source=source, listing=listing, needs_pairs=needs_pairs)
-    audited = read(settings)
-    if (
-        earlier
-        and audited.has_copies
-        and audited.labels.fingerprint() != earlier.fingerprints["labels"]
-    ):
-        _LOG.info("The run may have been split with its identical files apart. Trying that.")
-        audited = read(dataclasses.replace(settings, group_copies=False))
+    stored_split = earlier.split if earlier else None
+    audited = read_labels(
+        settings, source, listing=listing, needs_pairs=needs_pairs, stored_split=stored_split
+    )
     return with_features(audited, source, settings, with_word_vectors, earlier)
 
 
@@ -113,58 +100,61 @@ def with_features(
     with_word_vectors: bool = False,
     earlier: EarlierRun | None = None,
 ) -> Dataset:
-    images, labels, _, groups, split_by, *_ = audited
-    vocabulary, fingerprint = labels.vocabulary, labels.fingerprint()
-    kinds = [f"{len(vocabulary.attributes)} attributes", f"{len(vocabulary.objects)} objects"]
-    sizes = [
-        f"{name} {len(s.files)} images"
-        + ("" if not vocabulary.is_pairs else f" of {len(s.pairs)} pairs")
-        for name, s in labels.splits.items()
-    ]
-    if not vocabulary.is_pairs:
-        kinds = [f"{len(column.values)} of {shown(column.name)}" for column in vocabulary.columns]
-    _LOG.info("Data: %s; %s; fingerprint %.12s", ", ".join(kinds), ", ".join(sizes), fingerprint)
+    """Adds the word vectors and the features to audited labels."""
+    labels, held_rows = audited.labels, audited.held_rows
+    fingerprints = {"labels": labels.fingerprint()}
+    _LOG.info("Data: %s; fingerprint %.12s", _describe(labels), fingerprints["labels"])
 
-    words = vocabulary.attributes + vocabulary.objects
+    words = labels.vocabulary.attributes + labels.vocabulary.objects
     word_vectors = np.zeros((len(words), 0), np.float32)
     if with_word_vectors:
         word_vectors = load_word_vectors(
             settings.word_vectors, words, dict(settings.aliases), settings.names
         )
+    fingerprints["word_vectors"] = hashlib.sha256(word_vectors.tobytes()).hexdigest()
 
-    fingerprints = {
-        "labels": fingerprint,
-        "word_vectors": hashlib.sha256(word_vectors.tobytes()).hexdigest(),
-    }
-    if audited.held_rows:
-        text_part(_planned_parts(source, settings))  # Before the hours of extraction and training.
+    # These mistakes must show before the hours of extraction and training.
+    if held_rows:
+        text_part(_planned_sources(source, settings))
     if earlier:
         recipes = source.recipes if isinstance(source, Extraction) else []
         earlier.check(fingerprints, [recipe["weights_sha256"] for recipe in recipes])
 
-    files = labels.files() + [row.image for row in audited.held_rows]
-    stores = source.run(images, files) if isinstance(source, Extraction) else source
-    found = get_features(images, files, stores)
+    files = labels.files() + [row.image for row in held_rows]
+    if isinstance(source, Extraction):
+        features = side_by_side(source.run(audited.images, files))
+    else:
+        features = side_by_side([stored.take(audited.images, files) for stored in source])
     ends = np.cumsum([len(split.files) for split in labels.splits.values()])
-    *by_split, held = np.split(found.values, ends)
-    features = dict(zip(labels.splits, by_split, strict=True))
-    new = NewWordImages(held, np.array([row.labels for row in audited.held_rows]))
-    fingerprints["features"] = found.fingerprint
+    *by_split, of_held_rows = np.split(features.values, ends)
+    new_words = NewWordImages(of_held_rows, np.array([row.labels for row in held_rows]))
     return Dataset(
-        images,
+        audited.images,
         labels,
-        features,
+        dict(zip(labels.splits, by_split, strict=True)),
         word_vectors,
-        found.parts,
-        fingerprints,
-        groups,
-        split_by,
-        new if len(held) else None,
+        features.sources,
+        fingerprints | {"features": features.fingerprint},
+        audited.groups,
+        audited.split_by,
+        new_words if held_rows else None,
     )
 
 
-def _planned_parts(source: FeaturesFrom, settings: DataSettings) -> list[FeatureSource]:
-    if not isinstance(source, Extraction):
-        return [FeatureSource(one.loaded.recipe, one.loaded.arrays, 0) for one in source]
-    arrays = split_names(settings.arrays.replace("all", "features"))
-    return [FeatureSource(recipe, arrays, 0) for recipe in source.recipes]
+def _describe(labels: Labels) -> str:
+    vocabulary, splits = labels.vocabulary, labels.splits.items()
+    if vocabulary.is_pairs:
+        values = [f"{len(vocabulary.attributes)} attributes", f"{len(vocabulary.objects)} objects"]
+        sizes = [f"{name} {len(s.files)} images of {len(s.pairs)} pairs" for name, s in splits]
+    else:
+        values = [f"{len(column.values)} of {shown(column.name)}" for column in vocabulary.columns]
+        sizes = [f"{name} {len(split.files)} images" for name, split in splits]
+    return f"{', '.join(values)}; {', '.join(sizes)}"
+
+
+def _planned_sources(source: FeaturesFrom, settings: DataSettings) -> list[FeatureSource]:
+    """Returns the sources as far as they are known before extraction, which is without sizes."""
+    if isinstance(source, Extraction):
+        arrays = split_names(settings.arrays.replace("all", "features"))
+        return [FeatureSource(recipe, arrays, 0) for recipe in source.recipes]
+    return [FeatureSource(loaded.recipe, loaded.arrays, 0) for _, loaded in source]

@@ -12,18 +12,16 @@ from hidc_tce_jax.data.names import fold
 def hold_out_words(
     listing: Listing, rows: Sequence[Row], words: str
 ) -> tuple[Listing, list[Row], list[Row]]:
-    """The listing and the rows without these words, and the rows that have one."""
+    """Returns the listing and the rows without these words, and then the rows that have one."""
     labels = {fold(label): label for row in rows for label in row.labels}
     for word in split_names(words):
         if fold(word) not in labels:
             hint = suggest(word, labels.values())
             raise InputError(f"data.holdout_words has {shown(word)}, which is no label. {hint}")
-    held = {labels[fold(word)] for word in split_names(words)}
-    pairs = listing.pairs and {
-        split: set(filter(held.isdisjoint, own)) for split, own in listing.pairs.items()
-    }
-    kept = [row for row in rows if held.isdisjoint(row.labels)]
-    if not kept:
+    lacks_words = {labels[fold(word)] for word in split_names(words)}.isdisjoint
+    if listing.pairs:
+        pairs = {name: set(filter(lacks_words, listed)) for name, listed in listing.pairs.items()}
+        listing = dataclasses.replace(listing, pairs=pairs)
+    if not (kept := [row for row in rows if lacks_words(row.labels)]):
         raise InputError("Every row has one of data.holdout_words. Name fewer.")
-    taken = sorted(row for row in rows if not held.isdisjoint(row.labels))
-    return dataclasses.replace(listing, pairs=pairs), kept, taken
+    return listing, kept, sorted(row for row in rows if not lacks_words(row.labels))

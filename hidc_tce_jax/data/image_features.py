@@ -1,6 +1,7 @@
-"""Gets one row of features for each labelled image, from stores or files."""
+"""One row of features for each labelled image, from the stores or files that the user gives."""
 
 import collections
+import dataclasses
 import hashlib
 import logging
 import posixpath
@@ -38,125 +39,124 @@ class FeatureSource(NamedTuple):
 
 class ImageFeatures(NamedTuple):
     values: Float[np.ndarray, "images size"]
-    parts: tuple[FeatureSource, ...]
+    sources: tuple[FeatureSource, ...]
     fingerprint: str
 
 
-class Stored(NamedTuple):
-    path: epath.Path | str  # For messages.
+class StoredFeatures(NamedTuple):
+    """A feature store, or a file of features, that `data.features` names."""
+
+    path: epath.Path
     loaded: Features
 
+    def find_unusable(self, files: Sequence[str]) -> dict[str, str]:
+        """Returns the files that do not have exactly one finite row, each with the reason."""
+        is_finite = _finite_rows(self.loaded.features)
+        reasons = {}
+        for name, rows in zip(files, _match_rows(self.loaded.files, files), strict=True):
+            if len(rows) > 1:
+                reasons[name] = f"could be any of {name_some(self.loaded.files[n] for n in rows)}"
+            elif not rows:
+                reasons[name] = "has no row"
+            elif not is_finite[rows[0]]:
+                reasons[name] = "has NaN or infinite values"
+        return reasons
 
-def name_weights(parts: Sequence[FeatureSource]) -> str:
-    """Empty unless all are recorded."""
-    names = dict.fromkeys(part.recipe["weights"] if part.recipe else "" for part in parts)
+    def digests(self, files: Sequence[str]) -> dict[str, str]:
+        """Returns the digests that a store recorded for these files. A plain file has none."""
+        if not (digests := self.loaded.digests):
+            return {}
+        matches = zip(files, _match_rows(self.loaded.files, files), strict=True)
+        return {name: digests[rows[0]] for name, rows in matches if len(rows) == 1}
+
+    def take(self, folder: epath.Path, files: list[str]) -> ImageFeatures:
+        """Returns the rows of these images, which must not have changed. This uses the store up."""
+        rows = [
+            matches[0] for matches in _match_rows(self.loaded.files, files) if len(matches) == 1
+        ]
+        if len(rows) < len(files):
+            faults = (f"{name} {reason}" for name, reason in self.find_unusable(files).items())
+            raise InputError(f"{self.path} does not fit the images: {name_some(faults, 3)}.")
+        digests = self.loaded.digests and [self.loaded.digests[row] for row in rows]
+        if digests and not is_remote(folder):
+            both = zip(files, digests, image_digests([folder / x for x in files]), strict=True)
+            if changed := [name for name, then, now in both if now and now != then]:
+                raise InputError(
+                    f"{self.path} is stale: {name_some(changed, 3)} changed after extraction. "
+                    "Run feature_extraction on it again; only those images are computed."
+                )
+        values = _take_rows(self.loaded.features, rows)
+        taken = dataclasses.replace(self.loaded, features=values, files=files, digests=digests)
+        return fingerprinted(taken, str(self.path))
+
+
+def open_features(settings: DataSettings) -> list[StoredFeatures]:
+    """Loads the features that `data.features` names, if any."""
+    stores = []
+    for path in split_paths(settings.features):
+        loaded = load_features(path, array=settings.arrays)
+        _check_weights(path, loaded, settings.weights)
+        if twice := [shown(x) for x, n in collections.Counter(loaded.files).items() if n > 1]:
+            _LOG.warning("%s has several rows for %s. The last is used.", path, name_some(twice))
+        stores.append(StoredFeatures(as_path(path), loaded))
+    return stores
+
+
+def fingerprinted(features: Features, origin: str) -> ImageFeatures:
+    """Checks the features, logs where they come from, and returns them with their fingerprint."""
+    values, recipe, arrays = features.features, features.recipe, features.arrays
+    if len(broken := np.flatnonzero(~_finite_rows(values))):
+        names = name_some(features.files[row] for row in broken)
+        raise InputError(f"{origin} has NaN or infinite features for {names}. Extract them again.")
+    sources = (FeatureSource(recipe, arrays, values.shape[1]),)
+    if recipe is None:
+        _LOG.info("Features: %s, which does not record its weights", origin)
+        return ImageFeatures(values, sources, hashlib.sha256(values.data).hexdigest())
+    _LOG.info("Features: %s, made with %s; %d an image", origin, describe(recipe), values.shape[1])
+    # It is taken of the inputs, since extraction on another device differs by rounding.
+    inputs = [recipe_identity(recipe), *(features.digests or ())]
+    if arrays != ("features",):
+        inputs += arrays
+    return ImageFeatures(values, sources, _digest(inputs))
+
+
+def side_by_side(several: Sequence[ImageFeatures]) -> ImageFeatures:
+    if len(several) == 1:
+        return several[0]
+    values, sources, fingerprints = zip(*several, strict=True)
+    return ImageFeatures(np.hstack(values), sum(sources, ()), _digest(fingerprints))
+
+
+def name_weights(sources: Sequence[FeatureSource]) -> str:
+    """Returns the names of the sources' weights, or empty text unless all are recorded."""
+    names = dict.fromkeys(source.recipe["weights"] if source.recipe else "" for source in sources)
     return "" if "" in names else ",".join(names)
 
 
-def find_text_part(parts: Sequence[FeatureSource]) -> int | None:
-    """The first whose columns start with an image-text backbone's own output."""
-    for number, (recipe, arrays, _) in enumerate(parts):
+def find_text_part(sources: Sequence[FeatureSource]) -> int | None:
+    """Returns the index of the first source that starts with a frozen image-text model's output."""
+    for index, (recipe, arrays, _) in enumerate(sources):
         is_frozen = recipe and "tuned" not in recipe and arrays[0] == "features"
         if recipe and is_frozen and FAMILIES[recipe["backbone"]].text_tower:
-            return number
+            return index
     return None
 
 
-def text_part(parts: Sequence[FeatureSource]) -> int:
-    if (number := find_text_part(parts)) is not None:
-        return number
+def text_part(sources: Sequence[FeatureSource]) -> int:
+    """Returns what `find_text_part` finds, and explains if there is no such source."""
+    if (index := find_text_part(sources)) is not None:
+        return index
     raise InputError(
         f"New words need a model that was trained on a frozen image-text backbone, such as "
         f"data.weights={IMAGE_TEXT_WEIGHTS}, with features as the first of data.arrays."
     )
 
 
-def open_features(settings: DataSettings) -> list[Stored]:
-    """Those that `settings.features` names, if any."""
-    stores = []
-    for source in split_paths(settings.features):
-        stores.append(Stored(as_path(source), load_features(source, array=settings.arrays)))
-        _check_weights(*stores[-1], settings.weights)
-        counts = collections.Counter(stores[-1].loaded.files)
-        if twice := [shown(name) for name, count in counts.items() if count > 1]:
-            _LOG.warning("%s has several rows for %s. The last is used.", source, name_some(twice))
-    return stores
-
-
-def find_unusable(stored: Stored, files: Sequence[str]) -> dict[str, str]:
-    """The files that have no one finite row, each with the reason."""
-    is_finite = _finite_rows(stored.loaded.features)
-    reasons = {}
-    for name, rows in zip(files, _match_rows(stored.loaded.files, files), strict=True):
-        if len(rows) > 1:
-            alike = name_some(stored.loaded.files[row] for row in rows)
-            reasons[name] = f"could be any of {alike}"
-        elif not rows:
-            reasons[name] = "has no row"
-        elif not is_finite[rows[0]]:
-            reasons[name] = "has NaN or infinite values"
-    return reasons
-
-
-def stored_digests(stored: Stored, files: Sequence[str]) -> dict[str, str]:
-    """Returns the digests that a store recorded for these files. A file of features has none."""
-    if not (digests := stored.loaded.digests):
-        return {}
-    matches = zip(files, _match_rows(stored.loaded.files, files), strict=True)
-    return {name: digests[rows[0]] for name, rows in matches if len(rows) == 1}
-
-
-def get_features(images: epath.Path, files: list[str], stores: Sequence[Stored]) -> ImageFeatures:
-    """Rows in the order of `files`, with the stores side by side. This uses `stores` up."""
-    values, digests = zip(*(_rows_of_one(images, files, stored) for stored in stores), strict=True)
-    parts = tuple(
-        FeatureSource(loaded.recipe, loaded.arrays, loaded.features.shape[1])
-        for _, loaded in stores
-    )
-    if len(stores) == 1:
-        return ImageFeatures(values[0], parts, digests[0])
-    return ImageFeatures(np.hstack(values), parts, _digest(digests))
-
-
-def _rows_of_one(
-    images: epath.Path, files: list[str], stored: Stored
-) -> tuple[Float[np.ndarray, "images size"], str]:
-    """With their fingerprint."""
-    path, loaded = stored
-    rows = [matches[0] for matches in _match_rows(loaded.files, files) if len(matches) == 1]
-    if len(rows) < len(files):
-        faults = (f"{name} {reason}" for name, reason in find_unusable(stored, files).items())
-        raise InputError(f"{path} does not fit the images: {name_some(faults, 3)}.")
-    values = _take_rows(loaded.features, rows)
-    if len(broken := np.flatnonzero(~_finite_rows(values))):
-        names = name_some(files[row] for row in broken)
-        raise InputError(f"{path} has NaN or infinite features for {names}. Extract them again.")
-    if loaded.recipe is None:
-        _LOG.info("Features: %s, which does not record its weights", path)
-        return values, hashlib.sha256(values.data).hexdigest()
-
-    _LOG.info(
-        "Features: %s, made with %s; %d an image", path, describe(loaded.recipe), len(values.T)
-    )
-    assert loaded.digests
-    digests = [loaded.digests[row] for row in rows]
-    if not is_remote(images) and isinstance(path, epath.Path):
-        now = zip(files, digests, image_digests([images / name for name in files]), strict=True)
-        if changed := [name for name, then, digest in now if digest and digest != then]:
-            raise InputError(
-                f"{path} is stale: {name_some(changed, 3)} changed after extraction. "
-                "Run feature_extraction on it again; only those images are computed."
-            )
-    # By their inputs, not their values: extraction on another device differs by rounding.
-    inputs = [recipe_identity(loaded.recipe), *digests]
-    return values, _digest([*inputs, *(loaded.arrays if loaded.arrays != ("features",) else ())])
-
-
 def _digest(texts: Sequence[str]) -> str:
     return hashlib.sha256("".join(texts).encode()).hexdigest()
 
 
-def _check_weights(path: object, loaded: Features, weights: str) -> None:
+def _check_weights(path: str, loaded: Features, weights: str) -> None:
     recipe = loaded.recipe
     if not weights or recipe is None:
         return
@@ -181,7 +181,7 @@ def _check_weights(path: object, loaded: Features, weights: str) -> None:
 def _take_rows(
     features: Float[np.ndarray, "stored size"], rows: Sequence[int]
 ) -> Float[np.ndarray, "rows size"]:
-    """features[rows]. If that is most of them, it overwrites `features` to save a second copy."""
+    """Returns `features[rows]`. If that is most of them, it overwrites them to save a copy."""
     order = np.array(rows)
     if not len(features) / 2 < len(order) <= len(features):
         return features[order]
@@ -198,7 +198,7 @@ def _finite_rows(features: Float[np.ndarray, "images size"]) -> Bool[np.ndarray,
 
 
 def _match_rows(stored: Sequence[str], wanted: Sequence[str]) -> list[Sequence[int]]:
-    """The rows that could be each wanted path, whichever folder the features were made from."""
+    """Returns the rows that could be each wanted path, whichever folder was extracted."""
     whole = {name: row for row, name in enumerate(map(normalise, stored))}
     names = list(map(normalise, wanted))
     if all(name in whole for name in names):
@@ -214,7 +214,7 @@ def _match_rows(stored: Sequence[str], wanted: Sequence[str]) -> list[Sequence[i
             ends.setdefault(posixpath.splitext(posixpath.basename(name))[0], []).append(row)
         ends = {name: sorted(set(rows)) for name, rows in ends.items()}
     # From a subfolder, they lack a start that all the wanted paths share.
-    cuts = (place + 1 for place, sign in enumerate(names[0]) if sign == "/")
+    cuts = (index + 1 for index, sign in enumerate(names[0]) if sign == "/")
     starts = [0, *(cut for cut in cuts if all(n.startswith(names[0][:cut]) for n in names))]
     start = max(starts, key=lambda cut: sum(n[cut:] in whole or n in ends for n in names))
     return [(whole[n[start:]],) if n[start:] in whole else ends.get(n, ()) for n in names]

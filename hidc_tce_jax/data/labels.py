@@ -12,7 +12,7 @@ from jaxtyping import Bool, Int, Real
 
 NamedPair = tuple[str, str]
 PairIds = Int[np.ndarray, "pairs 2"]
-# For each row, its attribute and object; or its place in each column's `cells`, or `BLANK`.
+# For each row, its index in each column's `cells`, or `BLANK`.
 LabelIds = Int[np.ndarray, "_ _"]
 
 SPLITS = ("train", "val", "test")
@@ -52,14 +52,14 @@ class Column:
         return [] if cell == BLANK else [self.values[value] for value in self.cells[cell]]
 
     def by_value(self, by_cell: Real[np.ndarray, "n cells"]) -> Real[np.ndarray, "n values"]:
-        """Each value's sum over the cells that have it."""
+        """Returns each value's sum over the cells that have it."""
         sums = by_cell[:, : len(self.values)].copy()
         for cell, values in enumerate(self.sets, start=len(self.values)):
             sums[:, values] += by_cell[:, cell, None]
         return sums
 
     def counts(self, cells: Int[np.ndarray, " rows"]) -> Int[np.ndarray, " values"]:
-        """How many of these rows have each value."""
+        """Counts the rows that have each value."""
         return self.by_value(np.bincount(cells[cells != BLANK], minlength=len(self.cells))[None])[0]
 
 
@@ -119,7 +119,7 @@ class Vocabulary:
         return np.array([(attributes[a], objects[o]) for a, o in pairs], np.int32).reshape(-1, 2)
 
     def all_pairs(self) -> Int[np.ndarray, "pairs 2"]:
-        """The full product, attribute by attribute."""
+        """Returns every attribute with every object, attribute by attribute."""
         return np.indices((len(self.attributes), len(self.objects)), np.int32).reshape(2, -1).T
 
 
@@ -130,6 +130,11 @@ class Split:
     files: list[str]
     labels: LabelIds
     pairs: LabelIds
+
+    def take(self, rows: Int[np.ndarray, " n"]) -> "Split":
+        """Returns the split of these images, which lists the pairs that they have."""
+        labels = self.labels[rows]
+        return Split([self.files[row] for row in rows.tolist()], labels, distinct(labels))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -144,12 +149,13 @@ class Labels:
         cls,
         pairs: Mapping[str, Iterable[NamedPair]],
         images: Mapping[str, Sequence[tuple[str, NamedPair]]],
+        titles: Sequence[str] = PAIR_COLUMNS,
     ) -> "Labels":
         """Numbers the names in code-point order, as the field does. Both are keyed by split."""
         listed = {name: sorted(set(named)) for name, named in pairs.items()}
         every = [pair for named in listed.values() for pair in named]
         vocabulary = Vocabulary.of_pairs(
-            sorted({a for a, _ in every}), sorted({o for _, o in every})
+            sorted({a for a, _ in every}), sorted({o for _, o in every}), titles
         )
         splits = {
             name: Split(
@@ -165,14 +171,10 @@ class Labels:
     def from_ids(
         cls, vocabulary: Vocabulary, files: Sequence[str], ids: LabelIds, splits: Sequence[str]
     ) -> "Labels":
-        """`splits` has each row's."""
+        """Divides the rows by `splits`, which names each row's."""
         rows = {name: np.flatnonzero(np.equal(splits, name)) for name in SPLITS}
-        parts = {
-            name: Split([files[row] for row in own.tolist()], ids[own], distinct(ids[own]))
-            for name, own in rows.items()
-            if len(own)
-        }
-        return cls(vocabulary, parts)
+        whole = Split(list(files), ids, ids)
+        return cls(vocabulary, {name: whole.take(x) for name, x in rows.items() if len(x)})
 
     def ids(self) -> LabelIds:
         return np.concatenate([split.labels for split in self.splits.values()])
@@ -193,28 +195,28 @@ class Labels:
 
 def encode_cells(
     titles: Sequence[str], rows: Sequence[Sequence[str]]
-) -> tuple[Vocabulary, LabelIds]:
-    """A cell's values are sorted, with `SEVERAL` between them."""
+) -> tuple[tuple[Column, ...], LabelIds]:
+    """Returns the columns, and the rows as numbers. A cell has `SEVERAL` between sorted values."""
     columns, ids = [], np.empty((len(rows), len(titles)), np.int32)
-    for place, title in enumerate(titles):
-        texts = [row[place] for row in rows]
+    for column_index, title in enumerate(titles):
+        texts = [row[column_index] for row in rows]
         cells = {text: text.split(SEVERAL) for text in set(texts) if text}
         values = sorted({value for cell in cells.values() for value in cell})
         several = sorted(text for text in cells if SEVERAL in text)
         number = {text: n for n, text in enumerate(values + several)} | {"": BLANK}
         sets = tuple(tuple(number[value] for value in cells[text]) for text in several)
         columns.append(Column(title, tuple(values), sets))
-        ids[:, place] = [number[text] for text in texts]
-    return Vocabulary(tuple(columns)), ids
+        ids[:, column_index] = [number[text] for text in texts]
+    return tuple(columns), ids
 
 
 def distinct(rows: LabelIds) -> LabelIds:
-    """Sorted."""
+    """Returns the different rows, sorted."""
     return rows[np.unique(_keys(rows), return_index=True)[1]]
 
 
 def rows_of(wanted: LabelIds, table: LabelIds) -> Int[np.ndarray, " n"]:
-    """Each one's row in `table`, or -1."""
+    """Returns the index of each wanted row in `table`, or -1."""
     if not len(table):
         return np.full(len(wanted), -1, np.int32)
     table_keys, keys = np.split(_keys(np.concatenate([table, wanted])), [len(table)])
@@ -224,13 +226,13 @@ def rows_of(wanted: LabelIds, table: LabelIds) -> Int[np.ndarray, " n"]:
 
 
 def kinds_of(labels: LabelIds, seen: LabelIds) -> dict[str, Bool[np.ndarray, " rows"]]:
-    """A row with a blank cell is partial: nobody knows whether its combination was seen."""
+    """Marks the seen, the unseen and the partial rows. A partial row has a blank cell."""
     is_whole, is_seen = (labels != BLANK).all(axis=1), rows_of(labels, seen) >= 0
     return {"seen": is_whole & is_seen, "unseen": is_whole & ~is_seen, "partial": ~is_whole}
 
 
 def _keys(rows: LabelIds) -> Int[np.ndarray, " rows"]:
-    """Numbers that sort as the rows do."""
+    """Returns numbers that sort as the rows do."""
     keys = np.zeros(len(rows), np.int64)
     for column in rows.T:
         size = int(column.max(initial=0)) + 2

@@ -12,6 +12,7 @@ from etils import epath
 
 from feature_extraction.common.errors import InputError, name_some
 from hidc_tce_jax.data.dataset import EarlierRun
+from hidc_tce_jax.data.splits.stored import read_stored_split
 from hidc_tce_jax.formats import RUN_FORMAT
 from hidc_tce_jax.methods import check_settings
 from hidc_tce_jax.migrations import read_run_manifest
@@ -45,7 +46,7 @@ _FREE_KEYS = (
 
 
 def _fixed_settings(settings: RunSettings) -> dict[str, Any]:
-    """The settings that make a run what it is, by dotted key."""
+    """Returns the settings that make a run what it is, by dotted key."""
     flat = flatten(dataclasses.asdict(settings))
     return {key: value for key, value in flat.items() if key not in _FREE_KEYS}
 
@@ -55,7 +56,7 @@ def default_workdir(settings: RunSettings) -> str:
 
 
 def run_name(settings: RunSettings, also: Iterable[str] = (), digits: int = 6) -> str:
-    """A name that the same command finds again, and that another model or data set does not.
+    """Returns a name that the same command finds again, and another model or data set does not.
 
     Keys that may change when a run resumes count only if they are named in `also`.
     """
@@ -88,21 +89,31 @@ def refuse_other_settings(workdir: epath.Path, settings: RunSettings) -> None:
 
 
 def earlier_run(workdir: epath.Path) -> EarlierRun | None:
+    """Returns what the folder's run was trained on, or None if it holds no run."""
     if not RUN_FORMAT.is_at(workdir):
         return None
-    manifest, check = read_run_manifest(workdir), functools.partial(refuse_other_inputs, workdir)
-    return EarlierRun(manifest["fingerprints"], [p["recipe"] for p in manifest["parts"]], check)
+    manifest = read_run_manifest(workdir)
+    return EarlierRun(
+        manifest["fingerprints"],
+        [source["recipe"] for source in manifest["parts"]],
+        functools.partial(refuse_other_inputs, workdir),
+        read_stored_split(workdir),
+    )
 
 
 def refuse_other_inputs(
     workdir: epath.Path, fingerprints: Mapping[str, str], weights: Sequence[str] = ()
 ) -> None:
-    """By what is known so far. Features yet to be extracted go by their weights' hashes."""
-    if not (earlier := earlier_run(workdir)):
+    """Raises an error if the folder's run has other fingerprints than those known so far.
+
+    Features that are yet to be extracted are judged by the digests of their `weights`.
+    """
+    if not RUN_FORMAT.is_at(workdir):
         return
-    old = earlier.fingerprints
+    manifest = read_run_manifest(workdir)
+    old = manifest["fingerprints"]
     changes = [name.replace("_", " ") for name, new in fingerprints.items() if old[name] != new]
-    digests = [recipe and recipe["weights_sha256"] for recipe in earlier.recipes]
+    digests = [(source["recipe"] or {}).get("weights_sha256") for source in manifest["parts"]]
     if weights and all(digests) and digests != list(weights):
         changes.append("backbone's weights")
     if changes:
@@ -114,7 +125,7 @@ def refuse_other_inputs(
 
 
 def shared_by_processes(run: ModelSpec) -> dict[str, Any]:
-    """What must be the same in every process of a job. Paths may differ."""
+    """Returns what must be the same in every process of a job. Paths may differ."""
     train = flatten(dataclasses.asdict(run.settings.train), "train.")
     train["finetune.remat"] = run.settings.finetune.remat
     return _fixed_settings(run.settings) | train | run.fingerprints

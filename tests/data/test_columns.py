@@ -2,10 +2,8 @@
 
 import collections
 import csv
-import itertools
 import json
 import random
-import time
 
 import numpy as np
 import pandas
@@ -13,9 +11,7 @@ import pytest
 
 from hidc_tce_jax import InputError
 from hidc_tce_jax.data import limits
-from hidc_tce_jax.data.growing_split import grow_split
 from hidc_tce_jax.data.labels import BLANK, distinct, kinds_of, rows_of
-from hidc_tce_jax.data.listing import Row
 from hidc_tce_jax.data.sources import read_labels
 from hidc_tce_jax.settings import DataSettings
 
@@ -205,28 +201,6 @@ def test_the_split_keeps_groups_whole_and_holds_out_combinations(shop, columns, 
         assert column.counts(own).all()
 
 
-def many_rows(count, sizes=(8, 6, 5)):
-    draw = random.Random(0)
-    return [Row(f"{n}.png", tuple(str(draw.randrange(s)) for s in sizes)) for n in range(count)]
-
-
-def test_a_tenth_more_rows_move_few_of_the_old_ones_and_none_that_has_a_split():
-    rows = many_rows(5500)
-    before, after = grow_split(rows[:5000], 0, 0.25), grow_split(rows, 0, 0.25)
-    assert np.mean(np.equal(before, after[:5000])) > 0.95
-    assert 0.18 < before.count("test") / 5000 < 0.22
-    assert np.mean(np.equal(before, grow_split(rows[:5000], 1, 0.25))) < 0.6
-    old = [row._replace(split=side) for row, side in zip(rows, before, strict=False)]
-    grown = grow_split(old + rows[5000:], 7, 0.25)
-    assert grown[:5000] == before
-    assert set(grown[5000:]) == {"train", "val", "test"}
-    trained = [
-        {r.labels for r, s in zip(rows, own, strict=False) if s == "train"}
-        for own in (before, grown)
-    ]
-    assert trained[0] == trained[1]
-
-
 @pytest.mark.parametrize("keys", [COLUMNS, {"attribute_column": "Colour", "object_column": "Type"}])
 def test_a_saved_split_keeps_the_users_columns_and_takes_new_rows(shop, tmp_path, keys):
     flags = [f"--{key}={value}" for key, value in keys.items()]
@@ -249,14 +223,3 @@ def test_rows_of_many_columns_are_told_apart_by_every_column():
     table[1:, :-1] = table[0, :-1]
     assert rows_of(table[::-1], table).tolist() == list(range(40))[::-1]
     assert distinct(np.vstack([table, table])).tolist() == sorted(table.tolist())
-
-
-@pytest.mark.slow
-def test_the_split_takes_linear_time_where_every_combination_is_new():
-    def seconds(rows):
-        start = time.process_time()
-        grow_split(rows, 0, 0.25)
-        return time.process_time() - start
-
-    small, large = (many_rows(count, (10,) * 10) for count in (2000, 32_000))
-    assert seconds(large) < 4 * 16 * min(map(seconds, itertools.repeat(small, 3)))

@@ -10,6 +10,7 @@ from etils import epath
 from feature_extraction.store import STORE_FORMAT, read_stamped, write_shard
 from hidc_tce_jax.data.dataset import EarlierRun, load_dataset
 from hidc_tce_jax.data.sources import read_labels
+from hidc_tce_jax.data.splits.stored import StoredSplit
 from hidc_tce_jax.settings import DataSettings
 
 from ..support import write_images
@@ -75,6 +76,8 @@ def test_a_store_knows_the_copies_and_an_earlier_run_keeps_its_split(tmp_path):
     settings = DataSettings(root=root, features=str(store))
     assert parted(load_dataset(settings, False).labels, original) == 0
     then = load_dataset(DataSettings(root=root, features=str(store), group_copies=False), False)
-    resumed = load_dataset(settings, False, EarlierRun(then.fingerprints, [], lambda *_: None))
+    splits = {file: name for name, split in then.labels.splits.items() for file in split.files}
+    stored = StoredSplit(splits, then.groups, "", is_pairs=True)
+    resumed = load_dataset(settings, False, EarlierRun({}, [], lambda *_: None, stored))
     assert resumed.fingerprints == then.fingerprints
     assert parted(resumed.labels, original) > 0

@@ -1,10 +1,13 @@
+import hashlib
+
 import numpy as np
 import pytest
 from etils import epath
 
 from feature_extraction import InputError, extract_features
+from hidc_tce_jax.data.dataset import load_dataset
 from hidc_tce_jax.data.extraction import Extraction
-from hidc_tce_jax.data.image_features import get_features, open_features
+from hidc_tce_jax.data.image_features import open_features, side_by_side
 from hidc_tce_jax.settings import DataSettings
 
 from ..support import write_images
@@ -14,8 +17,8 @@ FILES = ["b/1.png", "a/1.png"]
 
 def features_of(images, source, weights, files=FILES, **keys):
     settings = DataSettings(features=source, weights=weights, **keys)
-    stores = open_features(settings) or Extraction(settings).run(images, files)
-    return get_features(images, files, stores)
+    stored = [store.take(images, files) for store in open_features(settings)]
+    return side_by_side(stored or Extraction(settings).run(images, files))
 
 
 def from_npz(tmp_path, files, features=None):
@@ -87,7 +90,7 @@ def test_joined_files_are_matched_by_name_each(tmp_path):
         for a, b in ("ab", "ba")
     )
     assert both.values.tolist() == [[1, 7, 8], [2, 5, 6]]
-    assert [part.size for part in both.parts] == [1, 2]
+    assert [source.size for source in both.sources] == [1, 2]
     assert both.fingerprint != turned.fingerprint
 
 
@@ -96,3 +99,18 @@ def test_an_array_that_extraction_would_not_give_is_named_first(tmp_path, random
     with pytest.raises(InputError, match="has no array stage1_std"):
         features_of(images, "", str(random_weights), arrays="stage1_std")
     assert not list(tmp_path.glob("cache/hidc_tce_jax/features/*"))
+
+
+def test_loading_a_data_set_hashes_each_image_once(tmp_path, random_weights, monkeypatch):
+    names = [f"{a}_{o}/1.png" for a in ("red", "blue") for o in ("hat", "cup")]
+    settings = DataSettings(
+        root=str(write_images(tmp_path / "shop", names)), weights=str(random_weights), resolution=32
+    )
+    hashed, file_digest = [], hashlib.file_digest
+    monkeypatch.setattr(
+        hashlib,
+        "file_digest",
+        lambda file, kind: hashed.append(file.name) or file_digest(file, kind),
+    )
+    load_dataset(settings, with_word_vectors=False)
+    assert len([path for path in hashed if str(path).endswith(".png")]) == len(names)

@@ -1,17 +1,21 @@
 """What a release wrote must open in every later one. Never change a sample; add a new one."""
 
+import itertools
 import json
 import shutil
 
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from etils import epath
 
-from feature_extraction import load_features
+from feature_extraction import InputError, load_features
 from feature_extraction.store import STORE_FORMAT
 from hidc_tce_jax import Model, evaluate_run, load_config, train_and_evaluate
+from hidc_tce_jax.data.dataset import load_dataset
 from hidc_tce_jax.formats import RUN_FORMAT
 from hidc_tce_jax.methods import check_settings
+from hidc_tce_jax.runs.resuming import earlier_run
 from hidc_tce_jax.scoring.scorer import Scorer, by_name
 from hidc_tce_jax.settings import flatten
 from hidc_tce_jax.training.epoch import Trainer
@@ -50,6 +54,53 @@ def test_a_released_run_gives_its_figures_and_goes_on(name, tmp_path):
     changes["data.word_vectors"] = root / "words.txt"
     train_and_evaluate(load_config(f"{workdir}/run.json", changes), workdir)
     assert [record["epoch"] for record in read_log(workdir)] == [1, 1, 2, 2, 3, 3, 4, 4]
+
+
+def write_table(folder, count=6):
+    """Writes the data of the runs in `TABLE_RUNS`: `count` rows of each combination, unsplit."""
+    labels = list(itertools.product(("red", "green", "blue"), ("hat", "bag", "cup"), "SL")) * count
+    files = [f"{n}.png" for n in range(len(labels))]
+    rows = [
+        ",".join([file, *row, f"sku{n % 54}"])
+        for n, (file, row) in enumerate(zip(files, labels, strict=True))
+    ]
+    (folder / "table.csv").write_text("\n".join(["image,colour,kind,size,sku", *rows]))
+    features = np.random.RandomState(0).randn(len(files), 2).astype(np.float32)
+    np.savez(folder / "features.npz", features=features, files=files)
+    return {"data.root": folder / "table.csv", "data.features": folder / "features.npz"}
+
+
+# Their splits were made when runs had version 5. The second has pairs, groups and `data.holdout`.
+TABLE_RUNS = ["run-5-table-pairs", "run-5-table-holdout", "run-5-table-columns"]
+
+
+@pytest.mark.parametrize("name", TABLE_RUNS)
+def test_a_released_run_on_a_table_gets_its_own_split_back(name, tmp_path):
+    run, manifest = epath.Path(SAMPLES / name), str(SAMPLES / name / "run.json")
+    settings = check_settings(load_config(manifest, write_table(tmp_path))).data
+    fingerprints = RUN_FORMAT.read(run)["fingerprints"]
+    assert load_dataset(settings, False, earlier_run(run)).fingerprints == fingerprints
+    if name != "run-5-table-columns":  # Pairs are split otherwise now.
+        assert load_dataset(settings, False).fingerprints != fingerprints
+    write_table(tmp_path, count=5)
+    with pytest.raises(InputError, match="the labels differ"):
+        load_dataset(settings, False, earlier_run(run))
+
+
+def test_a_run_does_not_go_on_with_a_longer_table(tmp_path):
+    run = epath.Path(SAMPLES / TABLE_RUNS[0])
+    settings = check_settings(load_config(f"{run}/run.json", write_table(tmp_path, count=7)))
+    with pytest.raises(InputError, match=r"the labels differ.*--keep_split"):
+        load_dataset(settings.data, False, earlier_run(run))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", TABLE_RUNS)
+def test_a_released_run_on_a_table_goes_on(name, tmp_path):
+    workdir = shutil.copytree(SAMPLES / name, tmp_path / "run")
+    changes = write_table(tmp_path) | {"train.epochs": 2}
+    train_and_evaluate(load_config(f"{workdir}/run.json", changes), workdir)
+    assert [record["epoch"] for record in read_log(workdir)] == [1, 2]
 
 
 RELEASED_ARRAYS = json.loads((SAMPLES / "run-1-arrays.json").read_text())

@@ -1,0 +1,1 @@
+"""Splits into training, validation and test. See docs/splits.md."""
