@@ -16,73 +16,76 @@ from feature_extraction.encoder import MANY_IMAGES, Encoder, Pooled, choose_batc
 from feature_extraction.images import ImageSource, Preprocessing, decode
 from feature_extraction.store import Stamp, read_stamped
 
-Stamps = dict[int, Any]  # Each picture's Stamp, by its position. None if it is not a file.
+# This maps an image's position to its Stamp, or to None if the image is not a file.
+Stamps = dict[int, Any]
 
 # A second batch fills the gaps of the first: a transfer, or a core that waits for another.
-_BATCHES_AT_ONCE, _MOST_AT_ONCE = 2, 16
+_MIN_RUNNING, _MAX_RUNNING = 2, 16
 _SHARD_SIZE = 256
 
 
 def encode_in_shards(
-    encode: Encoder,
+    encoder: Encoder,
     sources: Sequence[ImageSource],
     batch_size: int | None,
     keep: Callable[[Stamps, Pooled], None],
     bar: tqdm,
 ) -> None:
-    """Hands the results to `keep` in order, a few hundred pictures at a time."""
-    waiting: list[tuple[Stamps, Pooled]] = []
+    """Encodes the images, and hands the results to `keep` in order, a few hundred at a time."""
+    finished: list[tuple[Stamps, Pooled]] = []
 
     def collect(stamps: Stamps, arrays: Pooled) -> None:
-        waiting.append((stamps, arrays))
+        finished.append((stamps, arrays))
         bar.update(len(stamps))
-        if sum(len(batch) for batch, _ in waiting) >= _SHARD_SIZE:
-            hand_over()
+        if sum(len(batch) for batch, _ in finished) >= _SHARD_SIZE:
+            flush()
 
-    def hand_over() -> None:
-        stamps = {position: stamp for batch, _ in waiting for position, stamp in batch.items()}
+    def flush() -> None:
+        stamps = {position: stamp for batch, _ in finished for position, stamp in batch.items()}
         arrays: Pooled = {
-            n: np.concatenate([pooled[n] for _, pooled in waiting]) for n in encode.sizes
+            name: np.concatenate([batch[name] for _, batch in finished]) for name in encoder.sizes
         }
-        waiting.clear()
+        finished.clear()
         keep(stamps, arrays)
 
     try:
-        _encode_in_batches(encode, sources, batch_size, collect)
+        _encode_in_batches(encoder, sources, batch_size, collect)
     finally:  # Ctrl-C or a bad image loses nothing that was computed.
-        if waiting:
-            hand_over()
+        if finished:
+            flush()
 
 
 def _encode_in_batches(
-    encode: Encoder,
+    encoder: Encoder,
     sources: Sequence[ImageSource],
     batch_size: int | None,
-    keep: Callable[[Stamps, Pooled], None],
+    collect: Callable[[Stamps, Pooled], None],
 ) -> None:
-    """Hands each finished batch to `keep`, in order."""
+    """Hands each finished batch to `collect`, in order and without its padding."""
     is_many = len(sources) >= MANY_IMAGES
+    if encoder.fixed_batch_size and not is_many:
+        batch_size = encoder.fixed_batch_size
+    else:
+        batch_size = choose_batch_size(batch_size, len(sources), encoder.preprocessing.crop)
+    threads = _MIN_RUNNING
+    if is_many and jax.default_backend() == "cpu":
+        # A CPU shares out the small products of one batch badly, so each core gets a batch.
+        threads = min(max(_MIN_RUNNING, usable_cores()), _MAX_RUNNING)
     running: collections.deque[tuple[Stamps, Future[Pooled]]] = collections.deque()
 
     def finish_oldest() -> None:
         stamps, future = running[0]
         arrays = future.result()  # Ctrl-C during this wait leaves the batch among the running.
         running.popleft()
-        keep(stamps, {name: array[: len(stamps)] for name, array in arrays.items()})
+        collect(stamps, {name: array[: len(stamps)] for name, array in arrays.items()})
 
-    size = choose_batch_size(batch_size, len(sources), encode.preprocessing.crop)
-    size = size if is_many else encode.fixed_batch_size or size
-    batches = _decoded_batches(sources, encode.preprocessing, size)
-    # A CPU shares out the small products of one batch badly, so each core gets a batch.
-    cores = usable_cores() if is_many and jax.default_backend() == "cpu" else 0
-    at_once = min(max(_BATCHES_AT_ONCE, cores), _MOST_AT_ONCE)
-    with ThreadPoolExecutor(at_once) as pool:
+    with ThreadPoolExecutor(threads) as pool:
         try:
-            for stamps, pixels in batches:
-                running.append((stamps, pool.submit(encode, pixels, is_many)))
-                if len(running) > at_once:
+            for stamps, pixels in _decoded_batches(sources, encoder.preprocessing, batch_size):
+                running.append((stamps, pool.submit(encoder, pixels, is_many)))
+                if len(running) > threads:
                     finish_oldest()
-        finally:  # Also after Ctrl-C or a bad image.
+        finally:  # The running batches are finished after Ctrl-C or a bad image too.
             while running:
                 finish_oldest()
 
@@ -90,7 +93,7 @@ def _encode_in_batches(
 def _decoded_batches(
     sources: Sequence[ImageSource], preprocessing: Preprocessing, batch_size: int
 ) -> Iterator[tuple[Stamps, UInt8[np.ndarray, "batch size size 3"]]]:
-    """Full-size batches. Threads decode two batches ahead while the network runs, and no more."""
+    """Yields batches that are padded to full size. Threads decode at most two batches ahead."""
 
     def load(source: ImageSource) -> tuple[Stamp | None, np.ndarray]:
         if not isinstance(source, epath.Path):

@@ -12,20 +12,22 @@ from feature_extraction.backbones.tower import Outputs
 _COVARIANCE_CHANNELS = 64
 
 
-def _root(values: Array) -> Array:
-    """With a finite gradient at 0, where a channel that never fires is."""
+def _safe_sqrt(values: Array) -> Array:
+    """Returns square roots with a finite gradient at 0, which a channel that never fires gives."""
     return jnp.where(values == 0, 0, jnp.sqrt(jnp.where(values == 0, 1, values)))
 
 
 def _grid(maps: Float[Array, "batch h w c"]) -> Float[Array, "batch size"]:
-    """The mean of each quadrant. An odd side's middle belongs to both halves."""
+    """Returns the mean of each quadrant. An odd side's middle belongs to both halves."""
     rows, columns = ((slice(-(-n // 2)), slice(n // 2, None)) for n in maps.shape[1:3])
     return jnp.concatenate([maps[:, r, c].mean(axis=(1, 2)) for r in rows for c in columns], axis=1)
 
 
 def _covariance(maps: Float[Array, "batch h w c"]) -> Float[Array, "batch size"]:
-    """Which channels fire together, which describes a texture (bilinear pooling): the signed
-    square roots of the upper triangle. To keep that small, every 64th channel is added up."""
+    """Returns the signed square roots of the channels' covariances, which describe a texture.
+
+    This is bilinear pooling. To keep the upper triangle small, every 64th channel is added up.
+    """
     channels = maps.shape[-1]
     size = min(channels, _COVARIANCE_CHANNELS)
     cells = jnp.pad(maps, [(0, 0)] * 3 + [(0, -channels % size)])
@@ -33,7 +35,7 @@ def _covariance(maps: Float[Array, "batch h w c"]) -> Float[Array, "batch size"]
     cells -= cells.mean(axis=1, keepdims=True)
     rows, columns = np.triu_indices(size)
     values = (cells.mT @ cells)[:, rows, columns] / cells.shape[1]
-    return jnp.sign(values) * _root(jnp.abs(values))
+    return jnp.sign(values) * _safe_sqrt(jnp.abs(values))
 
 
 class Pooling(NamedTuple):
@@ -42,16 +44,16 @@ class Pooling(NamedTuple):
 
 
 POOLINGS = {
-    "std": Pooling(lambda maps: _root(maps.var(axis=(1, 2)))),
+    "std": Pooling(lambda maps: _safe_sqrt(maps.var(axis=(1, 2)))),
     "grid": Pooling(_grid),
     "covariance": Pooling(_covariance, stages=(1, 2)),  # Deeper ones add size, and no accuracy.
 }
 
 
 def pool(outputs: Outputs, poolings: Sequence[str]) -> dict[str, Float[Array, "batch _"]]:
-    """The network's own output, each stage's mean, and the stages under each of `poolings`."""
-    maps = {n: own for n, own in enumerate(outputs.stages, start=1) if own is not None}
-    arrays = {f"stage{n}": own.mean(axis=(1, 2)) for n, own in maps.items()}
+    """Returns the network's own output, each stage's mean, and the arrays of `poolings`."""
+    maps = {n: stage for n, stage in enumerate(outputs.stages, start=1) if stage is not None}
+    arrays = {f"stage{n}": stage.mean(axis=(1, 2)) for n, stage in maps.items()}
     arrays["features"] = arrays.pop("stage4") if outputs.summary is None else outputs.summary
     for name in poolings:
         apply, stages = POOLINGS[name]

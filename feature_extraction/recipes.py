@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from feature_extraction.backbones.families import FAMILIES, family_of
+from feature_extraction.backbones.families import FAMILIES, identify, image_tower
 from feature_extraction.backbones.tower import ImageTower
 from feature_extraction.common.errors import InputError, suggest
 from feature_extraction.common.hub import cached_hub_file, repository_of
@@ -23,7 +23,7 @@ _RESOLUTIONS = range(32, 2049)
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """A user's changes to a backbone's own way. `extract_features` describes them."""
+    """A user's changes to a backbone's defaults, which `extract_features` describes."""
 
     view: str = ""
     resolution: int = 0
@@ -49,6 +49,7 @@ class Options:
                 raise InputError(f"There is no pooling {name}. {suggest(name, known)}")
 
     def apply(self, usual: Preprocessing) -> Preprocessing:
+        """Returns the backbone's usual preprocessing with these changes."""
         whole = self.view == "whole" if self.view else usual.whole
         crop = self.resolution or usual.crop
         return dataclasses.replace(
@@ -64,16 +65,16 @@ class Options:
 
 
 def make_recipe(weights: WeightsFile, options: Options | None = None) -> dict[str, Any]:
-    """What is off or empty is left out, so that a new option does not change older recipes."""
-    options, family = options or Options(), family_of(tensors := weights.read(), weights.name)
-    network, steps = FAMILIES[family].read_config(weights, tensors)
+    """Returns the recipe without what is off or empty, so that new options change no old recipe."""
+    options = options or Options()
+    family, network, usual = identify(weights)
     recipe = {
         "backbone": family,
         "weights": weights.name,
         "weights_sha256": weights.sha256,
         "weights_revision": weights.revision,
         "network": network,
-        "preprocessing": {k: v for k, v in vars(options.apply(steps)).items() if v},
+        "preprocessing": {key: value for key, value in vars(options.apply(usual)).items() if value},
         "poolings": [name for name in POOLINGS if name in options.poolings],
     }
     return {key: value for key, value in recipe.items() if value}
@@ -82,61 +83,71 @@ def make_recipe(weights: WeightsFile, options: Options | None = None) -> dict[st
 def plan_recipe(
     name: str, options: Options, earlier: Mapping[str, Any] | None = None
 ) -> tuple[dict[str, Any], WeightsFile]:
-    """Work that goes on from an `earlier` recipe keeps its revision and its way with colours."""
-    is_same_name = earlier and earlier["weights"] == name and "weights_revision" in earlier
-    weights = find_recorded(earlier) if earlier and is_same_name else find_weights(name)
+    """Returns a recipe for the named weights, and their file.
+
+    Work that goes on from an `earlier` recipe keeps its hub revision and its colour handling.
+    """
     if earlier and options.colour_profiles == "auto" and not earlier["preprocessing"].get("srgb"):
         options = dataclasses.replace(options, colour_profiles="ignore")
-    return make_recipe(weights, options) | ({"weights": name} if is_same_name else {}), weights
+    if earlier and earlier["weights"] == name and "weights_revision" in earlier:
+        weights = find_recorded(earlier)
+        return make_recipe(weights, options) | {"weights": name}, weights
+    weights = find_weights(name)
+    return make_recipe(weights, options), weights
 
 
 def is_same_network(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
     """Says whether two recipes give the same features for pictures without a colour profile."""
-    one, other = ({**r, "preprocessing": r["preprocessing"] | {"srgb": 0}} for r in (first, second))
-    return recipe_identity(one) == recipe_identity(other)
+
+    def identity(recipe: Mapping[str, Any]) -> str:
+        return recipe_identity({**recipe, "preprocessing": recipe["preprocessing"] | {"srgb": 0}})
+
+    return identity(first) == identity(second)
 
 
 def find_recorded(recipe: Mapping[str, Any]) -> WeightsFile:
-    """The weights that it names, at its revision if that can be had. They may have changed."""
+    """Returns the recipe's weights, at its revision if that can be had. They may have changed."""
     if revision := recipe.get("weights_revision"):
         name = f"{repository_of(recipe['weights'])}@{revision}"
         # A commit may have its weights in two forms. One that is at hand is tried first.
         for file in sorted(WEIGHTS_FILES, key=lambda file: not cached_hub_file(name, file)):
             with contextlib.suppress(InputError):  # Another revision may hold the same file.
-                if (found := find_weights(name, [file])).sha256 == recipe["weights_sha256"]:
-                    return found
+                weights = find_weights(name, [file])
+                if weights.sha256 == recipe["weights_sha256"]:
+                    return weights
     return find_weights(recipe["weights"])
 
 
 def recorded_weights(recipe: Mapping[str, Any]) -> WeightsFile:
-    if (found := find_recorded(recipe)).sha256 != recipe["weights_sha256"]:
+    """Returns the recipe's weights, and refuses them if they have changed."""
+    weights = find_recorded(recipe)
+    if weights.sha256 != recipe["weights_sha256"]:
         raise InputError(
-            f"{found.name} has changed since the features were made. Extract them again."
+            f"{weights.name} has changed since the features were made. Extract them again."
         )
-    return found
+    return weights
 
 
 def follow_recipe(
     recipe: Mapping[str, Any], weights: WeightsFile, tuned: Arrays | None = None
 ) -> Encoder:
-    """`tuned` has the arrays whose digest the recipe has under that key."""
+    """Returns the recipe's encoder. A fine-tuned recipe needs the `tuned` arrays too."""
     assert bool(tuned) == ("tuned" in recipe)
-    tower, steps, poolings = load_tower(recipe, weights)
-    return Encoder(with_arrays(tower, tuned) if tuned else tower, steps, poolings)
+    tower, preprocessing, poolings = load_tower(recipe, weights)
+    return Encoder(with_arrays(tower, tuned) if tuned else tower, preprocessing, poolings)
 
 
 def load_tower(
     recipe: Mapping[str, Any], weights: WeightsFile
 ) -> tuple[ImageTower, Preprocessing, tuple[str, ...]]:
-    """The only way from a recipe to a network, so that new images get what the stored ones got."""
-    name, poolings = recipe["backbone"], tuple(recipe.get("poolings", ()))
-    steps, network = read_preprocessing(recipe), recipe.get("network", {})
-    backbone = FAMILIES[name].image_tower(weights.read(), network, steps.crop, weights.name)
-    return backbone, steps, poolings
+    """Returns the recipe's network, preprocessing and poolings."""
+    preprocessing = read_preprocessing(recipe)
+    tower = image_tower(recipe["backbone"], weights, recipe.get("network", {}), preprocessing.crop)
+    return tower, preprocessing, tuple(recipe.get("poolings", ()))
 
 
 def read_preprocessing(recipe: Mapping[str, Any]) -> Preprocessing:
-    """Refuses a recipe that this release cannot follow."""
+    """Returns the recipe's preprocessing, and refuses a recipe that this release cannot follow."""
     known = {*FAMILIES, *POOLINGS, *vars(Preprocessing())}
     names = recipe["backbone"], *recipe.get("poolings", ()), *recipe["preprocessing"]
     if unknown := [name for name in names if name not in known]:
@@ -148,6 +159,7 @@ def read_preprocessing(recipe: Mapping[str, Any]) -> Preprocessing:
 
 
 def describe(recipe: Mapping[str, Any]) -> str:
+    """Returns the recipe's weights and options in a few words, for a message."""
     preprocessing = recipe["preprocessing"]
     options = {
         "flipped too": preprocessing.get("flip"),
@@ -157,5 +169,5 @@ def describe(recipe: Mapping[str, Any]) -> str:
         "fine-tuned": "tuned" in recipe,
     }
     view = f"{'whole' if preprocessing.get('whole') else 'crop'} at {preprocessing['crop']}"
-    parts = [recipe["weights"], f"sha256 {recipe['weights_sha256'][:8]}", view]
-    return ", ".join(parts + [name for name, is_on in options.items() if is_on])
+    phrases = [recipe["weights"], f"sha256 {recipe['weights_sha256'][:8]}", view]
+    return ", ".join(phrases + [name for name, is_on in options.items() if is_on])

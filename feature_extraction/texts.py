@@ -1,4 +1,4 @@
-"""Texts as vectors beside an image-text backbone's features."""
+"""Encodes texts as vectors that can be compared with an image-text backbone's features."""
 
 import functools
 import logging
@@ -13,7 +13,9 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from feature_extraction.backbones.families import FAMILIES, family_of
-from feature_extraction.backbones.transformer_weights import TOKEN_TABLE
+from feature_extraction.backbones.transformer import TextTransformer
+from feature_extraction.backbones.transformer_settings import read_network
+from feature_extraction.backbones.transformer_weights import TOKEN_TABLE, convert_text
 from feature_extraction.common.compiling import jit_for_backend
 from feature_extraction.common.errors import InputError, first_line, shown
 from feature_extraction.common.hub import IMAGE_TEXT_WEIGHTS
@@ -24,112 +26,114 @@ from feature_extraction.weights import WeightsFile
 
 _LOG = logging.getLogger(__name__)
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
-_BATCH, _FEWEST_FOR_A_BAR = 8, 100
+_BATCH_SIZE, _MIN_TEXTS_FOR_A_BAR = 8, 100
 
 
 class TextEncoder:
-    """The tower is loaded at the first text, and the image tower never."""
+    """A backbone's tokenizer and text tower. The tower is loaded when it is first needed."""
 
     def __init__(self, weights: WeightsFile) -> None:
         self._weights, self._tensors = weights, weights.read()
-        self._family = FAMILIES[family_of(self._tensors, weights.name)]
-        if not (self._family.text_tower and {TOKEN_TABLE, "logit_scale"} <= self._tensors.keys()):
+        family = FAMILIES[family_of(self._tensors, weights.name)]
+        has_tensors = TOKEN_TABLE in self._tensors and "logit_scale" in self._tensors
+        if not (family.variant and family.text_tower and has_tensors):
             raise InputError(
                 f"{weights.name} has no text tower. Use an image-text backbone, such as "
                 f"{IMAGE_TEXT_WEIGHTS}."
             )
+        self._variant = family.variant
         # A cosine times this is a logit.
         self.scale = math.exp(self._tensors["logit_scale"].item())
         if not (path := weights.beside("tokenizer.json")):
             raise InputError(f"There is no tokenizer.json beside {weights.name}.")
-        self._opening = start_tokenizer(str(path))
+        self._future_tokenizer = start_tokenizer(str(path))
 
-    @functools.cached_property
-    def _tower(self) -> tuple[Any, Any, int]:
-        assert self._family.text_tower
-        tower = self._family.text_tower(self._weights, self._tensors)
-        return *nnx.split(tower), tower.positions.shape[1]
+    def __call__(self, texts: Sequence[str]) -> Float[np.ndarray, "texts size"]:
+        """Returns a vector of unit length for each text."""
+        ids, ends = self.tokenize(texts)
+        batch_size, batches = _BATCH_SIZE if len(texts) > 1 else 1, []
+        with progress_bar(len(texts), 0, "text", hidden=len(texts) < _MIN_TEXTS_FOR_A_BAR) as bar:
+            for start in range(0, len(texts), batch_size):
+                rows = np.arange(start, start + batch_size) % len(texts)
+                padded = _encode(self.tower, self._embeddings(ids[rows]), ends[rows])
+                batches.append(np.asarray(padded)[: len(texts) - start])
+                bar.update(len(batches[-1]))
+        vectors = np.concatenate(batches)
+        return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
 
     @property
     def size(self) -> int:
-        return nnx.merge(*self._tower[:2]).config.projection
-
-    @functools.cached_property
-    def _tokenizer(self) -> Any:
-        try:
-            return self._opening.result()
-        except ValueError as error:
-            name = self._weights.name
-            raise InputError(f"{name}'s tokenizer cannot be read: {first_line(error)}.") from error
+        return self.tower.config.projection
 
     def tokenize(
         self, texts: Sequence[str]
     ) -> tuple[Int[np.ndarray, "texts length"], Int[np.ndarray, " texts"]]:
-        """In lower case, as the towers were trained; with the place of each end token."""
-        *_, length = self._tower
-        rows, ends = [], []
+        """Returns the padded token ids, and the position of each text's end token."""
+        length, rows, ends = self.tower.length, [], []
         for text in texts:
-            *ids, end = self._tokenizer.encode(self._cleaned(text)).ids
+            *ids, end = self._token_ids(text)
             if len(ids) >= length:
                 _LOG.warning("Only the first %d tokens are read of: %s", length, shown(text))
-            ends.append(min(len(ids), length - 1))
-            rows.append([*ids[: length - 1], end, *[self._padding(end)] * length][:length])
+                ids = ids[: length - 1]
+            # SigLIP 2 pads with its first token. The others pad with their end token.
+            padding = 0 if self._tokenizer.token_to_id("<eos>") == end else end
+            rows.append([*ids, end] + [padding] * (length - 1 - len(ids)))
+            ends.append(len(ids))
         return np.array(rows), np.array(ends)
 
-    def _cleaned(self, text: str) -> str:
-        text = text.lower().encode(errors="replace").decode()
-        # The first SigLIP was trained without punctuation, but its tokenizer.json keeps "/<>".
-        is_first_siglip = self._tokenizer.encode("").ids == [self._tokenizer.token_to_id("</s>")]
-        return text.translate(_NO_PUNCTUATION) if is_first_siglip else text
-
-    def _padding(self, end: int) -> int:
-        # SigLIP 2 has a token for it, as its first. SigLIP has one too, but pads with its end.
-        return 0 if self._tokenizer.token_to_id("<eos>") == end else end
-
-    def _table(self, ids: Sequence[int]) -> Float[np.ndarray, "ids width"]:
-        return self._tensors[TOKEN_TABLE][list(ids)].astype(np.float32)
-
     def mean_token(self, text: str, after: str) -> Float[np.ndarray, " width"]:
-        """Of the text's tokens where it follows another, since a space may belong to a token."""
-        before, both = (
-            self._tokenizer.encode(self._cleaned(one)).ids
-            for one in (after, f"{after} {text}".strip())
-        )
-        if not (own := both[len(before) - 1 : -1]):
+        """Returns the mean embedding of the text's tokens where it follows the text `after`.
+
+        The context matters, since a space may belong to a token.
+        """
+        start = len(self._token_ids(after)) - 1
+        if not (ids := self._token_ids(f"{after} {text}".strip())[start:-1]):
             raise InputError(f"{self._weights.name} has no token for '{shown(text)}'.")
-        return self._table(own).mean(axis=0)
+        return self._embeddings(np.array(ids)).mean(axis=0)
 
     def check_room(self, words: int) -> None:
-        if words > (room := self._tower[2] - len(self._tokenizer.encode("").ids)):
+        """Refuses a soft prompt of more words than the tower reads."""
+        if words > (room := self.tower.length - len(self._token_ids(""))):
             raise InputError(f"A prompt has {words} words, and {self._weights.name} reads {room}.")
 
     def reader(self) -> PromptReader:
-        (graph, state, _), (ids, ends) = self._tower, self.tokenize([""])
-        start, end = np.split(self._table(ids[0].tolist()), ends)
-        return PromptReader(graph, state, *jax.device_put((start, end, np.float32(self.scale))))
+        ids, ends = self.tokenize([""])
+        start, end = np.split(self._embeddings(ids[0]), ends)
+        return PromptReader(self.tower, *jax.device_put((start, end, np.float32(self.scale))))
 
-    def __call__(self, texts: Sequence[str]) -> Float[np.ndarray, "texts size"]:
-        """Of unit length."""
-        (graph, state, _), (ids, ends), parts = self._tower, self.tokenize(texts), []
-        tokens, places = np.unique(ids, return_inverse=True)
-        table = self._table(tokens.tolist())
-        size = _BATCH if len(texts) > 1 else 1
-        with progress_bar(len(texts), 0, "text", hidden=len(texts) < _FEWEST_FOR_A_BAR) as bar:
-            for start in range(0, len(texts), size):
-                rows = np.arange(start, start + size) % len(texts)
-                found = _encode(graph, state, table[places[rows]], ends[rows])
-                parts.append(np.asarray(found)[: len(texts) - start])
-                bar.update(len(parts[-1]))
-        vectors = np.concatenate(parts)
-        return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
+    @functools.cached_property
+    def tower(self) -> TextTransformer:
+        network = read_network(self._variant, self._weights, "text_config")
+        return convert_text(self._variant, self._tensors, network, self._weights.name)
+
+    @property
+    def _tower(self) -> tuple[Any, Any]:
+        return nnx.split(self.tower)
+
+    @functools.cached_property
+    def _tokenizer(self) -> Any:
+        try:
+            return self._future_tokenizer.result()
+        except ValueError as error:
+            name = self._weights.name
+            raise InputError(f"{name}'s tokenizer cannot be read: {first_line(error)}.") from error
+
+    def _token_ids(self, text: str) -> list[int]:
+        text = text.lower().encode(errors="replace").decode()  # The towers learnt lower case.
+        # The first SigLIP was trained without punctuation, but its tokenizer.json keeps "/<>".
+        if self._tokenizer.encode("").ids == [self._tokenizer.token_to_id("</s>")]:
+            text = text.translate(_NO_PUNCTUATION)
+        return self._tokenizer.encode(text).ids
+
+    def _embeddings(self, ids: Int[np.ndarray, "*tokens"]) -> Float[np.ndarray, "*tokens width"]:
+        return self._tensors[TOKEN_TABLE][ids].astype(np.float32)
 
 
-@jit_for_backend(large_products=True, static_argnames="graph")
+@jit_for_backend(large_products=True)
 def _encode(
-    graph: Any,
-    state: Any,
+    tower: TextTransformer,
     embeddings: Float[Array, "texts length width"],
     ends: Int[Array, " texts"],
 ) -> Float[Array, "texts size"]:
     with jax.default_matmul_precision("highest"):
-        return nnx.merge(graph, state)(embeddings, ends)
+        return tower(embeddings, ends)

@@ -1,11 +1,9 @@
-"""Backbone weights, from the hub or a local file."""
+"""Finds a backbone's weights on the hub or in a file, and reads and checks their tensors."""
 
 import contextlib
 import dataclasses
-import functools
 import hashlib
 import json
-import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,8 +12,8 @@ import numpy as np
 import safetensors
 from etils import epath
 
-from feature_extraction.common.digests import file_digests, file_state
-from feature_extraction.common.errors import InputError, first_line
+from feature_extraction.common.digests import file_digests
+from feature_extraction.common.errors import InputError, first_line, name_some
 from feature_extraction.common.folders import as_path, is_remote, local_file
 from feature_extraction.common.hub import (
     NoSuchFileError,
@@ -26,10 +24,12 @@ from feature_extraction.common.hub import (
 )
 from feature_extraction.common.torch_file import read_torch_file
 
+Tensors = Mapping[str, np.ndarray]
+
 PAPERS_WEIGHTS = "timm/resnet18.tv_in1k"
 # The second is all that some older models have, such as OpenAI's base CLIPs.
 WEIGHTS_FILES = ("model.safetensors", "pytorch_model.bin")
-# Whole numbers are counters and indices.
+# The integer tensors are counters and indices.
 _TYPES = {
     "F64": "<f8",
     "F32": "<f4",
@@ -45,10 +45,10 @@ class WeightsFile:
     name: str
     path: epath.Path
     sha256: str
-    revision: str = ""  # The commit of weights from the hub.
+    revision: str = ""  # Weights from the hub have its commit.
 
     def beside(self, name: str) -> epath.Path | None:
-        """A file that was saved with the weights, if they have one of that name."""
+        """Returns the file of that name that was saved with the weights, or None."""
         if self.revision:
             model = f"{repository_of(self.name)}@{self.revision}"
             with contextlib.suppress(NoSuchFileError):
@@ -59,10 +59,12 @@ class WeightsFile:
         return next((path for path in paths if path.exists()), None)
 
     def read_beside(self, name: str) -> Any:
-        return (path := self.beside(name)) and json.loads(path.read_bytes())
+        """Returns the JSON in the file that `beside` finds, or None."""
+        path = self.beside(name)
+        return json.loads(path.read_bytes()) if path else None
 
-    def read(self) -> Mapping[str, np.ndarray]:
-        """The state dict of a safetensors or `torch.save` file."""
+    def read(self) -> Tensors:
+        """Returns the state dict of a safetensors or `torch.save` file."""
         with self.path.open("rb") as file:
             # A safetensors file is a length of eight bytes, then JSON.
             if file.read(9)[8:] == b"{" or self.path.suffix == ".safetensors":
@@ -78,12 +80,10 @@ class WeightsFile:
 
 
 def _map_safetensors(path: epath.Path) -> dict[str, np.ndarray]:
-    """Views of the file, so only what is used is read. The library would copy each tensor."""
+    """Returns views of the file, so only what is used is read. The library would copy them."""
     try:
-        with (
-            local_file(path) as name,
-            safetensors.safe_open(name, "numpy"),
-        ):  # It checks the header.
+        # The library checks the header.
+        with local_file(path) as name, safetensors.safe_open(name, "numpy"):
             content = np.asarray(np.memmap(name, mode="r"))
     except safetensors.SafetensorError as error:
         raise InputError(f"{path} cannot be read: {first_line(error)}.") from error
@@ -100,17 +100,20 @@ def _map_safetensors(path: epath.Path) -> dict[str, np.ndarray]:
     }
 
 
-@functools.cache
-def _sha256(path: epath.Path, state: object) -> str:
-    """Worked out once for each `state` of a local file, since a gigabyte takes seconds."""
-    if not is_remote(path) and (digest := file_digests([path])[0]):
-        return digest
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+def check_tensors(tensors: Tensors, shapes: Mapping[str, tuple[int, ...]], complaint: str) -> None:
+    """Refuses tensors that do not fit a network. The message has every fault, after `complaint`."""
+    faults = {
+        "missing": [name for name in shapes if name not in tensors],
+        "unknown": [name for name in tensors if name not in shapes],
+        "wrong shape": [n for n in shapes if n in tensors and tensors[n].shape != shapes[n]],
+        "not finite": [name for name, tensor in tensors.items() if not np.isfinite(tensor).all()],
+    }
+    if listed := [f"{kind}: {name_some(names, 3)}" for kind, names in faults.items() if names]:
+        raise InputError(f"{complaint} ({'; '.join(listed)}).")
 
 
 def find_weights(name: str, files: Sequence[str] = WEIGHTS_FILES) -> WeightsFile:
-    """Exactly the named weights. Of a folder or a hub model, the first of `files` that it has."""
+    """Returns the named file, or the first of `files` that the named folder or hub model has."""
     path, revision = as_path(name), ""
     if path.is_dir():
         path = next((path / file for file in files if (path / file).exists()), path / files[0])
@@ -129,5 +132,12 @@ def find_weights(name: str, files: Sequence[str] = WEIGHTS_FILES) -> WeightsFile
         raise InputError(
             f"There is no weights file {path}. Name a file, or a hub model like {PAPERS_WEIGHTS}."
         )
-    state = object() if is_remote(path) else file_state(os.stat(path))
-    return WeightsFile(name, path, _sha256(path, state), revision)
+    return WeightsFile(name, path, _sha256(path), revision)
+
+
+def _sha256(path: epath.Path) -> str:
+    # The cache remembers a local file's digest, since a gigabyte takes seconds.
+    if not is_remote(path) and (digest := file_digests([path])[0]):
+        return digest
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

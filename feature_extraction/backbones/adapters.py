@@ -1,4 +1,4 @@
-"""Small additions to a transformer's block, which start as nothing and can be trained alone."""
+"""Adapters and LoRA: small additions to a transformer's block that at first change nothing."""
 
 from typing import Any
 
@@ -6,13 +6,13 @@ import jax
 from flax import nnx
 from jaxtyping import Array, Float, PRNGKeyArray
 
-_SCALE, _DROPOUT = 0.1, 0.1  # As Troika and TOMCAT have them.
-# PyTorch's own start for a linear layer.
+_SCALE, _DROPOUT = 0.1, 0.1  # Troika and TOMCAT use these values.
+# PyTorch initialises a linear layer so.
 _UNIFORM: Any = nnx.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
 
 
 class Adapter(nnx.Module):
-    """Beside a block's attention or MLP (Chen et al., "AdaptFormer", 2022)."""
+    """A bottleneck beside a block's attention or MLP (Chen et al., "AdaptFormer", 2022)."""
 
     def __init__(self, width: int, size: int, rngs: nnx.Rngs) -> None:
         self.down = nnx.Linear(width, size, kernel_init=_UNIFORM, rngs=rngs)
@@ -28,14 +28,14 @@ class Adapter(nnx.Module):
 
 
 def adapters(width: int, size: int, rngs: nnx.Rngs) -> Any:
-    """For the attention, and for the MLP."""
+    """Returns one adapter for the attention and one for the MLP."""
     return nnx.List(Adapter(width, size, rngs) for _ in range(2))
 
 
 def lora(width: int, rank: int, rngs: nnx.Rngs) -> Any:
-    """For the queries, and for the values (Hu et al., 2022)."""
+    """Returns one low-rank update for the queries and one for the values (Hu et al., 2022)."""
     return nnx.List(nnx.LoRA(width, rank, width, rngs=rngs) for _ in range(2))
 
 
-# By the block's attribute that holds them.
+# Each key is the attribute of a block that holds the addition.
 ADDITIONS = {"adapters": adapters, "lora": lora}

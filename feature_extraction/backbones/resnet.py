@@ -13,7 +13,7 @@ from feature_extraction.backbones.tower import ImageTower
 
 
 class ResNetConfig(NamedTuple):
-    blocks: tuple[int, ...]  # In each stage.
+    blocks_per_stage: tuple[int, ...]
     bottleneck: bool
 
 
@@ -59,7 +59,7 @@ class ResNet(ImageTower):
     def __init__(self, config: ResNetConfig) -> None:
         inputs, stages = _WIDTHS[0], []
         self.conv1 = Convolution(3, inputs, 7, 2)
-        for number, (width, count) in enumerate(zip(_WIDTHS, config.blocks, strict=True)):
+        for number, (width, count) in enumerate(zip(_WIDTHS, config.blocks_per_stage, strict=True)):
             blocks = []
             for position in range(count):
                 stride = 2 if number and not position else 1
@@ -81,7 +81,7 @@ class ResNet(ImageTower):
         return [end - 1 for end in itertools.accumulate(map(len, self.stages))]
 
     def stem(self, images: Float[Array, "batch h w 3"]) -> Array:
-        # The same as a ReLU before the pooling, on a quarter of the values.
+        # This equals a ReLU before the pooling, and has a quarter of the values.
         return jax.nn.relu(_max_pool(self.conv1(images)))
 
     def is_stem(self, path: str) -> bool:

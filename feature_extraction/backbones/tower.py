@@ -1,7 +1,6 @@
-"""What every image backbone is: a stem, blocks in four stages, and perhaps a head."""
+"""The interface of an image backbone: a stem, blocks in four stages, and perhaps a head."""
 
 import abc
-import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -10,41 +9,45 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 
 class Outputs(NamedTuple):
-    # Each of the four stages' maps, from the shallowest. None for one that was not computed.
+    # The four stages' feature maps start with the shallowest. One that was skipped is None.
     stages: list[Float[Array, "batch _ _ _"] | None]
-    # A transformer's class token. None if the last stage's mean is the network's own output.
+    # This is a transformer's pooled output. A ResNet has none, and its last stage's mean serves.
     summary: Float[Array, "batch size"] | None = None
 
 
 class ImageTower(nnx.Module, abc.ABC):
-    """A `start` of None stands for normalised pixels, and a number for the input of that block."""
-
     @property
     @abc.abstractmethod
     def layers(self) -> dict[str, Any]:
-        """The blocks, in order, by their paths. Each takes its input and a key for dropout."""
+        """Returns the blocks in order, by path. Each takes its input and a key for dropout."""
 
     @property
     @abc.abstractmethod
     def stage_ends(self) -> list[int]:
-        """Each stage's last block."""
+        """Returns the number of each stage's last block."""
 
     @abc.abstractmethod
-    def stem(self, images: Float[Array, "batch h w 3"]) -> Array: ...
+    def stem(self, images: Float[Array, "batch h w 3"]) -> Array:
+        """Returns the first block's input, from normalised pixels."""
 
     @abc.abstractmethod
-    def is_stem(self, path: str) -> bool: ...
+    def is_stem(self, path: str) -> bool:
+        """Says whether the array with this dotted path belongs to the stem."""
 
     def as_maps(self, x: Array) -> Float[Array, "batch _ _ _"]:
+        """Returns a block's output as feature maps."""
         return x
 
     def summary(self, x: Array) -> Float[Array, "batch size"] | None:
+        """Returns what the head makes of the last block's output, or None without a head."""
         return None
 
     def below(self, images: Float[Array, "batch h w 3"], stop: int) -> Array:
-        """The input of that block."""
-        blocks = list(self.layers.values())[:stop]
-        return functools.reduce(lambda x, block: block(x), blocks, self.stem(images))
+        """Returns the input of block number `stop`."""
+        x = self.stem(images)
+        for block in list(self.layers.values())[:stop]:
+            x = block(x)
+        return x
 
     def __call__(
         self,
@@ -53,11 +56,16 @@ class ImageTower(nnx.Module, abc.ABC):
         key: PRNGKeyArray | None = None,
         remat: bool = False,
     ) -> Outputs:
-        """With `remat`, a gradient keeps only each block's input, and computes the rest again."""
-        x, states = self.stem(x) if start is None else x, {}
+        """Runs the network on normalised pixels, or on the input of block number `start`.
+
+        With `remat`, a gradient keeps only each block's input, and computes the rest again.
+        """
+        if start is None:
+            x = self.stem(x)
+        outputs = {}
         for number, block in list(enumerate(self.layers.values()))[start:]:
-            own_key = None if key is None else jax.random.fold_in(key, number)
+            block_key = None if key is None else jax.random.fold_in(key, number)
             call = jax.checkpoint(type(block).__call__) if remat else type(block).__call__
-            states[number] = x = call(block, x, own_key)
-        maps = [self.as_maps(states[end]) if end in states else None for end in self.stage_ends]
+            outputs[number] = x = call(block, x, block_key)
+        maps = [self.as_maps(outputs[end]) if end in outputs else None for end in self.stage_ends]
         return Outputs(maps, self.summary(x))

@@ -1,4 +1,4 @@
-"""A vision transformer (Dosovitskiy et al., 2021): ViT, DINOv2, CLIP or SigLIP."""
+"""The transformers of ViT (Dosovitskiy et al., 2021), DINOv2, CLIP and SigLIP."""
 
 import dataclasses
 import functools
@@ -8,11 +8,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from feature_extraction.backbones.tower import ImageTower
 
-# By their names in a Transformers config.
+# The keys are the names in a Transformers config.
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "gelu": functools.partial(jax.nn.gelu, approximate=False),
     "gelu_new": jax.nn.gelu,
@@ -26,11 +26,12 @@ class TransformerConfig:
     width: int
     depth: int
     hidden: int
-    patch: int
-    side: int  # In patches.
     heads: int
     epsilon: float
     activation: str
+    # An image is a square of `side` patches, each a square of `patch` pixels. A text has neither.
+    patch: int = 0
+    side: int = 0
     # CLIP normalises before the first block too, and may project its class token to this size.
     norm_first: bool = False
     projection: int = 0
@@ -38,7 +39,7 @@ class TransformerConfig:
     is_causal: bool = False
 
 
-def layer_norm(config: TransformerConfig, rngs: nnx.Rngs) -> nnx.LayerNorm:
+def _layer_norm(config: TransformerConfig, rngs: nnx.Rngs) -> nnx.LayerNorm:
     # The fast variance loses digits on the few tokens that are hundreds of times larger.
     return nnx.LayerNorm(config.width, epsilon=config.epsilon, use_fast_variance=False, rngs=rngs)
 
@@ -50,42 +51,42 @@ class Block(nnx.Module):
 
     def __init__(self, config: TransformerConfig, rngs: nnx.Rngs) -> None:
         self.config, width = config, config.width
-        self.norm1, self.norm2 = layer_norm(config, rngs), layer_norm(config, rngs)
+        self.norm1, self.norm2 = _layer_norm(config, rngs), _layer_norm(config, rngs)
         self.query, self.key, self.value, self.out = (
             nnx.Linear(width, width, rngs=rngs) for _ in range(4)
         )
         self.fc1 = nnx.Linear(width, config.hidden, rngs=rngs)
         self.fc2 = nnx.Linear(config.hidden, width, rngs=rngs)
 
-    @jax.jit  # So that a tower's blocks are traced once, not each.
+    @jax.jit  # All blocks of a tower then share one trace.
     def __call__(
         self, x: Float[Array, "batch tokens c"], key: PRNGKeyArray | None = None
     ) -> Float[Array, "batch tokens c"]:
         y = self.norm1(x)
         if self.adapters is None:
             return self.with_mlp(x + self.attend(y, y))
-        first, second = [None, None] if key is None else jax.random.split(key)
-        x += self.attend(y, y) + self.adapters[0](x, first)
-        return self.with_mlp(x) + self.adapters[1](x, second)
+        attention_key, mlp_key = [None, None] if key is None else jax.random.split(key)
+        x += self.attend(y, y) + self.adapters[0](x, attention_key)
+        return self.with_mlp(x) + self.adapters[1](x, mlp_key)
 
     def attend(
-        self, asking: Float[Array, "batch queries c"], x: Float[Array, "batch tokens c"]
+        self, queries: Float[Array, "batch queries c"], x: Float[Array, "batch tokens c"]
     ) -> Float[Array, "batch queries c"]:
-        query, key, value = self.query(asking), self.key(x), self.value(x)
+        query, key, value = self.query(queries), self.key(x), self.value(x)
         if self.lora is not None:
-            query, value = query + self.lora[0](asking), value + self.lora[1](x)
+            query, value = query + self.lora[0](queries), value + self.lora[1](x)
         query, key, value = (
             y.reshape(*y.shape[:2], self.config.heads, -1) for y in (query, key, value)
         )
         mixed = jax.nn.dot_product_attention(query, key, value, is_causal=self.config.is_causal)
-        return self.out(mixed.reshape(asking.shape))
+        return self.out(mixed.reshape(queries.shape))
 
     def with_mlp(self, x: Float[Array, "batch tokens c"]) -> Float[Array, "batch tokens c"]:
         return x + self.fc2(ACTIVATIONS[self.config.activation](self.fc1(self.norm2(x))))
 
 
-def blocks(config: TransformerConfig, rngs: nnx.Rngs) -> Any:
-    """Copies of one, since their weights are loaded anyway and tracing each start takes seconds."""
+def _blocks(config: TransformerConfig, rngs: nnx.Rngs) -> Any:
+    """Returns copies of one block, since tracing each one's initialisation takes seconds."""
     first = Block(config, rngs)
     return nnx.List(nnx.clone(first) for _ in range(config.depth))
 
@@ -94,11 +95,12 @@ class VisionTransformer(ImageTower):
     def __init__(self, config: TransformerConfig, rngs: nnx.Rngs) -> None:
         self.config, width, patch = config, config.width, (config.patch, config.patch)
         self.patches = nnx.Conv(3, width, patch, patch, padding="VALID", rngs=rngs)
-        self.class_token = nnx.Param(jnp.zeros((1, 1, width)))  # Or the pooling block's query.
+        # In SigLIP, this is the pooling block's query.
+        self.class_token = nnx.Param(jnp.zeros((1, 1, width)))
         self.positions = nnx.Param(jnp.zeros((1, config.has_class_token + config.side**2, width)))
-        self.first_norm = layer_norm(config, rngs) if config.norm_first else None
-        self.blocks = blocks(config, rngs)
-        self.last_norm = layer_norm(config, rngs) if config.has_class_token else None
+        self.first_norm = _layer_norm(config, rngs) if config.norm_first else None
+        self.blocks = _blocks(config, rngs)
+        self.last_norm = _layer_norm(config, rngs) if config.has_class_token else None
         self.pooling = None if config.has_class_token else Block(config, rngs)
         self.projection = (
             nnx.Linear(width, config.projection, use_bias=False, rngs=rngs)
@@ -112,7 +114,7 @@ class VisionTransformer(ImageTower):
 
     @property
     def stage_ends(self) -> list[int]:
-        """A stage is a quarter of the blocks."""
+        """Returns the last block of each quarter of the blocks."""
         return [(len(self.blocks) * number - 1) // 4 for number in (1, 2, 3, 4)]
 
     def stem(self, images: Float[Array, "batch h w 3"]) -> Array:
@@ -143,5 +145,33 @@ class VisionTransformer(ImageTower):
         return summary if self.projection is None else self.projection(summary)
 
     def _first_token(self, x: Array) -> Float[Array, "batch 1 width"]:
-        # `len` refuses an export's free size.
+        # `len(x)` would refuse an export's symbolic batch size.
         return jnp.broadcast_to(self.class_token[...], (x.shape[0], 1, self.config.width))
+
+
+class TextTransformer(nnx.Module):
+    """The text tower of CLIP or SigLIP. It takes embeddings, so that a prompt can be learnt."""
+
+    def __init__(self, config: TransformerConfig, length: int, rngs: nnx.Rngs) -> None:
+        self.config, self.length = config, length
+        self.positions = nnx.Param(jnp.zeros((1, length, config.width)))
+        self.blocks = _blocks(config, rngs)
+        self.last_norm = _layer_norm(config, rngs)
+        self.projection = nnx.Linear(
+            config.width, config.projection, use_bias=not config.is_causal, rngs=rngs
+        )
+
+    def __call__(
+        self, embeddings: Float[Array, "texts tokens width"], ends: Int[Array, " texts"]
+    ) -> Float[Array, "texts size"]:
+        """Returns each text's vector. `ends` has the position of each text's end token."""
+        x = embeddings + self.positions[:, : embeddings.shape[1]]
+        *earlier, last = self.blocks
+        for block in earlier:
+            x = block(x)
+        if self.config.is_causal:
+            pooled = last(x)[jnp.arange(len(x)), ends]
+        else:  # SigLIP keeps only the last token, so the others need not be computed.
+            y = last.norm1(x)
+            pooled = last.with_mlp(x[:, -1:] + last.attend(y[:, -1:], y))[:, 0]
+        return self.projection(self.last_norm(pooled))

@@ -1,4 +1,4 @@
-"""What a transformer's tensors do not show, from the JSON files that Transformers saves."""
+"""Reads what a transformer's tensors do not show from the JSON files that Transformers saves."""
 
 import contextlib
 import dataclasses
@@ -28,69 +28,59 @@ class Variant(NamedTuple):
     has_class_token: bool = True
 
 
-def read_config(
-    variant: Variant, weights: WeightsFile, side: int
-) -> tuple[dict[str, Any], Preprocessing]:
-    """`side` is the resolution that the tensors were trained at, or 0."""
-    with _reading(variant, weights, "config.json") as config:
-        network = _network("vision_config", variant, config)
-    if side and variant.preprocessing.resize == variant.preprocessing.crop:
+def read_network(variant: Variant, weights: WeightsFile, tower: str) -> dict[str, Any]:
+    """Returns the settings of one tower in config.json. With 0 heads, each has 64 channels."""
+    with _naming_faults(weights, "config.json"):
+        config = _read_or_warn(variant, weights, "config.json")
+        config = config.get(tower, config)
+        activation = config.get("hidden_act", variant.activation)
+        if activation not in ACTIVATIONS:
+            raise ValueError(f"hidden_act is {activation}, not one of {', '.join(ACTIVATIONS)}")
+        return {
+            "heads": int(config.get("num_attention_heads", 0)),
+            "epsilon": float(config.get("layer_norm_eps", variant.epsilon)),
+            "activation": activation,
+        }
+
+
+def read_processor(variant: Variant, weights: WeightsFile, resolution: int) -> Preprocessing:
+    """Returns the image processor's preprocessing. `resolution` is that of training, or 0."""
+    usual = variant.preprocessing
+    if resolution and usual.resize == usual.crop:
         # These families take the size that they were trained at, unless a processor says more.
-        usual = dataclasses.replace(variant.preprocessing, resize=side, crop=side)
-        variant = variant._replace(preprocessing=usual)
-    with _reading(variant, weights, _processor_file(weights)) as config:
-        return network, _preprocessing(variant, config.get("image_processor", config))
+        usual = dataclasses.replace(usual, resize=resolution, crop=resolution)
+    # Transformers 5 nests the settings in this file. Offline, the hub's cache may lack it.
+    with _naming_faults(weights, "processor_config.json"), contextlib.suppress(InputError):
+        config = weights.read_beside("processor_config.json") or {}
+        if "image_processor" in config:
+            return _preprocessing(usual, config["image_processor"])
+    with _naming_faults(weights, "preprocessor_config.json"):
+        config = _read_or_warn(variant, weights, "preprocessor_config.json")
+        return _preprocessing(usual, config.get("image_processor", config))
 
 
-def read_text_config(variant: Variant, weights: WeightsFile) -> dict[str, Any]:
-    with _reading(variant, weights, "config.json") as config:
-        return _network("text_config", variant, config)
-
-
-def _processor_file(weights: WeightsFile) -> str:
-    """Transformers 5 nests the settings in the processor's file, and reads that first."""
-    path = None
-    with contextlib.suppress(InputError):  # Offline, the hub's cache may have only the other file.
-        path = weights.beside(nesting := "processor_config.json")
-    return (
-        nesting
-        if path and b'"image_processor"' in path.read_bytes()
-        else "preprocessor_config.json"
-    )
+def _read_or_warn(variant: Variant, weights: WeightsFile, name: str) -> Any:
+    if (config := weights.read_beside(name)) is None:
+        message = "There is no %s beside %s, so %s's usual values are taken."
+        _LOG.warning(message, name, weights.name, variant.title)
+    return config or {}
 
 
 @contextlib.contextmanager
-def _reading(variant: Variant, weights: WeightsFile, name: str) -> Iterator[Any]:
+def _naming_faults(weights: WeightsFile, name: str) -> Iterator[None]:
+    """Turns the errors that a file's wrong values cause into one that names the file."""
     try:
-        if (settings := weights.read_beside(name)) is None:
-            message = "There is no %s beside %s, so %s's usual values are taken."
-            _LOG.warning(message, name, weights.name, variant.title)
-        yield settings or {}
+        yield
     except InputError:
         raise
     except (ValueError, TypeError, AttributeError, ZeroDivisionError) as error:
         raise InputError(f"{name} of {weights.name} is not usable: {first_line(error)}.") from error
 
 
-def _network(tower: str, variant: Variant, config: Mapping[str, Any]) -> dict[str, Any]:
-    """From config.json. With 0 heads, a head has the usual 64 channels."""
-    own = config.get(tower, config)
-    activation = own.get("hidden_act", variant.activation)
-    if activation not in ACTIVATIONS:
-        raise ValueError(f"hidden_act is {activation}, not one of {', '.join(ACTIVATIONS)}")
-    return {
-        "heads": int(own.get("num_attention_heads", 0)),
-        "epsilon": float(own.get("layer_norm_eps", variant.epsilon)),
-        "activation": activation,
-    }
-
-
-def _preprocessing(variant: Variant, config: Mapping[str, Any]) -> Preprocessing:
-    """From the image processor's settings."""
-    usual = variant.preprocessing
+def _preprocessing(usual: Preprocessing, config: Mapping[str, Any]) -> Preprocessing:
     whole = not config.get("do_center_crop", not usual.whole)
     resize = _side(config.get("size", usual.resize))
-    filter_ = config.get("resample", Image.Resampling[usual.interpolation.upper()])
+    resampling = config.get("resample", Image.Resampling[usual.interpolation.upper()])
     mean, std = config.get("image_mean", usual.mean), config.get("image_std", usual.std)
     if not config.get("do_normalize", True):
         mean, std = (0,) * 3, (1,) * 3
@@ -100,7 +90,7 @@ def _preprocessing(variant: Variant, config: Mapping[str, Any]) -> Preprocessing
     return Preprocessing(
         resize=resize,
         crop=resize if whole else _side(config.get("crop_size", usual.crop)),
-        interpolation=Image.Resampling(filter_).name.lower(),
+        interpolation=Image.Resampling(resampling).name.lower(),
         mean=mean,
         std=std,
         whole=whole,

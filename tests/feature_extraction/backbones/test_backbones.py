@@ -49,12 +49,11 @@ def test_the_transformer_lowers_for_gpu_and_tpu_at_full_precision():
     design = transformer.TransformerConfig(
         8, 1, 8, patch=16, side=14, heads=2, epsilon=1e-6, activation="gelu"
     )
-    graph, state = nnx.split(
-        nnx.eval_shape(lambda: transformer.VisionTransformer(design, nnx.Rngs(0)))
-    )
-    call = jax.jit(functools.partial(encode.__wrapped__, graph, Preprocessing(), tuple(POOLINGS)))
+    model = nnx.eval_shape(lambda: transformer.VisionTransformer(design, nnx.Rngs(0)))
+    options = {"preprocessing": Preprocessing(), "poolings": tuple(POOLINGS)}
+    call = jax.jit(functools.partial(encode.__wrapped__, **options))
     pixels = jax.ShapeDtypeStruct((2, 224, 224, 3), np.uint8)
-    lines = jax.export.export(call, platforms=["cuda", "tpu"])(state, pixels).mlir_module()
+    lines = jax.export.export(call, platforms=["cuda", "tpu"])(model, pixels).mlir_module()
     products = [line for line in lines.splitlines() if "stablehlo.dot_general" in line]
     assert len(products) >= 8
     assert all("HIGHEST" in line or "lhs_precision_type = f32" in line for line in products)

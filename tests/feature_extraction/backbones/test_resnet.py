@@ -4,7 +4,6 @@ import re
 import jax
 import numpy as np
 import pytest
-from flax import nnx
 from numpy.lib.stride_tricks import sliding_window_view
 
 from feature_extraction import InputError, batches, extract_features, load_features
@@ -63,10 +62,12 @@ def test_every_stage_equals_a_slow_transcription(prepare):
 
 
 def test_the_network_lowers_for_gpu_and_tpu_at_full_precision():
-    graph, state = nnx.split(ResNet(RESNETS["resnet18"]))
-    call = jax.jit(functools.partial(encode.__wrapped__, graph, Preprocessing(), ()))
+    model = ResNet(RESNETS["resnet18"])
+    call = jax.jit(
+        functools.partial(encode.__wrapped__, preprocessing=Preprocessing(), poolings=())
+    )
     pixels = jax.ShapeDtypeStruct((128, 224, 224, 3), np.uint8)
-    exported = jax.export.export(call, platforms=["cuda", "tpu"])(state, pixels)
+    exported = jax.export.export(call, platforms=["cuda", "tpu"])(model, pixels)
     lines = exported.mlir_module().splitlines()
     convolutions = [line for line in lines if "stablehlo.convolution" in line]
     assert len(convolutions) >= 20

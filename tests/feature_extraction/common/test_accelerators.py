@@ -57,6 +57,13 @@ def test_a_batch_that_does_not_fit_is_halved(random_weights, monkeypatch):
         encoder(pixels)
 
 
+def test_few_and_many_images_share_the_weights_that_are_equal(random_weights):
+    weights = find_weights(str(random_weights))
+    encoder = follow_recipe(make_recipe(weights, Options(resolution=32)), weights)
+    for_few, for_many = encoder._placed.conv1.kernel, encoder._placed_for_many.conv1.kernel
+    assert for_few.get_value() is for_many.get_value()
+
+
 def test_a_command_beside_training_leaves_the_gpu_and_does_without_a_busy_tpu():
     arguments = [f"--workdir={SAMPLES / 'run-1-hidc'}", "--json"]
     out, log = run(__name__, *arguments, cwd=ABOVE_TESTS, JAX_PLATFORMS="busy,cpu")
