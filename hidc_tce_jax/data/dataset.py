@@ -58,12 +58,16 @@ class Dataset:
         """Names each image's group. An image without one is a group by itself."""
         return [self.groups.get(file, file) for file in files]
 
+    def all_features(self) -> Float[np.ndarray, "images size"]:
+        """Returns a copy of every split's features, in the order of `Labels.files`."""
+        return np.concatenate([self.features[name] for name in self.labels.splits])
+
     def resplit(self, rows: Mapping[str, Int[np.ndarray, " _"]]) -> "Dataset":
         """Returns the same images in other splits. The rows count as in `Labels.files`."""
         ids = self.labels.ids()
         whole = Split(self.labels.files(), ids, ids)
         labels = Labels(self.labels.vocabulary, {name: whole.take(x) for name, x in rows.items()})
-        features = np.concatenate([self.features[name] for name in self.labels.splits])
+        features = self.all_features()
         return dataclasses.replace(
             self,
             labels=labels,

@@ -17,7 +17,7 @@ _FIELD = re.compile(r"\{([^{}]*)}")
 
 
 def plain_names(labels: Iterable[str], names: Iterable[Sequence[str]]) -> dict[str, str]:
-    """The user's name for a label, or else the label with spaces between its words."""
+    """Returns the user's name for each label, or else the label with spaces between its words."""
     given = {fold(label): name for label, name in names}
     # A point or a hyphen in a number stays.
     gaps = re.compile(r"_+|(?<!\d)[.-]+|[.-]+(?!\d)")
@@ -25,7 +25,10 @@ def plain_names(labels: Iterable[str], names: Iterable[Sequence[str]]) -> dict[s
 
 
 class Prompter:
-    """Its vectors are as long as the model's scale, so a unit feature's product is a logit."""
+    """Embeds labels with the text tower, which it loads when it is first asked.
+
+    Each vector is as long as the model's scale, so its product with a unit feature is a logit.
+    """
 
     def __init__(
         self,
@@ -34,33 +37,34 @@ class Prompter:
         load: Callable[[], TextEncoder],
     ) -> None:
         self._columns, self._names, self._load = vocabulary.columns, names, load
-        self._places = {fold(column.name): n for n, column in enumerate(self._columns)}
+        self._column_of = {fold(column.name): n for n, column in enumerate(self._columns)}
         if vocabulary.is_pairs:
-            self._places = {name: n for n, name in enumerate(PAIR_COLUMNS)} | self._places
+            self._column_of = {name: n for n, name in enumerate(PAIR_COLUMNS)} | self._column_of
 
     def pairs(
         self, templates: Sequence[str], pairs: Int[np.ndarray, "pairs 2"]
     ) -> Float[np.ndarray, "pairs size"]:
+        """Returns the vector of each pair's sentences."""
         attributes, objects = self._columns
         rows = [{0: attributes.words(a), 1: objects.words(o)} for a, o in pairs.tolist()]
         return self._embed(templates, rows)
 
     def cells(self, templates: Sequence[str]) -> Float[np.ndarray, "cells size"]:
-        """Each column is asked about alone."""
+        """Returns a vector for each cell of each column, from sentences about that column alone."""
         return np.concatenate(
             [
-                self._embed(templates, [{place: column.words(n)} for n in range(len(column.cells))])
-                for place, column in enumerate(self._columns)
+                self._embed(templates, [{index: column.words(n)} for n in range(len(column.cells))])
+                for index, column in enumerate(self._columns)
             ]
         )
 
     def name_tokens(self) -> Float[np.ndarray, "words width"]:
-        """For each attribute, then each object, the mean of its name's tokens."""
+        """Returns the mean of each name's tokens, for the attributes and then the objects."""
         names = (self._plain[value] for column in self._columns for value in column.values)
         return np.stack([self.encoder.mean_token(name, after="a") for name in names])
 
     def context(self, text: str) -> Float[np.ndarray, "words width"]:
-        """The same for each word of a text, which a pair's two names will follow."""
+        """Returns the mean token of each word of a text, which a pair's two names will follow."""
         if not (words := text.split()):
             raise InputError("config.model.context needs a word, as in 'a photo of'.")
         self.encoder.check_room(len(words) + 2)
@@ -77,12 +81,12 @@ class Prompter:
     def _embed(
         self, templates: Sequence[str], rows: Sequence[Mapping[int, list[str]]]
     ) -> Float[np.ndarray, "rows size"]:
-        """Each row has the values of the same columns. Its templates' vectors are averaged."""
+        """Returns each row's mean over the templates. All rows have values of the same columns."""
         fields = {template: self._fields(template) for template in templates}
-        chosen = [t for t, own in fields.items() if own == set(rows[0])]
-        chosen = chosen or [t for t, own in fields.items() if own == {None}]
+        chosen = [t for t, named in fields.items() if named == set(rows[0])]
+        chosen = chosen or [t for t, named in fields.items() if named == {None}]
         if not chosen:
-            wanted = " and ".join(f"{{{self._columns[place].name}}}" for place in rows[0])
+            wanted = " and ".join(f"{{{self._columns[index].name}}}" for index in rows[0])
             raise InputError(f"No template has {shown(wanted)} and no other column, or else {{}}.")
         texts = [self._fill(template, row) for row in rows for template in chosen]
         encoder = self.encoder
@@ -94,16 +98,17 @@ class Prompter:
         return self._load()
 
     def _fields(self, template: str) -> set[int | None]:
+        """Returns the indices of the columns that the template names. None stands for `{}`."""
         names = set(map(fold, _FIELD.findall(template)))
-        if not names or (names != {""} and names - self._places.keys()):
+        if not names or (names != {""} and names - self._column_of.keys()):
             raise InputError(
                 f"The template '{shown(template)}' must have either {{}} or columns in braces. "
-                f"The columns are: {name_some((shown(one.name) for one in self._columns), 20)}."
+                f"The columns are: {name_some((shown(c.name) for c in self._columns), 20)}."
             )
-        return set(map(self._places.get, names))
+        return set(map(self._column_of.get, names))
 
     def _fill(self, template: str, row: Mapping[int, list[str]]) -> str:
-        words = {place: " and ".join(map(self._plain.__getitem__, row[place])) for place in row}
-        by_field = {name: words.get(place, "") for name, place in self._places.items()}
+        words = {index: " and ".join(map(self._plain.__getitem__, row[index])) for index in row}
+        by_field = {name: words.get(index, "") for name, index in self._column_of.items()}
         by_field[""] = " ".join(words.values())
         return _FIELD.sub(lambda field: by_field[fold(field[1])], template)

@@ -18,7 +18,8 @@ from hidc_tce_jax.data.labels import BLANK, Column, LabelIds, rows_of
 # by chance, so training has learnt little against those.
 _MOST_VALUES = 256
 _MOST_TERMS = 128
-_MOST_ENUMERATED = 2**12  # Combinations, if each that is missing may be a term.
+# With at most this many combinations, each missing one may be a term by itself.
+_MOST_ENUMERATED = 2**12
 
 
 class MissingPairs(NamedTuple):
@@ -51,7 +52,7 @@ class _Term(NamedTuple):
 def pair_keys(
     first: Column, second: Column, cells: Int[np.ndarray, "rows 2"]
 ) -> Int[np.ndarray, "rows pairs"]:
-    """Numbers each row's pairs of values in two columns. Unused places hold -1."""
+    """Numbers each row's pairs of values in two columns. Each row is filled up with -1."""
     left, right = first.members[cells[:, 0], :, None], second.members[cells[:, 1], None]
     keys = np.where((left >= 0) & (right >= 0), left * len(second.values) + right, -1)
     return keys.reshape(len(cells), left.shape[1] * right.shape[2])
@@ -71,7 +72,7 @@ def first_new_pair(
 
 
 def find_missing_pairs(columns: Sequence[Column], seen: LabelIds) -> MissingPairs:
-    """Keeps the terms that would have the most rows if the columns were independent."""
+    """Returns the terms that would have the most rows if the columns were independent."""
     commonest = [
         np.argsort(-column.counts(cells), kind="stable")[:_MOST_VALUES]
         for column, cells in zip(columns, seen.T, strict=True)
@@ -84,7 +85,7 @@ def find_missing_pairs(columns: Sequence[Column], seen: LabelIds) -> MissingPair
         weights = np.outer(_variety(counts), _variety(counts.T)) * (counts == 0)
         expected = counts.sum(axis=1) * (weights @ counts.sum(axis=0)) / max(counts.sum(), 1)
         for n in np.flatnonzero(expected):
-            partners = np.zeros(len(columns[d].values) + 1)  # The last is for unused places.
+            partners = np.zeros(len(columns[d].values) + 1)  # The last is for the padding of -1.
             partners[commonest[d]] = weights[n]
             has_value = (columns[c].members[:-1] == commonest[c][n]).any(axis=1)
             by_column = {c: 1.0 * has_value, d: partners[columns[d].members[:-1]].max(axis=1)}
@@ -101,17 +102,20 @@ def find_missing_pairs(columns: Sequence[Column], seen: LabelIds) -> MissingPair
 
 
 def _whole_terms(columns: Sequence[Column], seen: LabelIds) -> list[_Term]:
-    """A network learns a small table's combinations by heart, as it does the pairs of any."""
+    """Returns a term for each missing combination whose pairs were all seen, if there are few.
+
+    A network learns a small table's combinations by heart, as it does any table's pairs.
+    """
     sizes, whole = [len(column.cells) for column in columns], seen[(seen != BLANK).all(axis=1)]
     if len(sizes) < 2 or math.prod(sizes) > _MOST_ENUMERATED or not len(whole):
         return []
     every = np.indices(sizes).reshape(len(sizes), -1).T
     rows = every[(rows_of(every, whole) < 0) & (first_new_pair(columns, every, seen) < 0)]
     fractions = [np.bincount(x, minlength=n) / len(x) for x, n in zip(whole.T, sizes, strict=True)]
-    # About what a pair of values weighs.
+    # This is about what a pair of values weighs.
     weight = np.mean([_impurity(len(whole) * x[None]) for x in fractions]) ** 2
-    chances = np.prod([x[cells] for x, cells in zip(fractions, rows.T, strict=True)], axis=0)
-    expected, terms = weight * len(whole) * chances, []
+    joint = np.prod([x[cells] for x, cells in zip(fractions, rows.T, strict=True)], axis=0)
+    expected, terms = weight * len(whole) * joint, []
     for n in np.argsort(-expected, kind="stable")[: min(np.count_nonzero(expected), _MOST_TERMS)]:
         weights = {c: 1.0 * (np.arange(size) == rows[n, c]) for c, size in enumerate(sizes)}
         weights[0] *= weight

@@ -2,24 +2,24 @@
 
 import dataclasses
 import logging
+import tempfile
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float
+from etils import epath
+from jaxtyping import Bool, Float, Int
 
 from feature_extraction.common.errors import InputError
-from feature_extraction.common.progress import progress_bar
 from hidc_tce_jax.data.dataset import Dataset
-from hidc_tce_jax.data.labels import BLANK, Column, Labels, Split, Vocabulary, distinct
-from hidc_tce_jax.data.names import draw
+from hidc_tce_jax.data.folds import folds_of_groups
+from hidc_tce_jax.data.labels import BLANK, Column, Labels, Vocabulary
+from hidc_tce_jax.runs.evaluate import Run
 from hidc_tce_jax.scoring.column_scores import cell_probabilities
-from hidc_tce_jax.scoring.scorer import Scorer, of_seed
-from hidc_tce_jax.scoring.spec import ModelSpec
-from hidc_tce_jax.scoring.trained_model import BestEpoch, TrainedModel
+from hidc_tce_jax.scoring.trained_model import TrainedModel
 from hidc_tce_jax.settings import RunSettings
 from hidc_tce_jax.training.input_cache import InputCache
-from hidc_tce_jax.training.runner import Runner
+from hidc_tce_jax.training.loop import DivergedError, train_run
 
 _LOG = logging.getLogger(__name__)
 _FOLDS = 4
@@ -39,85 +39,63 @@ class Suspect(NamedTuple):
 
 
 def find_suspects(settings: RunSettings, dataset: Dataset) -> list[Suspect]:
-    """The likeliest first. Each group is in one fold, so its other images cannot vouch for it."""
-    files, ids = dataset.labels.files(), dataset.labels.ids()
-    features = np.concatenate(list(dataset.features.values()))
-    groups = dataset.groups_of(files)
-    order = sorted(set(groups), key=lambda group: draw(settings.data.split_seed, "fold", group))
-    if len(order) < _FOLDS:
-        raise InputError(
-            f"Finding suspects takes at least {_FOLDS} groups; there are {len(order)}."
-        )
-    fold_of = {group: number % _FOLDS for number, group in enumerate(order)}
-    folds, columns = np.array([fold_of[g] for g in groups]), dataset.labels.vocabulary.columns
+    """Returns the suspects, likeliest first.
+
+    Each group is in one fold, so its other images cannot vouch for it.
+    """
+    groups = dataset.groups_of(dataset.labels.files())
+    if (count := len(set(groups))) < _FOLDS:
+        raise InputError(f"Finding suspects takes at least {_FOLDS} groups; there are {count}.")
+    folds = folds_of_groups(groups, _FOLDS, settings.data.split_seed)
+    columns, ids = dataset.labels.vocabulary.columns, dataset.labels.ids()
+    # Pairs are taken as columns too, so that a wrong pair cannot rule out the right one.
+    dataset = dataclasses.replace(
+        dataset, labels=Labels(Vocabulary(columns), dataset.labels.splits)
+    )
     suspects: list[Suspect] = []
-    _LOG.info("Training %d models, each without a part of the rows.", _FOLDS)
-    with progress_bar(_FOLDS, 0, "model") as bar:
-        for fold in range(_FOLDS):
-            rows = np.flatnonzero(folds == fold)
-            fitted = _train(settings, dataset, features, folds != fold)
-            trained = [
-                c.counts(own) > 0 for c, own in zip(columns, ids[folds != fold].T, strict=True)
-            ]
-            for tables in cell_probabilities(fitted, features[rows]):
-                own, rows = np.split(rows, [len(tables[0])])
-                for column, table, given, known in zip(
-                    columns, tables, ids[own].T, trained, strict=True
-                ):
-                    suspects += _doubted(column, table, own.tolist(), given.tolist(), known)
-            bar.update()
-    return sorted(suspects, key=lambda one: one.given_probability - one.probability)
+    for fold in range(_FOLDS):
+        _LOG.info("Finding suspects: model %d of %d, without some groups.", fold + 1, _FOLDS)
+        trained_rows, rows = np.flatnonzero(folds != fold), np.flatnonzero(folds == fold)
+        model = _train_briefly(settings, dataset.resplit({"train": trained_rows}))
+        is_trained = [c.counts(x) > 0 for c, x in zip(columns, ids[trained_rows].T, strict=True)]
+        for tables in cell_probabilities(model, dataset.all_features()[rows]):
+            block, rows = np.split(rows, [len(tables[0])])
+            for n, column in enumerate(columns):
+                suspects += _doubted(column, tables[n], block, ids[block, n], is_trained[n])
+    return sorted(suspects, key=lambda suspect: suspect.given_probability - suspect.probability)
 
 
 def _doubted(
     column: Column,
-    table: Float[np.ndarray, "n cells"],
-    rows: list[int],
-    given: list[int],
+    probabilities: Float[np.ndarray, "n cells"],
+    rows: Int[np.ndarray, " n"],
+    given_cells: Int[np.ndarray, " n"],
     is_trained: Bool[np.ndarray, " values"],
 ) -> Iterator[Suspect]:
-    """A cell that shares a value with the suggested one is in doubt only for what differs."""
-    by_value = column.by_value(table)
-    for n, best in enumerate(table.argmax(axis=1).tolist()):
-        if given[n] in (BLANK, best):
+    """Yields one column's suspects. A cell is in doubt only for values that the best one lacks."""
+    by_value, best_cells = column.by_value(probabilities), probabilities.argmax(axis=1)
+    for n, (given, best) in enumerate(zip(given_cells.tolist(), best_cells.tolist(), strict=True)):
+        if given in (BLANK, best):
             continue
-        values, suggested = list(column.cells[given[n]]), column.cells[best]
+        values = list(column.cells[given])
+        doubted = [value for value in values if value not in column.cells[best]]
         # No model can judge a value that it never trained on.
-        if is_trained[values].all() and (doubted := list(set(values) - set(suggested))):
-            own = float(by_value[n, doubted].min())
-            yield Suspect(rows[n], column, given[n], best, own, float(table[n, best]))
+        if doubted and is_trained[values].all():
+            lowest, highest = float(by_value[n, doubted].min()), float(probabilities[n, best])
+            yield Suspect(int(rows[n]), column, given, best, lowest, highest)
 
 
-def _train(
-    settings: RunSettings,
-    dataset: Dataset,
-    features: Float[np.ndarray, "images size"],
-    chosen: Bool[np.ndarray, " images"],
-) -> TrainedModel:
-    """Pairs are taken as columns too, so that a wrong pair cannot rule out the right one."""
-    ids = dataset.labels.ids()[chosen]
-    vocabulary = Vocabulary(dataset.labels.vocabulary.columns)
-    labels = Labels(vocabulary, {"train": Split([], ids, distinct(ids))})
-    part = dataclasses.replace(
-        dataset,
-        labels=labels,
-        features={"train": features[chosen]},
-        word_vectors=np.zeros((0, 0), np.float32),
-        split_by="benchmark",
+def _train_briefly(settings: RunSettings, dataset: Dataset) -> TrainedModel:
+    train = dataclasses.replace(
+        settings.train, epochs=_EPOCHS, validate_every=_EPOCHS, fewest_steps=_FEWEST_STEPS
     )
-    settings = dataclasses.replace(
-        settings,
-        train=dataclasses.replace(
-            settings.train, epochs=_EPOCHS, validate_every=_EPOCHS, fewest_steps=_FEWEST_STEPS
-        ),
-        optimizer=dataclasses.replace(settings.optimizer, rate_decay=_RATE_DECAY),
-    )
-    spec = ModelSpec.plan(settings, part)
-    runner = Runner(spec, part)
-    runner.start(InputCache(dataset=part).fitted(spec))
-    runner.advance()
-    if runner.fault or not (checkpoint := runner.checkpoint()):
-        raise InputError(f"{runner.fault}, so no suspects can be found. Check the features.")
-    return TrainedModel(
-        spec, Scorer.create(settings, spec.task), of_seed(checkpoint.best, 0), BestEpoch(0)
-    )
+    optimizer = dataclasses.replace(settings.optimizer, rate_decay=_RATE_DECAY)
+    settings = dataclasses.replace(settings, train=train, optimizer=optimizer)
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            train_run(settings, epath.Path(folder), InputCache(dataset=dataset))
+        except DivergedError as error:
+            raise InputError(
+                "Training diverged, so no suspects can be found. Check the features."
+            ) from error
+        return Run.open(folder).seeds[0]
