@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from hidc_tce_jax.data.labels import BLANK
 from hidc_tce_jax.reporting.page.outcomes import Outcomes
 from hidc_tce_jax.reporting.page.run_report import COLUMN_METRICS, RunReport, Score, compare
 from hidc_tce_jax.reporting.tables import Cell
@@ -25,32 +24,31 @@ _PRINTED = {
 
 def prediction_rows(runs: Sequence[RunReport]) -> Iterator[Sequence[Cell]]:
     """Yields a row for each image; with other labels than pairs, for each image and column."""
-    titles = _PAIR_TITLES if runs[0].is_pairs else _COLUMN_TITLES
+    titles, describe = (_PAIR_TITLES, _pairs) if runs[0].is_pairs else (_COLUMN_TITLES, _cells)
     yield *PREDICTIONS_MARK, *titles, "correct", "probability"
     for run in runs:
         start = run.name, run.seed["seed"], run.results["split"], run.seed["deployed_bias"]
-        outcomes, answers = run.outcomes, run.outcomes.answers
-        for row, file in enumerate(outcomes.files):
-            truth = outcomes.text(outcomes.labels[row])
-            if run.is_pairs:
-                seen, predicted = (
-                    int(outcomes.kinds["seen"][row]),
-                    outcomes.text(answers.cells[row]),
-                )
-                score = float(answers.scores[row])
-                yield *start, file, *truth, seen, *predicted, score, *_verdict(outcomes, row, 0)
-                continue
-            for index, column in enumerate(outcomes.columns):
-                label = int(outcomes.kinds["unseen"][row]), column.name, truth[index]
-                value = column.values[answers.values[row, index]]
-                yield *start, file, *label, value, *_verdict(outcomes, row, 1 + index)
+        yield from ((*start, *row) for row in describe(run.outcomes))
 
 
-def _verdict(outcomes: Outcomes, row: int, target: int) -> tuple[int | None, float]:
-    """Returns whether an answer is right, which a blank label leaves open, and its probability."""
-    is_blank = target > 0 and outcomes.labels[row, target - 1] == BLANK
-    correct = None if is_blank else int(outcomes.is_right[row, target])
-    return correct, float(outcomes.answers.probabilities[row, target])
+def _pairs(outcomes: Outcomes) -> Iterator[Sequence[Cell]]:
+    answers = outcomes.answers
+    for row, file in enumerate(outcomes.files):
+        truth = *outcomes.text(outcomes.labels[row]), int(outcomes.kinds["seen"][row])
+        answer = *outcomes.text(answers.cells[row]), float(answers.scores[row])
+        correct = int(outcomes.is_right[row, 0])
+        yield file, *truth, *answer, correct, float(answers.probabilities[row, 0])
+
+
+def _cells(outcomes: Outcomes) -> Iterator[Sequence[Cell]]:
+    answers = outcomes.answers
+    for row, file in enumerate(outcomes.files):
+        unseen, labels = int(outcomes.kinds["unseen"][row]), outcomes.text(outcomes.labels[row])
+        for index, column in enumerate(outcomes.columns):
+            value = column.values[answers.values[row, index]]
+            correct = int(outcomes.is_right[row, 1 + index]) if labels[index] else None
+            probability = float(answers.probabilities[row, 1 + index])
+            yield file, unseen, column.name, labels[index], value, correct, probability
 
 
 def metric_rows(runs: Sequence[RunReport], *, for_print: bool) -> Iterator[Sequence[Cell]]:
@@ -81,13 +79,11 @@ def metric_rows(runs: Sequence[RunReport], *, for_print: bool) -> Iterator[Seque
             if is_pairs:
                 yield *start, *cells(run.scores())
             else:
-                yield from (
-                    (*start, title, *cells(by_key)) for title, by_key in run.column_scores()
-                )
+                for title, scores in run.column_scores():
+                    yield *start, title, *cells(scores)
         if is_pairs:
-            chance = {
-                key: Score(mean, None) for key in group.table() if (mean := group.chance[key])
-            }
+            means = group.chance
+            chance = {key: Score(mean, None) for key in group.table() if (mean := means[key])}
             yield "chance", split, data, None, *cells(chance)
 
 
