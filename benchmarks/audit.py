@@ -37,17 +37,17 @@ def write_table(folder: pathlib.Path, rows: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, nargs="+", default=[50_000, 125_000, 250_000, 500_000])
-    found = []
+    costs = []
     for rows in parser.parse_args().rows:
         with tempfile.TemporaryDirectory() as folder:
             write_table(pathlib.Path(folder), rows)
             flags = "--separator=;", "--columns=" + ",".join(f"c{size}" for size in _VALUES)
             data = f"{folder}/table.csv", f"--features={folder}/features.npz"
             cost = run(pathlib.Path(folder), "hidc_tce_jax.dataset", *data, *flags)
-        found.append(
+        costs.append(
             {"Rows": rows, "Seconds": f"{cost.seconds:.1f}", "GB": f"{cost.gigabytes:.2f}"}
         )
-    print_table("The audit and the split, with features in place of images", found)
+    print_table("The audit and the split, with features in place of images", costs)
 
 
 if __name__ == "__main__":

@@ -35,7 +35,7 @@ _KEYS = {
     "keep_split": "A run folder, whose images stay in the splits that they had there.",
     "split": "A benchmark's split: natural or old.",
     "holdout": "Makes the validation set from this share of the training pairs.",
-    "holdout_seed": "The seed of that.",
+    "holdout_seed": "The seed of that validation set.",
     "holdout_words": "Labels whose photos are all kept apart, to be tested as new words.",
 }
 _DEFINE: dict[type, Any] = {
@@ -49,11 +49,12 @@ _DEFINE: dict[type, Any] = {
 def define_data_flags() -> None:
     for key, text in _KEYS.items():
         default = getattr(DataSettings(), key)
-        _DEFINE[type(default)](key, default, text, module_name=sys.argv[0])  # For --help.
+        # --help lists only the flags of the main module.
+        _DEFINE[type(default)](key, default, text, module_name=sys.argv[0])
 
 
 def given_data_flags() -> dict[str, Any]:
-    """By dotted key. Those that were not given leave a preset's values alone."""
+    """Returns only the flags that were given, by dotted key, so that a preset keeps the rest."""
     return {f"data.{key}": flags.FLAGS[key].value for key in _KEYS if flags.FLAGS[key].present}
 
 

@@ -43,11 +43,11 @@ def main(arguments: list[str]) -> None:
         if _SUSPECTS.value:
             from hidc_tce_jax.reporting.reviewing import review_labels
 
-            found = review_labels(given, _OUTPUT.value, _REPORT.value)
+            summary = review_labels(given, _OUTPUT.value, _REPORT.value)
         else:
             keys = {key.removeprefix("data."): value for key, value in given.items()}
-            found = inspect_dataset(parse_settings(DataSettings, keys, "data"), _OUTPUT.value)
-    print(json.dumps(found, indent=2) if _JSON.value else format_dataset(found))
+            summary = inspect_dataset(parse_settings(DataSettings, keys, "data"), _OUTPUT.value)
+    print(json.dumps(summary, indent=2) if _JSON.value else format_dataset(summary))
 
 
 if __name__ == "__main__":

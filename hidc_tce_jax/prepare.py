@@ -19,7 +19,7 @@ _SPLITS = flags.DEFINE_string("split_archive", "", "A URL or file for the split.
 
 def main(names: list[str]) -> None:
     from hidc_tce_jax.data.download.downloads import BENCHMARKS, Sources
-    from hidc_tce_jax.data.download.preparing import prepare_benchmark
+    from hidc_tce_jax.data.download.preparation import prepare_benchmark
 
     if len(names) != 1:
         raise InputError(f"Name one benchmark: {', '.join(BENCHMARKS)}.")

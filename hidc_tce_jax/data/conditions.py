@@ -19,12 +19,12 @@ class Condition:
 
 
 def read_conditions(text: str) -> list[Condition]:
-    """One for each column. A comma ends a value only where another `name=` follows it."""
+    """Returns a condition for each column. A comma ends a value only before another `name=`."""
     conditions: dict[str, Condition] = {}
     for part in re.split(r",(?=[^,=]+=)", text) if text.strip() else ():
-        if not (found := re.fullmatch(r"([^=]*?[^=!\s])\s*(!?)=(.*)", part.strip(), re.DOTALL)):
+        if not (match := re.fullmatch(r"([^=]*?[^=!\s])\s*(!?)=(.*)", part.strip(), re.DOTALL)):
             raise InputError(f"A condition is COLUMN=VALUE or COLUMN!=VALUE, not '{shown(part)}'.")
-        column, is_negated, value = found.groups()
+        column, is_negated, value = match.groups()
         condition = conditions.setdefault(fold(column), Condition(column))
         (condition.unwanted if is_negated else condition.wanted).append(value.strip())
     return list(conditions.values())
@@ -41,18 +41,21 @@ class CellFilter:
 
     def admits(self, cell: str) -> bool:
         if cell not in self._verdicts:
-            values = set(map(fold, split_cell(cell, self._separator))) or {""}
+            values = set(map(fold, self._values(cell)))
             has_wanted = not self._wanted or bool(values & self._wanted)
             self._verdicts[cell] = has_wanted and not values & self._unwanted
         return self._verdicts[cell]
 
     def unmet(self) -> list[str]:
-        """The named values that no cell had, which may be misspelt."""
-        condition = self._condition
-        met = {v for cell in self._verdicts for v in split_cell(cell, self._separator) or [""]}
-        folded, some = set(map(fold, met)), sorted(map(shown, met - {""}))[:_MOST_SUGGESTED]
-        return [
-            f"{condition.column} is never '{value}'. {suggest(value, some) if some else ''}".strip()
-            for value in condition.wanted + condition.unwanted
-            if fold(value) not in folded
-        ]
+        """Returns a sentence for each named value that no cell had, since it may be misspelt."""
+        seen = {value for cell in self._verdicts for value in self._values(cell)}
+        folded, known = set(map(fold, seen)), sorted(map(shown, seen - {""}))[:_MOST_SUGGESTED]
+        sentences = []
+        for value in self._condition.wanted + self._condition.unwanted:
+            if fold(value) not in folded:
+                advice = f" {suggest(value, known)}" if known else ""
+                sentences.append(f"{self._condition.column} is never '{value}'.{advice}")
+        return sentences
+
+    def _values(self, cell: str) -> list[str]:
+        return split_cell(cell, self._separator) or [""]

@@ -12,7 +12,7 @@ from PIL import Image, ImageDraw
 from feature_extraction.common.cache_folder import mark_used
 from feature_extraction.common.folders import write_whole
 from feature_extraction.images import check_image
-from hidc_tce_jax.data.labels import Labels, NamedPair
+from hidc_tce_jax.data.labels import SPLITS, Labels, NamedPair
 
 ATTRIBUTES = ("checked", "dotted", "hollow", "plain", "striped")
 OBJECTS = ("circle", "cross", "square", "star", "triangle")
@@ -22,9 +22,11 @@ _IMAGES_PER_UNSEEN_PAIR = 12
 
 
 def draw_demo(images: epath.Path, one_in: int = 1) -> Labels:
-    """Draws the pictures that the folder lacks. Each attribute has two unseen objects."""
-    pairs: dict[str, list[NamedPair]] = {split: [] for split in _IMAGES_PER_SEEN_PAIR}
-    labelled: dict[str, list[tuple[str, NamedPair]]] = {split: [] for split in pairs}
+    """Draws the pictures that the folder lacks, and returns all labels.
+
+    Each attribute has two unseen objects. `one_in` thins every pair's pictures by that factor.
+    """
+    labelled: dict[str, list[tuple[str, NamedPair]]] = {split: [] for split in SPLITS}
     for a, o in np.ndindex(len(ATTRIBUTES), len(OBJECTS)):
         pair = (ATTRIBUTES[a], OBJECTS[o])
         unseen_in = {1: "val", 3: "test"}.get((o - a) % len(OBJECTS))
@@ -37,8 +39,8 @@ def draw_demo(images: epath.Path, one_in: int = 1) -> Labels:
             name = f"{folder}/{number:02d}.jpg"
             if check_image(images / name):  # It is missing or damaged.
                 write_whole(images / name, _draw(a, o, np.random.RandomState([a, o, number])))
-            pairs[split].append(pair)
             labelled[split].append((name, pair))
+    pairs = {split: [pair for _, pair in labelled[split]] for split in SPLITS}
     return Labels.from_names(pairs, labelled)
 
 
@@ -74,7 +76,7 @@ def _outline(shape: str, turn: float) -> Float[np.ndarray, "corners 2"]:
 def _surface(
     attribute: int, object_: int, random: np.random.RandomState
 ) -> Bool[np.ndarray, "h w"]:
-    """Where there is ink. Each object has its own scale and direction for a pattern."""
+    """Returns where there is ink. Each object has its own scale and direction for a pattern."""
     period, angle = 9 + 1.5 * object_, 0.6 * object_ + random.uniform(-0.1, 0.1)
     y, x = np.indices((_SIZE, _SIZE)) + random.uniform(0, period, (2, 1, 1))
     turned = (x + 1j * y) * np.exp(1j * angle) / period

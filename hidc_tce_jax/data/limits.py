@@ -4,16 +4,16 @@ from etils import epath
 
 from feature_extraction.common.errors import InputError
 
-TABLE_BYTES = 2 * 10**9  # For a workbook, unpacked.
+TABLE_BYTES = 2 * 10**9  # A workbook or a packed text is measured unpacked.
 TABLE_ROWS = 5_000_000
 CELL_LENGTH = 1_000_000
 JSON_KEYS = 1000
 LABEL_LENGTH = 200
-LABELS = 50_000  # Attributes, and objects; or the different cells of all label columns together.
+LABELS = 50_000  # It holds for attributes, for objects, and for all other columns together.
 COLUMNS = 64
-PROMPTS = 300_000  # Of a vocabulary that is given without data.
+PROMPTS = 300_000  # It holds for a vocabulary that is given without data.
 VALUES_IN_A_CELL = 32
-PAIRS = 10_000_000  # Attributes times objects: the open world scores them all.
+PAIRS = 10_000_000  # The open world scores every attribute with every object.
 
 
 def check_table_size(path: epath.Path, size: int) -> None:

@@ -2,98 +2,132 @@
 
 import dataclasses
 import json
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, Self
 
 from etils import epath
 
-from hidc_tce_jax.data.labels import PAIR_COLUMNS, SPLITS, NamedPair
+from hidc_tce_jax.data import limits
+from hidc_tce_jax.data.labels import PAIR_COLUMNS, NamedPair
 from hidc_tce_jax.data.names import fold
 
-Cells = Generator[tuple[int, list[str]], None, None]  # A table's rows, each with its number.
-Reading = Callable[[], Cells]
+NumberedRows = Iterator[tuple[int, list[str]]]
 
 NO_COLUMN = "none"  # As the name of the split or group column: use none, even if there is one.
-_OTHER_NAMES = {"training": "train", "testing": "test"} | dict.fromkeys(
-    ("valid", "validation", "validate", "dev"), "val"
-)
+_SPLIT_NAMES = {
+    "train": ("train", "training"),
+    "val": ("val", "valid", "validation", "validate", "dev"),
+    "test": ("test", "testing"),
+}
 
 
 def split_named(text: str) -> str:
-    """One of `SPLITS`, or empty text."""
+    """Returns the one of train, val and test that the text means, or empty text."""
     name = fold(text)
-    return name if name in SPLITS else _OTHER_NAMES.get(name, "")
+    return next((split for split, names in _SPLIT_NAMES.items() if name in names), "")
 
 
 class Typed(str):
     """A cell that is not text in its file, with its `value` there: a number, a date, an error."""
 
+    __slots__ = ("value",)
     value: Any
 
-    def __new__(cls, text: str, value: Any) -> Self:
+    def __new__(cls, text: str, value: Any = None) -> Self:
         cell = super().__new__(cls, text)
         cell.value = value
         return cell
-
-    def __getnewargs__(self) -> tuple[Any, ...]:
-        return str(self), self.value
 
 
 class Unsaved(Typed):
     """A formula whose result the workbook does not hold."""
 
 
-def is_used(cell: str) -> bool:
-    """An error or a formula reads as blank, but still takes up its cell."""
-    return bool(cell) or isinstance(cell, Typed)
-
-
 class Nested(str):
-    """A cell that holds a list or a record in place of one value. Its text is JSON."""
+    """A cell that holds a list or a record in place of one value."""
 
-    values: tuple[str, ...] = ()  # Empty unless it is a list of plain values.
+    values: tuple[str, ...]  # It is empty unless the cell is a list of plain values.
 
-    @classmethod
-    def of_list(cls, texts: Iterable[str]) -> str:
-        """A list of one value, or of none, is no different from a plain cell."""
-        values = tuple(filter(None, texts))
-        if len(values) < 2:
-            return values[0] if values else ""
-        cell = cls(json.dumps(values, ensure_ascii=False))
-        cell.values = () if Nested in map(type, values) else values
+    def __new__(cls, text: str, values: Iterable[str] = ()) -> Self:
+        cell = super().__new__(cls, text)
+        cell.values = tuple(values)
         return cell
 
 
+def list_cell(texts: Iterable[str]) -> str:
+    """Returns a list as a cell. A list of one value, or of none, gives a plain cell."""
+    values = tuple(filter(None, texts))
+    if len(values) < 2:
+        return values[0] if values else ""
+    is_flat = Nested not in map(type, values)
+    return Nested(json.dumps(values, ensure_ascii=False), values if is_flat else ())
+
+
+def is_used(cell: str) -> bool:
+    """Says whether a cell holds anything. An error or a formula does, though it reads as blank."""
+    return bool(cell) or isinstance(cell, Typed)
+
+
+def cells_at(cells: list[str], columns: Iterable[int]) -> list[str]:
+    """Returns a row's cells in these columns. Those beyond the row's end are blank."""
+    return [cells[column] if column < len(cells) else "" for column in columns]
+
+
+class Header(NamedTuple):
+    """A table's row of titles. Columns count from 0."""
+
+    number: int
+    titles: list[str]
+    columns: dict[str, int]  # The column of each role that has one, such as "image" or "split".
+    labels: list[int]  # The label columns.
+
+
+class Table:
+    """A table as numbered rows of text. Each format has a subclass, with its own `read`."""
+
+    path: epath.Path
+    header: Header  # It is set when the table is opened.
+    name = ""  # Such as "sheet Spring" or "key data", where a file may hold several tables.
+    delimiter = ""  # Only CSV and its kin have one.
+    encoding = "utf-8"
+    image_folder: epath.Path | None = None  # It is set if the table held the images themselves.
+    _kept_rows: list[tuple[int, list[str]]] | None = None
+
+    def read(self) -> NumberedRows:
+        raise NotImplementedError
+
+    def rows(self) -> NumberedRows:
+        """Yields every row. A format that stores columns leaves those without a role blank."""
+        for count, row in enumerate(self._kept_rows or self.read()):
+            limits.check_row_count(self.path, count)
+            yield row
+
+    def whole_rows(self) -> NumberedRows:
+        """Yields every row with all of its cells."""
+        return self.rows()
+
+    def keep_rows(self) -> None:
+        """Reads the rows into memory, for a caller that will go through them several times."""
+        self._kept_rows = list(self.rows())
+
+    def width(self) -> int:
+        """Returns the number of columns up to the last that has anything, with a title or not."""
+        width = len(self.header.titles)
+        for _, cells in self.rows():
+            used = (column + 1 for column in range(width, len(cells)) if is_used(cells[column]))
+            width = max(used, default=width)
+        return width
+
+
 class Row(NamedTuple):
-    """Text as it was found. The audit tidies it, and names what is empty or unknown."""
+    """A row's text as it was found. The audit tidies it, and names what is empty or unknown."""
 
     image: str  # A path from `Listing.images`.
     labels: tuple[str, ...]  # A cell for each of `Listing.columns`.
     split: str = ""
     group: str = ""
-    number: int = 0  # Its row or record in the source, for messages. 0 if it has none.
-    fault: str = ""  # Why the reader could not make it out.
-
-
-class Table(NamedTuple):
-    """All of a table's cells, for output that keeps them. Columns count from 0."""
-
-    titles: list[str]
-    header_number: int
-    image: int
-    labels: list[int]
-    split: int | None
-    read: Reading
-    way: str = ""  # Its key in `Readings.ways`.
-    encoding: str = ""  # Of a text file.
-
-    def used_width(self) -> int:
-        """Returns the number of columns up to the last that has anything, with a title or not."""
-        width = 0
-        for _, cells in self.read():
-            used = (n + 1 for n in range(width, len(cells)) if is_used(cells[n]))
-            width = max(used, default=width)
-        return width
+    number: int = 0  # Its row or record in the source, for messages. It is 0 if there is none.
+    fault: str = ""  # Why the reader could not make the row out.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,4 +140,4 @@ class Listing:
     # What the reader guessed or passed over, by a key of `findings.TITLES`.
     notices: dict[str, list[str]] = dataclasses.field(default_factory=dict)
     columns: tuple[str, ...] = PAIR_COLUMNS  # The label columns' titles.
-    table: Table | None = None
+    table: Table | None = None  # It is set if the source is one table.

@@ -1,4 +1,4 @@
-"""Labels as people type them: which spellings are one label, and how to show one safely."""
+"""Labels as people type them: which spellings are one label, and where a cell's values part."""
 
 import ast
 import collections
@@ -10,35 +10,36 @@ import re
 import unicodedata
 from collections.abc import Iterable, Mapping
 from decimal import Decimal
+from typing import Any
 
 from feature_extraction.common.errors import name_some
 from hidc_tce_jax.data.labels import SEVERAL
 
 _LOG = logging.getLogger(__name__)
 _INVISIBLE = dict.fromkeys(map(ord, "\0\ufeff\u200b"))
-# pandas writes whole numbers so in a column with a gap. Three zeros may stand for a thousand.
+# pandas writes 4 as 4.0 in a column with a gap. Three zeros may stand for a thousand.
 _WHOLE = re.compile(r"(-?\d+)\.00?")
 _NUMBER = re.compile(r"[+-]?\d*[.,]?\d+")
 
 
 def tidy(label: str) -> str:
-    """With single spaces, and without the invisible marks that copying from a page leaves."""
+    """Returns the label with single spaces, and without the invisible marks of copied text."""
     return " ".join(normalise(label).translate(_INVISIBLE).split())
 
 
 def caseless(text: str) -> str:
-    """Equal for texts that differ only in case or spacing."""
+    """Returns a key that is equal for texts that differ only in case or spacing."""
     return normalise(tidy(text).casefold())
 
 
 def fold(label: str) -> str:
-    """Equal for one label's spellings: in any case or spacing, and 4.0 as well as 4."""
+    """Returns a key that is equal for a label in any case or spacing, and for 4.0 and 4."""
     text = caseless(label)
     return whole[1] if text.endswith("0") and (whole := _WHOLE.fullmatch(text)) else text
 
 
 def title_key(name: str) -> str:
-    """Equal for one column's titles, whatever their case, spaces and punctuation."""
+    """Returns a key that is equal for a title in any case, spacing or punctuation."""
     return re.sub(r"[\W_]+", "", caseless(name))
 
 
@@ -58,7 +59,7 @@ def separator_of(separator: str, *titles: str) -> str:
 
 
 def split_cell(cell: str, separator: str) -> list[str]:
-    """Returns its values. A backslash keeps a separator in a value, as in `Cups\\, Mugs`.
+    """Returns a cell's values. A backslash keeps a separator in one, as in `Cups\\, Mugs`.
 
     Once a separator is named, a list that was saved as text counts too.
     """
@@ -67,10 +68,9 @@ def split_cell(cell: str, separator: str) -> list[str]:
         sign = _sign_pattern(separator)
         parts = re.split(rf"(?<!\\){sign}|{SEVERAL}", cell)
         parts = [re.sub(rf"\\({sign})", r"\1", part) for part in parts]
-    if separator and cell.startswith("[") and cell.endswith("]"):
-        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError):
-            listed = json.loads(cell) if '"' in cell[:3] else ast.literal_eval(_with_commas(cell))
-            parts = [str(value) for value in listed if value is not None]
+        if cell.startswith("[") and cell.endswith("]"):
+            with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError):
+                parts = [str(value) for value in _parse_list(cell) if value is not None]
     return [value for part in parts if (value := part.strip())]
 
 
@@ -85,13 +85,16 @@ def _sign_pattern(separator: str) -> str:
     return f"[{re.escape(separator.replace(' ', '') or separator)}]"
 
 
-def _with_commas(listed: str) -> str:
-    """pandas prints an array without commas, and Python would join its texts into one."""
-    return re.sub(r"""(?<=['"])\s+(?=['"])""", ", ", listed)
+def _parse_list(text: str) -> Any:
+    """Returns the list that JSON, Python or pandas wrote as this text."""
+    if '"' in text[:3]:
+        return json.loads(text)
+    # pandas prints an array without commas, and Python would join its texts into one.
+    return ast.literal_eval(re.sub(r"""(?<=['"])\s+(?=['"])""", ", ", text))
 
 
 def merge_spellings(labels: Iterable[str] | Mapping[str, int], kind: str) -> dict[str, str]:
-    """For each spelling, the commonest of those that fold alike. `kind` is for the notice."""
+    """Maps each spelling to the commonest of its label, and warns of the `kind` that it merged."""
     counts = collections.Counter(labels)
     alike: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
     for label, count in counts.items():
@@ -123,11 +126,11 @@ def find_similar(labels: Iterable[str]) -> list[list[str]]:
 
 
 def normalise(text: str) -> str:
-    """One spelling for accented letters, which macOS stores decomposed."""
+    """Returns the text with its accented letters composed. macOS stores them decomposed."""
     return unicodedata.normalize("NFC", text)
 
 
 def draw(seed: int, *names: str) -> float:
-    """A number from 0 to 1 that looks random, and depends on nothing but these."""
+    """Returns a number from 0 to 1 that looks random, and depends only on the arguments."""
     text = "\0".join([str(seed), *names]).encode(errors="surrogatepass")
     return int.from_bytes(hashlib.blake2b(text, digest_size=6).digest()) / 2**48

@@ -19,18 +19,18 @@ from feature_extraction.common.errors import InputError, name_some
 from hidc_tce_jax.data.download.archives import stays_inside
 from hidc_tce_jax.data.download.downloads import BENCHMARKS, Sources, gather
 from hidc_tce_jax.data.labels import PAIR_COLUMNS
-from hidc_tce_jax.data.listing import Row
+from hidc_tce_jax.data.listing import Listing, Row
 from hidc_tce_jax.data.readers.benchmark import read_benchmark, read_records
 from hidc_tce_jax.data.readers.tfds import BENCHMARK_KEY
 
 _LOG = logging.getLogger(__name__)
 _SHARD_SIZE = 1024
-# Copies of UT-Zappos lack a file or two. More than this share means the wrong archive.
+# Copies of UT-Zappos lack a file or two. More than this fraction means the wrong archive.
 _MOST_MISSING = 0.01
 
 
 class _ListWriter(ExampleWriter):
-    """Given an iterator, TFDS 4.9.10's Parquet writer silently skips most examples after 100."""
+    """Hands TFDS a list. Of an iterator, 4.9.10's Parquet writer skips most examples after 100."""
 
     def write(self, path: Any, examples: Any) -> Any:
         return super().write(path, list(examples))
@@ -73,56 +73,56 @@ class _Builder(tfds.core.ShardBasedBuilder, skip_registration=True):  # type: ig
             super()._download_and_prepare(dl_manager, download_config)
 
     def _shard_iterators_per_split(self, dl_manager: Any) -> dict[str, list[Callable]]:
-        split = self.builder_config.name
         try:
-            listing = read_benchmark(self._folder, split)
+            listing = read_benchmark(self._folder, self.builder_config.name)
         except InputError as error:
             reason = str(error).replace(f"{self._folder}{os.sep}", "")
             raise InputError(f"In {self.name}'s archives, {reason}") from error
         assert listing.pairs is not None
-        # The names of the field's folder layout, which its feature files go by.
-        names = {n: record["image"] for n, record in read_records(listing.source, needs_set=False)}
-        files, missing = {}, []
-        for row in listing.rows:
-            named = row._replace(image=names[row.number])
-            if not (stays_inside(row.image) and stays_inside(named.image)):
-                raise InputError(
-                    f"{listing.source.name}, record {row.number}: the image's path leaves its "
-                    "folder. Give another copy of the split as --split_archive."
-                )
-            if os.path.isfile(listing.images / row.image):
-                files[named] = listing.images / row.image
-            else:
-                missing.append(named)
-        self._judge_missing(missing, len(listing.rows))
-        every = set().union(*listing.pairs.values())
-        for position, feature in enumerate(("attribute", "object")):
-            self.info.features[feature].names = sorted({pair[position] for pair in every})
+        files, missing = self._find_files(listing)
+        every_pair = set().union(*listing.pairs.values())
+        for index, feature in enumerate(PAIR_COLUMNS):
+            self.info.features[feature].names = sorted({pair[index] for pair in every_pair})
         self.info.metadata[BENCHMARK_KEY] = {
-            "name": split,
-            "pairs": {part: sorted(listed) for part, listed in listing.pairs.items()},
+            "name": self.builder_config.name,
+            "pairs": {split: sorted(listed) for split, listed in listing.pairs.items()},
             "rows_without_image": [
                 {"image": row.image, **_labels(row), "split": row.split, "number": row.number}
                 for row in missing
             ],
         }
         shards: dict[str, list[Callable]] = {}
-        for part in listing.pairs:
-            in_split = [(row, path) for row, path in files.items() if row.split == part]
-            shards["validation" if part == "val" else part] = [
+        for split in listing.pairs:
+            in_split = [(row, path) for row, path in files.items() if row.split == split]
+            shards["validation" if split == "val" else split] = [
                 functools.partial(_examples, in_split[start : start + _SHARD_SIZE])
                 for start in range(0, len(in_split), _SHARD_SIZE)
             ]
         return shards
 
-    def _judge_missing(self, missing: list[Row], total: int) -> None:
-        if not missing:
-            return
-        names = name_some((row.image for row in missing), 3)
-        problem = f"The archive lacks {len(missing)} of {self.name}'s {total} images: {names}."
-        if len(missing) > _MOST_MISSING * total:
-            raise InputError(f"{problem} Give a whole copy as --images_archive.")
-        _LOG.warning("%s", problem)
+    def _find_files(self, listing: Listing) -> tuple[dict[Row, epath.Path], list[Row]]:
+        """Returns the rows that have a file, and the others, named as in the field's layout."""
+        records = read_records(listing.source, needs_set=False)
+        names = {record.number: record.image for record in records}
+        files, missing = {}, []
+        for row in listing.rows:
+            renamed = row._replace(image=names[row.number])
+            if not (stays_inside(row.image) and stays_inside(renamed.image)):
+                raise InputError(
+                    f"{listing.source.name}, record {row.number}: the image's path leaves its "
+                    "folder. Give another copy of the split as --split_archive."
+                )
+            if os.path.isfile(listing.images / row.image):
+                files[renamed] = listing.images / row.image
+            else:
+                missing.append(renamed)
+        if missing:
+            total, examples = len(listing.rows), name_some((row.image for row in missing), 3)
+            lack = f"The archive lacks {len(missing)} of {self.name}'s {total} images: {examples}."
+            if len(missing) > _MOST_MISSING * total:
+                raise InputError(f"{lack} Give a whole copy as --images_archive.")
+            _LOG.warning("%s", lack)
+        return files, missing
 
 
 def _labels(row: Row) -> dict[str, str]:

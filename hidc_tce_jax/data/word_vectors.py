@@ -22,7 +22,7 @@ from feature_extraction.common.tokenizing import open_tokenizer
 from feature_extraction.texts import TextEncoder
 from feature_extraction.weights import find_weights
 from hidc_tce_jax.data.prompts import plain_names
-from hidc_tce_jax.data.readers.decoding import guess_encoding, open_unpacked, read_lines
+from hidc_tce_jax.data.readers.text_files import ZIP_MARK, guess_encoding, open_unpacked, read_lines
 
 _LOG = logging.getLogger(__name__)
 _GLOVE_REPOSITORY, _GLOVE_ARCHIVE = "stanfordnlp/glove", "glove.6B.zip"
@@ -41,7 +41,7 @@ def load_word_vectors(
     aliases: Mapping[str, str],
     names: Sequence[Sequence[str]] = (),
 ) -> Float[np.ndarray, "labels size"]:
-    """`source` is a text file, a GloVe name, or a model's folder or hub name."""
+    """Returns each label's vector from a text file, a GloVe name, or a model's folder or name."""
     path = as_path(source)
     if source and path.exists() and not path.is_dir():
         return _from_text(path, None, labels, aliases)
@@ -49,21 +49,22 @@ def load_word_vectors(
         archive = epath.Path(hub_file(_GLOVE_REPOSITORY, [_GLOVE_ARCHIVE], _HINT))
         return _from_text(archive, GLOVE_NAMES[source], labels, aliases)
     if source and all((path / name).exists() for name in _MODEL_FILES):
-        model, tokenizer = (str(path / name) for name in _MODEL_FILES)
+        model_file, tokenizer_file = (str(path / name) for name in _MODEL_FILES)
     elif is_hub_name(source) and not path.exists():
-        model = hub_file(source, _MODEL_FILES[:1], _HINT)
-        same_revision = f"{repository_of(source)}@{revision_of(model)}"
-        tokenizer = hub_file(same_revision, _MODEL_FILES[1:], _HINT)
+        model_file = hub_file(source, ["model.safetensors"], _HINT)
+        same_revision = f"{repository_of(source)}@{revision_of(model_file)}"
+        tokenizer_file = hub_file(same_revision, ["tokenizer.json"], _HINT)
     else:
         raise InputError(f"There are no word vectors at {source!r}. {_HINT}")
+    # An image-text model has a text tower. A damaged file is named further down.
     with (
         contextlib.suppress(safetensors.SafetensorError),
-        safetensors.safe_open(model, "numpy") as file,
+        safetensors.safe_open(model_file, "numpy") as file,
     ):
         if TOKEN_TABLE in file.keys():  # noqa: SIM118
             plain = plain_names(labels, names)
             return TextEncoder(find_weights(source))([plain[label] for label in labels])
-    return _from_token_table(source, model, tokenizer, labels)
+    return _from_token_table(source, model_file, tokenizer_file, labels)
 
 
 def _words_of(label: str) -> list[str]:
@@ -94,14 +95,14 @@ def _from_text(
 
     vectors, unknown = [], []
     for label in labels:
-        found = [table[spelling] for spelling in spellings(label) if spelling in table][:1]
-        if not found:
+        keys = [spelling for spelling in spellings(label) if spelling in table][:1]
+        if not keys:
             known = [word for word in words(label) if word in table or word.lower() in table]
-            found = [table[word if word in table else word.lower()] for word in known]
+            keys = [word if word in table else word.lower() for word in known]
             if 0 < len(known) < len(words(label)):
                 _LOG.warning("The vector of %s comes from %s alone.", label, ", ".join(known))
-        if found:
-            vectors.append(np.mean(found, axis=0))
+        if keys:
+            vectors.append(np.mean([table[key] for key in keys], axis=0))
         else:
             unknown.append(label)
     if unknown:
@@ -115,30 +116,30 @@ def _from_text(
 @contextlib.contextmanager
 def _open_vectors(path: epath.Path, member: str | None) -> Iterator[BinaryFile]:
     with open_unpacked(path) as file:
-        start = file.read(4)
+        is_zip = file.read(4) == ZIP_MARK
         file.seek(0)
-        if start == b"PK\x03\x04":
-            with zipfile.ZipFile(file) as archive:
-                names = archive.namelist()
-                member = member or (names[0] if len(names) == 1 else GLOVE_NAMES["glove"])
-                if member not in names:
-                    raise InputError(f"{path} holds {name_some(names)}. Unpack the one to use.")
-                with archive.open(member) as packed:
-                    yield packed
-        else:
+        if not is_zip:
             yield file
+            return
+        with zipfile.ZipFile(file) as archive:
+            names = archive.namelist()
+            member = member or (names[0] if len(names) == 1 else GLOVE_NAMES["glove"])
+            if member not in names:
+                raise InputError(f"{path} holds {name_some(names)}. Unpack the one to use.")
+            with archive.open(member) as packed:
+                yield packed
 
 
 def _read_vectors(
     path: epath.Path, lines: Iterable[tuple[int, str]], wanted: set[str]
 ) -> dict[str, Float[np.ndarray, " size"]]:
-    """Parses only the wanted lines, so a file of gigabytes takes no memory."""
+    """Returns the wanted words' vectors. It keeps no other line, so the file may be huge."""
     first_words = {key.split()[0] for key in wanted if key.strip()}
     table: dict[str, np.ndarray] = {}
     size = 0
     for number, line in lines:
         if not size:
-            if re.fullmatch(r"\d+\s+\d+", line):  # word2vec's header: the count and the size.
+            if re.fullmatch(r"\d+\s+\d+", line):  # word2vec starts with the count and the size.
                 continue
             size = len(list(itertools.takewhile(_is_number, line.split()[:0:-1])))
             if size < 2:
@@ -169,29 +170,25 @@ def _is_number(text: str) -> bool:
 
 
 def _from_token_table(
-    source: str, model: str, tokenizer_file: str, labels: Sequence[str]
+    source: str, model_file: str, tokenizer_file: str, labels: Sequence[str]
 ) -> Float[np.ndarray, "labels size"]:
-    """The mean input embedding of each label's tokens. The model itself is not run."""
+    """Returns the mean input embedding of each label's tokens. The model itself is not run."""
     try:
         tokenizer = open_tokenizer(tokenizer_file)
-        with safetensors.safe_open(model, framework="numpy") as tensors:
+        with safetensors.safe_open(model_file, framework="numpy") as tensors:
             names = [name for name in tensors.keys() if name.endswith(_TOKEN_TABLES)]  # noqa: SIM118
             table = tensors.get_tensor(names[0]) if names else None
     except (ValueError, TypeError, safetensors.SafetensorError) as error:
         raise InputError(f"The model {source} cannot be read: {first_line(error)}.") from error
     if table is None:
         raise InputError(f"{source} has no token table. {_HINT}")
-    tokens = {
-        label: tuple(
-            tokenizer.encode(" ".join(_words_of(label)) or label, add_special_tokens=False).ids
-        )
-        for label in labels
-    }
+    tokens = {}
+    for label in labels:
+        text = " ".join(_words_of(label)) or label
+        tokens[label] = tuple(tokenizer.encode(text, add_special_tokens=False).ids)
     if empty := [repr(label) for label, ids in tokens.items() if not ids]:
         raise InputError(f"{source} has no token for {name_some(empty)}. Rename these labels.")
-    unknown = {
-        token for token in map(tokenizer.token_to_id, ("[UNK]", "<unk>")) if token is not None
-    }
+    unknown = set(map(tokenizer.token_to_id, ("[UNK]", "<unk>")))
     if strange := [label for label, ids in tokens.items() if unknown & set(ids)]:
         _LOG.warning("%s does not know the letters of: %s", source, name_some(strange, 10))
     counts = collections.Counter(tokens.values())

@@ -13,6 +13,7 @@ from hidc_tce_jax.methods import check_settings
 from hidc_tce_jax.reporting.inspection import other_columns, summarise
 from hidc_tce_jax.reporting.page.rendering import check_page, render_suspects
 from hidc_tce_jax.reporting.tables import Cell, check_new_table, write_table
+from hidc_tce_jax.scoring.spec import ModelSpec
 from hidc_tce_jax.training.config_files import load_config
 from hidc_tce_jax.training.suspects import find_suspects
 
@@ -20,7 +21,10 @@ _TITLES = ("row", "image", "column", "label", "suggested", "label_probability", 
 
 
 def review_labels(overrides: Mapping[str, Any], output: str, report: str) -> dict[str, Any]:
-    """With the recommended config's features, so that training finds them in the cache."""
+    """Returns the audit's summary with the suspects, and writes the table and page that are named.
+
+    It uses the recommended config's features, so that training then finds them in the cache.
+    """
     table, page = (as_path(name) if name else None for name in (output, report))
     if table:
         check_new_table(table)
@@ -38,17 +42,18 @@ def review_labels(overrides: Mapping[str, Any], output: str, report: str) -> dic
 
     suspects = [
         {
-            "row": numbers.get(files[one.row]) or None,
-            "image": files[one.row],
-            "column": one.column.name,
-            "label": as_cell(one.column, one.given),
-            "suggested": as_cell(one.column, one.suggested),
-            "label_probability": one.given_probability,
-            "probability": one.probability,
+            "row": numbers.get(files[suspect.row]) or None,
+            "image": files[suspect.row],
+            "column": suspect.column.name,
+            "label": as_cell(suspect.column, suspect.given),
+            "suggested": as_cell(suspect.column, suspect.suggested),
+            "label_probability": suspect.given_probability,
+            "probability": suspect.probability,
         }
-        for one in find_suspects(settings, dataset)
+        for suspect in find_suspects(settings, dataset)
     ]
-    copies = [copy._asdict() for copy in find_near_copies(dataset)]
+    scaled = ModelSpec.plan(settings, dataset).scaled
+    copies = [copy._asdict() for copy in find_near_copies(dataset, scaled)]
     if table:
         write_table(table, _rows(audited, suspects), replaces=False)
     if page:

@@ -31,7 +31,7 @@ from openpyxl.worksheet.formula import ArrayFormula
 
 from feature_extraction import InputError
 from hidc_tce_jax.data.readers.choosing import read_listing
-from hidc_tce_jax.data.readers.decoding import full_ending
+from hidc_tce_jax.data.readers.text_files import full_ending
 from hidc_tce_jax.reporting.filling import Filler
 from hidc_tce_jax.settings import DataSettings
 
@@ -49,12 +49,12 @@ def fill(path, colour="red", size="4", output=None, **keys):
     """Gives every blank cell the same answer, with a probability of 0.75."""
     listing = listing_of(path, **keys)
     target = output or path.with_name(f"filled{full_ending(epath.Path(path))}")
-    filler = Filler(epath.Path(path), listing.table, epath.Path(target), keys.get("separator", ""))
-    for place, answer in enumerate([colour, size]):
+    filler = Filler(listing.table, epath.Path(target), keys.get("separator", ""))
+    for index, answer in enumerate([colour, size]):
         values = [answer] if isinstance(answer, str) else answer
-        if blank := [row.number for row in listing.rows if not row.labels[place]]:
-            filler.check(place, values)
-        filler.fill(place, dict.fromkeys(blank, (values, 0.75)), listing.rows)
+        if blank := [row.number for row in listing.rows if not row.labels[index]]:
+            filler.check(index, values)
+        filler.fill(index, dict.fromkeys(blank, (values, 0.75)), listing.rows)
     filler.write()
     return target
 
@@ -254,7 +254,7 @@ def test_merged_cells_stay_merged_and_cost_no_memory(tmp_path):
     assert peak < 20e6
     labels = [("red", "4"), ("red", "4"), ("red", ""), ("red", "4")]
     assert [row.labels for row in listing_of(filled).rows] == labels
-    assert listing_of(filled).table.titles[6:] == ADDED
+    assert listing_of(filled).table.header.titles[6:] == ADDED
     xml = parts_of(filled)["xl/worksheets/sheet1.xml"]
     assert b'<mergeCell ref="B2:B3"' in xml
     assert xml.count(b">red<") == 3
@@ -384,3 +384,13 @@ def test_class_labels_are_read_by_name_and_filled_by_number(tmp_path):
     new = pyarrow.parquet.read_table(fill(tmp_path / "t.parquet", size="M"))
     assert new.select(TITLES[1:]).to_pydict() == {"colour": [0, 1], "size": [[1], [0, 2]]}
     assert new.schema.metadata[b"huggingface"].decode() == metadata["huggingface"]
+
+
+def test_an_empty_parquet_column_without_a_title_gets_no_probabilities(tmp_path):
+    columns = {"image": ["1.jpg", "2.jpg"], "colour": ["blue", None], "size": [4, 4], "": ["", ""]}
+    pyarrow.parquet.write_table(pyarrow.table(columns), tmp_path / "t.parquet")
+    assert pyarrow.parquet.read_table(fill(tmp_path / "t.parquet")).to_pydict() == columns | {
+        "colour": ["blue", "red"],
+        ADDED[0]: [None, 0.75],
+        ADDED[1]: [None, None],
+    }

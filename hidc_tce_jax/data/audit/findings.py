@@ -35,7 +35,7 @@ TITLES = {
 
 @dataclasses.dataclass
 class Findings:
-    """By a key of `TITLES`. Faults stop training unless their rows are skipped; notices do not."""
+    """Faults stop training unless their rows are skipped. Notices do not. Keys are `TITLES`'s."""
 
     faults: dict[str, list[str]] = dataclasses.field(default_factory=dict)
     notices: dict[str, list[str]] = dataclasses.field(default_factory=dict)
@@ -44,18 +44,23 @@ class Findings:
         if named := [shown(item, 400) for item in items]:
             (self.faults if is_fault else self.notices).setdefault(kind, []).extend(named)
 
+    def note(self, kind: str, items: Iterable[str]) -> None:
+        self.add(kind, items, is_fault=False)
+
 
 def name_row(row: Row, text: str = "") -> str:
     start = f"row {row.number}: " if row.number else ""
     return start + " ".join(filter(None, [shown(row.image), text]))
 
 
-def describe(found: dict[str, list[str]], most: int | None) -> str:
-    """A heading for each kind, and below it up to `most` of its items."""
-    lines = []
-    for kind, title in TITLES.items():
-        if items := found.get(kind):
-            lines += [f"{title} ({len(items)}):", *(f"  {item}" for item in items[:most])]
-            if most is not None and len(items) > most:
-                lines.append(f"  and {len(items) - most} more")
-    return "\n".join(lines)
+def describe(findings: dict[str, list[str]], most: int | None) -> str:
+    """Returns the text for all kinds of finding, with up to `most` items of each."""
+    kinds = filter(findings.get, TITLES)
+    return "\n".join(describe_items(TITLES[kind], findings[kind], most) for kind in kinds)
+
+
+def describe_items(title: str, items: list[str], most: int | None) -> str:
+    listed = items[:most]
+    if len(listed) < len(items):
+        listed.append(f"and {len(items) - len(listed)} more")
+    return "\n  ".join([f"{title} ({len(items)}):", *listed])

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import itertools
 import os
 import posixpath
 import re
@@ -28,96 +29,113 @@ def find_paths(folder: epath.Path, paths: Iterable[str], is_named: bool) -> dict
     If the user named the folder, a link or another machine's path stands for the file there that
     has its end, unless a different path does too.
     """
-    find = _Folder(folder, looks_below=is_named).find
-    found = {path: find(path) for path in dict.fromkeys(paths)}
+    finder = _PathFinder(folder, looks_below=is_named)
+    on_disk = {path: finder.find(path) for path in dict.fromkeys(paths)}
     if not is_named or is_remote(folder):
-        return found
-    lost, ends = set(find_missing(folder, found.values())), {}
-    claims = collections.defaultdict(set, {name: {name} for name in found.values()})
-    for path in (path for path, name in found.items() if path and name in lost):
-        # Label Studio puts the path of a file that it does not store in the query.
-        plain = re.sub(r"^.*[?&]d=", "/", path.replace("\\", "/"))
-        plain = urllib.parse.urlsplit(plain).path if is_remote(plain) else plain
-        parts = plain.split("/")
-        is_foreign = not parts[0] or parts[0].endswith(":")
-        tails = ["/".join(parts[cut:]) for cut in range(1, len(parts))]
-        for tail in tails if is_foreign or not os.path.exists(folder / parts[0]) else ():
-            names = [find(tail), find(urllib.parse.unquote(tail))]
-            # A relative path's folders may be labels, so its bare name must not lead to another.
-            names = [name for name in names if is_foreign or name.count("/") == tail.count("/")]
-            if names := [name for name in names if not find_missing(folder, [name])]:
-                ends[path] = names[0]
-                claims[names[0]].add(plain)
-                break
-    return found | {path: name for path, name in ends.items() if len(claims[name]) == 1}
+        return on_disk
+    claims = collections.defaultdict(set, {name: {name} for name in on_disk.values()})
+    by_end = {}
+    for path, name in on_disk.items():
+        if path and not finder.exists(name):
+            plain_path = _without_link(path)
+            if end := finder.find_by_end(plain_path):
+                by_end[path] = end
+                claims[end].add(plain_path)
+    return on_disk | {path: end for path, end in by_end.items() if len(claims[end]) == 1}
 
 
-class _Folder:
-    """Finds a table's paths in a folder. Each of its listings is read once.
+def _without_link(path: str) -> str:
+    """Returns the path in a link. Label Studio puts that of a local file in the query."""
+    path = re.sub(r"^.*[?&]d=", "/", path.replace("\\", "/"))
+    return urllib.parse.urlsplit(path).path if is_remote(path) else path
 
-    An id such as 1000 stands for the one image whose name it is without the ending. If it
+
+class _PathFinder:
+    """Finds a table's paths in a folder, and lists each folder that it looks into only once.
+
+    An id such as 1000 stands for the one image whose name it is without the ending. If the finder
     `looks_below`, a bare id or name that the folder lacks may be in any folder inside it.
     """
 
     def __init__(self, folder: epath.Path, looks_below: bool) -> None:
         self._folder, self._looks_below = folder, looks_below
         self._root = os.fspath(folder).rstrip("/") + "/"
-        self._entries, self._by_id = functools.cache(self._list), functools.cache(self._list_ids)
+        self._names = functools.cache(self._list_names)
+        self._ids = functools.cache(self._list_ids)
+
+    def exists(self, path: str) -> bool:
+        return os.path.isfile(os.path.join(self._root, path))
 
     def find(self, path: str) -> str:
         """Returns the path in one spelling: as the disk has it, from the folder if below it."""
         if not path or is_remote(path):
             return path
-        found = self._on_disk(posixpath.normpath(path.replace("\\", "/")).removeprefix(self._root))
-        parent, name = posixpath.split(found)
-        if name in self._entries(parent and parent + "/")[0] and (
-            has_image_suffix(name) or os.path.isfile(os.path.join(self._root, found))
-        ):
-            return found
+        path = posixpath.normpath(path.replace("\\", "/"))
+        path = self._as_on_disk(path.removeprefix(self._root))
+        parent, name = posixpath.split(path)
+        is_listed = name in self._names(parent).get(_plain(name), ())
+        if is_listed and (has_image_suffix(name) or self.exists(path)):
+            return path
         images = self.candidates(parent, name)
-        if not images and not parent and (whole := fold(name)) != caseless(name):
-            return self.find(whole)  # pandas writes the id 1000 as 1000.0 if the column has a gap.
-        return posixpath.join(parent, images[0]) if len(images) == 1 else found
+        if not images and not parent and fold(name) != caseless(name):
+            return self.find(fold(name))  # pandas writes the id 1000 as 1000.0 beside a gap.
+        return posixpath.join(parent, images[0]) if len(images) == 1 else path
+
+    def find_by_end(self, path: str) -> str:
+        """Returns the file that the longest end of another machine's path names, or empty text."""
+        top, *parts = path.split("/")
+        is_absolute = not top or top.endswith(":")
+        if not is_absolute and os.path.exists(self._folder / top):
+            return ""
+        for end in ("/".join(parts[cut:]) for cut in range(len(parts))):
+            for name in (self.find(end), self.find(urllib.parse.unquote(end))):
+                # A relative path's folders may be labels, so its name must not lead to another.
+                if (is_absolute or name.count("/") == end.count("/")) and self.exists(name):
+                    return name
+        return ""
 
     def candidates(self, parent: str, name: str) -> Sequence[str]:
         """Returns the images that an id or a bare name could mean."""
-        images = () if has_image_suffix(name) else self._by_id(parent).get(_plain(name), ())
+        images = () if has_image_suffix(name) else self._ids(parent).get(_plain(name), ())
         if self._looks_below and not parent and not images:
-            return self._below.get(_plain(name), ())
+            return self._images_below.get(_plain(name), ())
         return images
 
-    def _on_disk(self, path: str) -> str:
+    def _as_on_disk(self, path: str) -> str:
         # Windows and macOS ignore case, and macOS spells accents its own way. Linux does neither.
-        found = "/" if path.startswith("/") else ""
+        spelt = "/" if path.startswith("/") else ""
         for name in filter(None, path.split("/")):
-            exact, alike = self._entries(found)
-            others = () if name in exact else alike.get(_plain(name), ())
-            found += (others[0] if len(others) == 1 else name) + "/"
-        return found.removesuffix("/")
+            alike = self._names(spelt).get(_plain(name), ())
+            spelt = posixpath.join(spelt, alike[0] if len(alike) == 1 else name)
+        return spelt
 
-    def _list(self, parent: str) -> tuple[set[str], dict[str, list[str]]]:
-        names, alike = [], collections.defaultdict(list)
-        with contextlib.suppress(OSError, ValueError):
-            names = [] if is_remote(self._root) else os.listdir(os.path.join(self._root, parent))
-        for name in names:
-            alike[_plain(name)].append(name)
-        return set(names), alike
+    def _list_names(self, parent: str) -> dict[str, list[str]]:
+        """Returns a folder's entries, by their plain spelling."""
+        names = collections.defaultdict(list)
+        if not is_remote(self._root):
+            with contextlib.suppress(OSError, ValueError):
+                for name in os.listdir(os.path.join(self._root, parent)):
+                    names[_plain(name)].append(name)
+        return names
 
     def _list_ids(self, parent: str) -> dict[str, list[str]]:
+        """Returns a folder's images, by their plain name without the ending."""
         images = collections.defaultdict(list)
-        for name in filter(has_image_suffix, sorted(self._entries(parent)[0])):
-            images[_plain(name.rpartition(".")[0])].append(name)
+        for name in sorted(itertools.chain.from_iterable(self._names(parent).values())):
+            if has_image_suffix(name):
+                images[_plain(name.rpartition(".")[0])].append(name)
         return images
 
     @functools.cached_property
-    def _below(self) -> dict[str, list[str]]:
-        """Every image at any depth, by its name with and without the ending."""
+    def _images_below(self) -> dict[str, list[str]]:
+        """Lists every image at any depth, by its plain name with and without the ending."""
         images = collections.defaultdict(list)
-        with contextlib.suppress(InputError, OSError):
-            for path in () if is_remote(self._folder) else walk_images(self._folder).images:
-                name = _plain(posixpath.basename(path))
-                for key in (name, name.rpartition(".")[0]):
-                    images[key].append(path)
+        if not is_remote(self._root):
+            with contextlib.suppress(InputError, OSError):
+                for path in walk_images(self._folder).images:
+                    name = _plain(posixpath.basename(path))
+                    images[name].append(path)
+                    images[name.rpartition(".")[0]].append(path)
         return images
 
 
@@ -127,21 +145,16 @@ def _plain(name: str) -> str:
 
 def explain_missing(folder: epath.Path, files: Iterable[str], looks_below: bool) -> dict[str, str]:
     """Returns the files that are not there, each with the images that its id could mean."""
-    finder, reasons = _Folder(folder, looks_below), {}
-    for name in find_missing(folder, files):
+    finder, reasons = _PathFinder(folder, looks_below), {}
+    for name in itertools.filterfalse(finder.exists, files):
         images = finder.candidates(*posixpath.split(name))
         reasons[name] = f"could be any of {name_some(images)}" if len(images) > 1 else ""
     return reasons
 
 
-def find_missing(folder: epath.Path, files: Iterable[str]) -> list[str]:
-    root = os.fspath(folder)
-    return [name for name in files if not os.path.isfile(os.path.join(root, name))]
-
-
-def find_corrupt(folder: epath.Path, new: Sequence[str]) -> dict[str, str]:
+def find_corrupt(folder: epath.Path, files: Sequence[str]) -> dict[str, str]:
     """Returns the files that cannot be decoded, with the reasons."""
-    with progress_bar(len(new), 0, "image", hidden=len(new) < _FILES_WORTH_A_BAR) as bar:
+    with progress_bar(len(files), 0, "image", hidden=len(files) < _FILES_WORTH_A_BAR) as bar:
         bar.set_description_str("Checking", refresh=False)
-        reasons = map_files(lambda name: check_image(folder / name), new, bar.update)
-    return {name: reason for name, reason in zip(new, reasons, strict=True) if reason}
+        reasons = map_files(lambda name: check_image(folder / name), files, bar.update)
+    return {name: reason for name, reason in zip(files, reasons, strict=True) if reason}

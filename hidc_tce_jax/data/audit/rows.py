@@ -3,7 +3,7 @@
 import collections
 import functools
 import heapq
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Set
 
 from feature_extraction.common.errors import InputError, shown
 from feature_extraction.common.folders import is_remote
@@ -18,7 +18,7 @@ from hidc_tce_jax.data.listing import Listing, Row, split_named
 from hidc_tce_jax.data.names import caseless, draw, fold
 from hidc_tce_jax.settings import DataSettings
 
-# Given the files, it gives the bad ones with their reasons, by the kind of finding.
+# It takes files, and returns the bad ones with their reasons, by the kind of finding.
 FileCheck = Callable[[list[str]], Mapping[str, Mapping[str, str]]]
 
 
@@ -29,104 +29,67 @@ def audit(
     findings: Findings,
     needs_pairs: bool = False,
 ) -> tuple[list[Row], bool]:
-    """The rows, and whether they are pairs: two columns, with one value in every cell.
+    """Returns the sound rows, and whether they are pairs: two columns, with one value a cell.
 
     A published split must stay as it is, so only its images can be at fault.
     """
     for kind, notices in listing.notices.items():
-        findings.add(kind, notices, is_fault=False)
+        findings.note(kind, notices)
     is_users = listing.pairs is None
-    names = listing.columns if settings.columns else PAIR_COLUMNS
     rows, are_pairs = listing.rows, True
     if is_users:
-        rows, are_pairs = _usable_rows(listing, names, settings, needs_pairs, findings)
+        rows, are_pairs = _tidy_rows(listing, settings, needs_pairs, findings)
     if are_pairs:
-        _check_pairs(listing, rows)
+        _check_pair_limits(listing, rows)
     else:
-        _check_columns(listing, rows)
+        _check_column_limits(listing, rows)
     trained = {row.labels for row in rows if row.split == "train"}
     agreeing = _agreeing_rows(rows, findings, is_users)
-    bad: set[str] = set()
+    bad_images: set[str] = set()
     for kind, reasons in check_files(list(dict.fromkeys(row.image for row in rows))).items():
         named = (name_row(row, reasons[row.image]) for row in rows if row.image in reasons)
         findings.add(kind, named, is_fault=True)
-        bad.update(reasons)
-    rows = [row for row in (agreeing if is_users else rows) if row.image not in bad]
+        bad_images.update(reasons)
+    rows = [row for row in (agreeing if is_users else rows) if row.image not in bad_images]
     if any(row.split for row in rows):
-        findings.add("groups_in_two_splits", _divided_groups(rows), is_fault=False)
+        findings.note("groups_in_two_splits", _divided_groups(rows))
         if are_pairs:
-            rows = _with_trained_labels(
-                rows, listing.pairs or {"train": trained}, is_users, findings
-            )
+            listed = {"train": trained} if listing.pairs is None else listing.pairs
+            rows = _with_trained_labels(rows, listed, is_users, findings)
     return rows, are_pairs
 
 
-def _with_trained_labels(
-    rows: list[Row],
-    listed: Mapping[str, Iterable[Sequence[str]]],
-    is_users: bool,
-    findings: Findings,
-) -> list[Row]:
-    """A row without a split is trained on if its label needs that."""
-    trained = {row.labels for row in rows if row.split in ("train", "")}
-    imageless = map(" ".join, sorted(set(map(tuple, listed["train"])) - trained))
-    findings.add("pairs_without_images", imageless, is_fault=False)
-    known = [{pair[side] for pair in trained} for side in (0, 1)]
-    for side, part in enumerate(PAIR_COLUMNS):
-        images = collections.Counter(row.labels[side] for row in rows)
-        every = images.keys() if is_users else {p[side] for pairs in listed.values() for p in pairs}
-        named = (f"{part} {name} ({images[name]} held out)" for name in sorted(every - known[side]))
-        findings.add("labels_absent_from_training", named, is_fault=is_users)
-    return [
-        r for r in rows if not is_users or (r.labels[0] in known[0] and r.labels[1] in known[1])
-    ]
-
-
-def _usable_rows(
-    listing: Listing,
-    names: Sequence[str],
-    settings: DataSettings,
-    needs_pairs: bool,
-    findings: Findings,
+def _tidy_rows(
+    listing: Listing, settings: DataSettings, needs_pairs: bool, findings: Findings
 ) -> tuple[list[Row], bool]:
-    """With one spelling for each path, label, split and group."""
-    rows, blanks = listing.rows, set(map(fold, split_names(settings.blank_values)))
-    if 0 < settings.sample < len(rows):
-        order = functools.partial(draw, settings.split_seed, "sample")
-        rows = heapq.nsmallest(settings.sample, rows, key=lambda row: order(row.image))
-        rows.sort(key=lambda row: row.number)
-    folded = {
-        text: caseless(text) for text in {text for row in rows for text in (row.split, row.group)}
-    }
-    folded |= {text: "" for text, plain in folded.items() if fold(plain) in blanks}
-    splits = {text: split_named(text) for text in {row.split for row in rows}}
-    # Users leave rows out by skipping those without a split, so that must not add them.
-    skips = settings.skip_bad_rows and not (settings.columns or settings.keep_split)
-    needs_split = skips and any(map(folded.get, splits))
-    readers = [
-        CellReader(name, settings, title)
-        for name, title in zip(names, listing.columns, strict=True)
-    ]
-    texts = [{row.labels[place] for row in rows} for place in range(len(names))]
-    sizes = {len(r.values(text)) for r, own in zip(readers, texts, strict=True) for text in own}
-    # Without data.columns a blank cell is a fault, unless there are cells with several values.
-    is_one = sizes <= {1} if settings.columns else sizes <= {0, 1}
-    are_pairs = len(names) == 2 and (needs_pairs or is_one)
-    bad_cells = [
-        {text: why for text in own if (why := reader.fault(text, are_pairs))}
-        for reader, own in zip(readers, texts, strict=True)
-    ]
-    has_bad_cells = any(bad_cells)
+    """Returns the usable rows in one spelling throughout, and whether they are pairs."""
+    rows = _sample(listing.rows, settings)
+    blanks = set(map(fold, split_names(settings.blank_values)))
+    plain = functools.cache(lambda text: "" if fold(text) in blanks else caseless(text))
+    split_of = functools.cache(split_named)
     paths = find_paths(listing.images, (row.image for row in rows), bool(settings.images))
+    names = listing.columns if settings.columns else PAIR_COLUMNS
+    readers = [CellReader(name, settings, listing.columns[n]) for n, name in enumerate(names)]
+    texts = {reader: {row.labels[n] for row in rows} for n, reader in enumerate(readers)}
+    sizes = {len(reader.values(text)) for reader in readers for text in texts[reader]}
+    # Without data.columns a blank cell is a fault, unless some cell has several values.
+    are_pairs = len(names) == 2 and (needs_pairs or sizes <= ({1} if settings.columns else {0, 1}))
+    cell_faults = [
+        {text: reason for text in texts[reader] if (reason := reader.fault(text, are_pairs))}
+        for reader in readers
+    ]
+    # Users leave rows out by skipping those without a split, so such rows must not get one.
+    skips_rows = settings.skip_bad_rows and not (settings.columns or settings.keep_split)
+    needs_split = skips_rows and any(plain(row.split) for row in rows)
 
     def fault(row: Row) -> str:
         if row.fault or not row.image:
             return row.fault or "has no image"
         if is_remote(paths[row.image]):
             return "is a link; download it, and name its folder with data.images"
-        if has_bad_cells and (why := next(filter(None, map(dict.get, bad_cells, row.labels)), "")):
-            return why
-        if (folded[row.split] or needs_split) and not splits[row.split]:
+        if reason := next(filter(None, map(dict.get, cell_faults, row.labels)), ""):
+            return reason
+        if (plain(row.split) or needs_split) and not split_of(row.split):
             return f"has the split {shown(row.split, 40)!r}, not train, val or test"
         return ""
 
@@ -135,24 +98,31 @@ def _usable_rows(
     findings.add("bad_rows", named, is_fault=True)
     rows = [row for row, reason in zip(rows, faults, strict=True) if not reason]
     spellings = [
-        reader.spell((row.labels[place] for row in rows), findings)
-        for place, reader in enumerate(readers)
+        reader.spellings((row.labels[index] for row in rows), findings)
+        for index, reader in enumerate(readers)
     ]
-    groups = collections.Counter(row.group for row in rows if folded[row.group])
-    note_odd_labels("group", groups, bool(blanks), findings)
-    if groups:
-        alone = (name_row(row) for row in rows if not folded[row.group] and not splits[row.split])
-        findings.add("rows_without_group", alone, is_fault=False)
+    if groups := collections.Counter(row.group for row in rows if plain(row.group)):
+        note_odd_labels("group", groups, bool(blanks), findings)
+        alone = (row for row in rows if not plain(row.group) and not split_of(row.split))
+        findings.note("rows_without_group", map(name_row, alone))
     rows = [
-        Row(paths[image], labels, splits[split], folded[group], number)
-        for image, labels, split, group, number, _ in respelt(rows, spellings)
+        Row(paths[row.image], row.labels, split_of(row.split), plain(row.group), row.number)
+        for row in respelt(rows, spellings)
     ]
     return without_rare_labels(rows, names, settings, are_pairs, findings), are_pairs
 
 
-def _check_pairs(listing: Listing, rows: list[Row]) -> None:
+def _sample(rows: list[Row], settings: DataSettings) -> list[Row]:
+    if not 0 < settings.sample < len(rows):
+        return rows
+    rank = functools.partial(draw, settings.split_seed, "sample")
+    drawn = heapq.nsmallest(settings.sample, rows, key=lambda row: rank(row.image))
+    return sorted(drawn, key=lambda row: row.number)
+
+
+def _check_pair_limits(listing: Listing, rows: list[Row]) -> None:
     pairs = {row.labels for row in rows}.union(*(listing.pairs or {}).values())
-    attributes, objects = (len({pair[side] for pair in pairs}) for side in (0, 1))
+    attributes, objects = (len({pair[index] for pair in pairs}) for index in (0, 1))
     if max(attributes, objects) > limits.LABELS or attributes * objects > limits.PAIRS:
         raise InputError(
             f"{listing.source} has {attributes:,} attributes and {objects:,} objects. The limit is "
@@ -160,56 +130,77 @@ def _check_pairs(listing: Listing, rows: list[Row]) -> None:
         )
 
 
-def _check_columns(listing: Listing, rows: list[Row]) -> None:
+def _check_column_limits(listing: Listing, rows: list[Row]) -> None:
     sizes = {}
-    for place, name in enumerate(listing.columns):
-        cells = {row.labels[place] for row in rows} - {""}
-        sizes[name] = len(cells.union(*(cell.split(SEVERAL) for cell in cells)))
+    for index, name in enumerate(listing.columns):
+        cells = {row.labels[index] for row in rows} - {""}
         if rows and not cells:
             raise InputError(f"{listing.source} has no value in {name}. Leave that column out.")
-    if sum(sizes.values()) > limits.LABELS:
-        most = max(sizes, key=sizes.__getitem__)
+        sizes[name] = len(cells.union(*(cell.split(SEVERAL) for cell in cells)))
+    if (total := sum(sizes.values())) > limits.LABELS:
+        largest = max(sizes, key=sizes.__getitem__)
         raise InputError(
-            f"{listing.source} has {sum(sizes.values()):,} different values and sets of values, "
-            f"{sizes[most]:,} of them in {most}. The limit is {limits.LABELS:,}. Leave that column "
-            "out, or drop its rare values with data.min_count."
+            f"{listing.source} has {total:,} different values and sets of values, "
+            f"{sizes[largest]:,} of them in {largest}. The limit is {limits.LABELS:,}. Leave that "
+            "column out, or drop its rare values with data.min_count."
         )
 
 
 def _agreeing_rows(rows: list[Row], findings: Findings, is_users: bool) -> list[Row]:
-    """One row for each image, but none for an image whose rows disagree."""
-    first: dict[str, Row] = {}
+    """Returns one row for each image, but none for an image whose rows disagree."""
+    kept: dict[str, Row] = {}
     repeated: dict[str, list[Row]] = {}
     for row in rows:
-        if row.image in first:
-            repeated.setdefault(row.image, [first[row.image]]).append(row)
+        if row.image in kept:
+            repeated.setdefault(row.image, [kept[row.image]]).append(row)
         else:
-            first[row.image] = row
+            kept[row.image] = row
     for image, repeats in repeated.items():
-        labels = {row.labels for row in repeats}
-        splits = {row.split for row in repeats} - {""}
-        if len(labels) > 1:
-            versions = _versions((" ".join(r.labels).replace(SEVERAL, ";"), r) for r in repeats)
-            findings.add("conflicting_labels", [f"{image}: {versions}"], is_fault=is_users)
-        if len(splits) > 1:
-            versions = _versions((row.split, row) for row in repeats)
-            findings.add("images_in_two_splits", [f"{image}: {versions}"], is_fault=is_users)
-        if len(labels) > 1 or len(splits) > 1:
-            del first[image]
+        has_two_labels = len({row.labels for row in repeats}) > 1
+        has_two_splits = len({row.split for row in repeats} - {""}) > 1
+        if has_two_labels:
+            labels = [" ".join(row.labels).replace(SEVERAL, ";") for row in repeats]
+            findings.add("conflicting_labels", [_versions(repeats, labels)], is_fault=is_users)
+        if has_two_splits:
+            splits = [row.split for row in repeats]
+            findings.add("images_in_two_splits", [_versions(repeats, splits)], is_fault=is_users)
+        if has_two_labels or has_two_splits:
+            del kept[image]
         elif is_users:
-            first[image] = max(repeats, key=lambda row: row.split)
-            findings.add("repeated_rows", map(name_row, repeats[1:]), is_fault=False)
-    return list(first.values())
+            kept[image] = max(repeats, key=lambda row: row.split)  # One with a split wins.
+            findings.note("repeated_rows", map(name_row, repeats[1:]))
+    return list(kept.values())
 
 
-def _versions(said: Iterable[tuple[str, Row]]) -> str:
-    first: dict[str, Row] = {}
-    for text, row in said:
-        first.setdefault(text, row)
-    return ", ".join(f"{text} (row {r.number})" if r.number else text for text, r in first.items())
+def _versions(repeats: list[Row], texts: list[str]) -> str:
+    """Names an image with each different text that its rows give it, and the first such row."""
+    numbers = {text: repeats[texts.index(text)].number for text in dict.fromkeys(texts)}
+    versions = (f"{text} (row {number})" if number else text for text, number in numbers.items())
+    return f"{repeats[0].image}: {', '.join(versions)}"
 
 
 def _divided_groups(rows: list[Row]) -> list[str]:
-    found = {(row.group, row.split) for row in rows if row.group and row.split}
-    places = collections.Counter(group for group, _ in found)
-    return sorted(group for group, count in places.items() if count > 1)
+    memberships = {(row.group, row.split) for row in rows if row.group and row.split}
+    split_counts = collections.Counter(group for group, _ in memberships)
+    return sorted(group for group, count in split_counts.items() if count > 1)
+
+
+def _with_trained_labels(
+    rows: list[Row],
+    listed_pairs: Mapping[str, Set[tuple[str, ...]]],
+    is_users: bool,
+    findings: Findings,
+) -> list[Row]:
+    """Names the labels that no training image has, and returns a user's rows without them."""
+    # A row without a split will be trained on if its label needs that.
+    trained = {row.labels for row in rows if row.split in ("train", "")}
+    findings.note("pairs_without_images", map(" ".join, sorted(listed_pairs["train"] - trained)))
+    pairs = {row.labels for row in rows} if is_users else set().union(*listed_pairs.values())
+    kept = rows
+    for index, name in enumerate(PAIR_COLUMNS):
+        absent = {pair[index] for pair in pairs} - {pair[index] for pair in trained}
+        counts = collections.Counter(row.labels[index] for row in rows)
+        named = (f"{name} {label} ({counts[label]} held out)" for label in sorted(absent))
+        findings.add("labels_absent_from_training", named, is_fault=is_users)
+        kept = [row for row in kept if row.labels[index] not in absent]
+    return kept if is_users else rows

@@ -19,7 +19,9 @@ from typing import Any, NamedTuple
 from etils import epath
 
 from feature_extraction.common.errors import InputError, first_line
+from feature_extraction.common.folders import whole_file
 from feature_extraction.common.progress import progress_bar
+from hidc_tce_jax.data.readers.text_files import compression_of, first_bytes
 
 _CHUNK = 2**20
 _SILENT_SECONDS = 60
@@ -28,7 +30,7 @@ _BUSY = (429, 500, 502, 503, 504)
 _MOST_GROWTH = 200
 _DAMAGE = (
     EOFError,
-    RuntimeError,  # A zip file with a password, or of an unknown kind.
+    RuntimeError,  # A zip file has a password, or an unknown compression.
     UnicodeDecodeError,
     gzip.BadGzipFile,
     lzma.LZMAError,
@@ -36,7 +38,7 @@ _DAMAGE = (
     zipfile.BadZipFile,
     zlib.error,
 )
-# A wrong offset, or names that cannot all be files. A full disk is not the archive's fault.
+# These mean a wrong offset, or names that cannot all be files. A full disk is no damage.
 _DAMAGE_CODES = (errno.EINVAL, errno.EEXIST, errno.EISDIR, errno.ENOTDIR, errno.ENAMETOOLONG)
 
 
@@ -48,11 +50,11 @@ class _Member(NamedTuple):
     name: str
     size: int
     link: str | None
-    open: Callable[[], Any] | None  # None for all but a plain file.
+    open: Callable[[], Any] | None  # Only a plain file has one.
 
 
 def stays_inside(name: str) -> bool:
-    """Whether a relative path stays below its folder, under Windows's rules too."""
+    """Says whether a relative path stays below its folder, under Windows's rules too."""
     path = pathlib.PureWindowsPath(name)
     return not (path.anchor or ".." in path.parts or "\0" in name)
 
@@ -62,11 +64,11 @@ def is_url(source: str) -> bool:
 
 
 def download(url: str, path: epath.Path) -> None:
-    """The file appears only when it is whole."""
+    """Saves the URL's content. The file appears only when it is whole."""
     import requests
     import urllib3
 
-    partial, session = path.with_name(path.name + ".partial"), requests.Session()
+    session = requests.Session()
     retry = urllib3.Retry(3, backoff_factor=0.2, status_forcelist=_BUSY, raise_on_status=False)
     for scheme in ("http://", "https://"):
         session.mount(scheme, requests.adapters.HTTPAdapter(max_retries=retry))
@@ -76,13 +78,10 @@ def download(url: str, path: epath.Path) -> None:
                 raise BadArchiveError(f"answers {response.status_code} {response.reason}")
             length = response.headers.get("Content-Length", "")
             megabytes = int(length) // _CHUNK if length.isdecimal() else 0
-            with open(partial, "wb") as file, progress_bar(megabytes, 0, "MiB") as bar:
+            with whole_file(path) as file, progress_bar(megabytes, 0, "MiB") as bar:
                 for chunk in response.iter_content(_CHUNK):
                     file.write(chunk)
                     bar.update(file.tell() // _CHUNK - bar.n)
-                file.flush()
-                os.fsync(file.fileno())
-        os.replace(partial, path)
     except requests.exceptions.ChunkedEncodingError as error:
         raise BadArchiveError("broke off before the end of the file") from error
     except requests.RequestException as error:
@@ -90,12 +89,10 @@ def download(url: str, path: epath.Path) -> None:
         while cause.__context__:  # The outer ones speak of connection pools.
             cause = cause.__context__
         raise BadArchiveError(f"cannot be reached: {first_line(cause)}") from error
-    finally:
-        partial.unlink(missing_ok=True)
 
 
-def unpack(archive: epath.Path, folder: epath.Path, place: Callable[[str], str | None]) -> None:
-    """Writes each file to where `place` puts its name, and passes over those given no place.
+def unpack(archive: epath.Path, folder: epath.Path, rename: Callable[[str], str | None]) -> None:
+    """Writes each file under the name that `rename` gives it, and skips those that get none.
 
     Links are never made. An archive with any path or link that leaves its folder is refused.
     """
@@ -110,7 +107,7 @@ def unpack(archive: epath.Path, folder: epath.Path, place: Callable[[str], str |
             if (room := room - member.size) < 0:
                 raise BadArchiveError(f"would unpack to over {_MOST_GROWTH} times its size")
             is_litter = "__MACOSX/" in name or name.rpartition("/")[2].startswith(".")
-            if member.open and not is_litter and (target := place(posixpath.normpath(name))):
+            if member.open and not is_litter and (target := rename(posixpath.normpath(name))):
                 (folder / target).parent.mkdir(parents=True, exist_ok=True)
                 with member.open() as source, open(folder / target, "wb") as file:
                     shutil.copyfileobj(source, file)
@@ -121,19 +118,17 @@ def unpack(archive: epath.Path, folder: epath.Path, place: Callable[[str], str |
 
 
 def _members(archive: epath.Path) -> Iterator[_Member]:
-    """By content, not by name: one of the field's tar files is called `.gz`."""
-    with archive.open("rb") as file:
-        start = file.read(512)
+    """Returns the members. The content tells the format, since one tar file is called `.gz`."""
+    start = first_bytes(archive)
     if start.startswith(b"PK"):
         return _zip_members(archive)
-    if start.startswith(b"\x1f\x8b"):
-        return _tar_members(archive, gzip.open)
-    if start.startswith(b"\xfd7zXZ"):
-        return _tar_members(archive, lzma.open)
+    if compression := compression_of(archive):
+        return _tar_members(archive, compression.open)
     if start[257:262] == b"ustar":
         return _tar_members(archive, open)
-    is_page = start.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"<")
-    raise BadArchiveError(f"is {'a web page, ' * is_page}not a zip or tar archive")
+    if start.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"<"):
+        raise BadArchiveError("is a web page, not a zip or tar archive")
+    raise BadArchiveError("is not a zip or tar archive")
 
 
 def _zip_members(archive: epath.Path) -> Iterator[_Member]:

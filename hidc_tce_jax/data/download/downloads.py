@@ -1,23 +1,24 @@
 """Where the benchmarks' archives are, and how they unpack into a benchmark folder."""
 
+import contextlib
 import dataclasses
 import hashlib
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Iterator
 
 from etils import epath
 
 from feature_extraction.common.errors import InputError
 from feature_extraction.common.folders import as_path, is_remote
 from hidc_tce_jax.data.download.archives import BadArchiveError, download, is_url, unpack
-from hidc_tce_jax.data.readers.benchmark import LAYOUTS
+from hidc_tce_jax.data.readers.benchmark import SPLIT_FILES
 
 _LOG = logging.getLogger(__name__)
 _MIT_STATES = "http://wednesday.csail.mit.edu/joseph_result/state_and_transformation"
 _UT_ZAPPOS = "http://vision.cs.utexas.edu/projects/finegrained/utzap50k"
 _NATURAL = "https://senthilpurushwalkam.com/publications/compositional"
-# By the name that an archive has in a mirror.
+# The keys are the names that the archives have in a mirror.
 URLS = {
     "release_dataset.zip": f"{_MIT_STATES}/release_dataset.zip",
     "ut-zap50k-images.zip": f"{_UT_ZAPPOS}/ut-zap50k-images.zip",
@@ -32,7 +33,7 @@ _SPLIT_ARCHIVES = {"natural": "compositional_split_natural.tar.gz", "old": "attr
 class Benchmark:
     images_archive: str
     split_archives: dict[str, str]
-    # A pattern for the folder that holds its split files. Two benchmarks share those archives.
+    # Two benchmarks share the split archives, and this pattern matches the right folder in them.
     split_folder: str
 
 
@@ -51,7 +52,7 @@ class Sources:
     images_archive: str = ""
     split_archive: str = ""
 
-    def find(self, name: str) -> str:
+    def address_of(self, name: str) -> str:
         return f"{self.mirror.rstrip('/')}/{name}" if self.mirror else URLS[name]
 
 
@@ -60,65 +61,61 @@ def gather(
 ) -> None:
     """Fills `folder` with one split's files and the images, as `read_benchmark` takes them."""
     benchmark = BENCHMARKS[name]
-    split_archive = benchmark.split_archives[split]
-    images = sources.images_archive or sources.find(benchmark.images_archive)
-    is_one = split_archive == benchmark.images_archive
-    splits = sources.split_archive or (images if is_one else sources.find(split_archive))
-    lists, metadata, parts = LAYOUTS[split]
-    needed = [metadata, *(f"{lists}/{part}_pairs.txt" for part in parts)]
+    images = sources.images_archive or sources.address_of(benchmark.images_archive)
+    if benchmark.split_archives[split] == benchmark.images_archive:
+        split_source, split_flag = sources.split_archive or images, "images_archive"
+    else:
+        split_source = sources.split_archive or sources.address_of(benchmark.split_archives[split])
+        split_flag = "split_archive"
+    files = SPLIT_FILES[split]
+    needed = [files.metadata, *(f"{files.folder}/{part}_pairs.txt" for part in files.splits)]
     pattern = f"(?:^|(?:^|/){benchmark.split_folder})({'|'.join(map(re.escape, needed))})$"
 
-    def place_split_file(member: str) -> str | None:
-        found = re.search(pattern, member)
-        return found[1] if found else None
-
-    def lacks_split_file() -> str:
-        return next((file for file in needed if not (folder / file).exists()), "")
-
-    def lacks_images() -> str:
-        return "" if (folder / "images").exists() or (folder / "_images").exists() else "images"
-
-    def use(source: str, flag: str, place: Callable[[str], str | None], lacks: Callable) -> None:
-        archive = downloads / _kept_name(source) if is_url(source) else as_path(source)
-        try:
-            _fetch(source, archive)
-            unpack(archive, folder, place)
-            if lacking := lacks():
-                raise BadArchiveError(f"lacks {lacking} for {name}")
-        except BadArchiveError as error:
-            if is_url(source):
-                archive.unlink(missing_ok=True)  # Or the next try would find it again.
-            raise InputError(
-                f"{source} {error}.\nGive another URL or a local copy as --{flag}, "
-                "or a folder or URL that has the archives as --mirror."
-            ) from error
-
-    # The split first: its archive is the smaller, and its address has moved most often.
-    use(splits, "images_archive" if is_one else "split_archive", place_split_file, lacks_split_file)
-    use(images, "images_archive", _place_image, lacks_images)
+    # The split comes first, since its archive is the smaller and its address has moved most often.
+    with _fetched(split_source, split_flag, downloads) as archive:
+        unpack(archive, folder, lambda member: (match := re.search(pattern, member)) and match[1])
+        if lacking := [file for file in needed if not (folder / file).exists()]:
+            raise BadArchiveError(f"lacks {lacking[0]} for {name}")
+    with _fetched(images, "images_archive", downloads) as archive:
+        unpack(archive, folder, _image_name)
+        if not (folder / "images").exists() and not (folder / "_images").exists():
+            raise BadArchiveError(f"lacks images for {name}")
 
 
-def _place_image(member: str) -> str | None:
-    if found := re.search(r"(?:^|/)(?:ut-zap50k-images|_images)/(.+)", member):
-        return f"_images/{found[1]}"
-    if found := re.search(r"(?:^|/)images/(.*/)?(.+)", member):
+@contextlib.contextmanager
+def _fetched(source: str, flag: str, downloads: epath.Path) -> Iterator[epath.Path]:
+    """Gives an archive as a local file. If it proves bad, the error says how to give another."""
+    archive = downloads / _download_name(source) if is_url(source) else as_path(source)
+    try:
+        if is_remote(archive):
+            raise BadArchiveError("is in a bucket")
+        if is_url(source) and not archive.exists():
+            _LOG.info("Downloading %s", source)
+            archive.parent.mkdir(parents=True, exist_ok=True)
+            download(source, archive)
+        if not archive.exists() or archive.is_dir():
+            raise BadArchiveError("is not a file" if archive.exists() else "does not exist")
+        _LOG.info("Unpacking %s", archive)
+        yield archive
+    except BadArchiveError as error:
+        if is_url(source):
+            archive.unlink(missing_ok=True)  # Otherwise the next try would find it again.
+        raise InputError(
+            f"{source} {error}.\nGive another URL or a local copy as --{flag}, "
+            "or a folder or URL that has the archives as --mirror."
+        ) from error
+
+
+def _image_name(member: str) -> str | None:
+    """Returns the path of an archive's member in the benchmark folder, if it is an image."""
+    if match := re.search(r"(?:^|/)(?:ut-zap50k-images|_images)/(.+)", member):
+        return f"_images/{match[1]}"
+    if match := re.search(r"(?:^|/)images/(.*/)?(.+)", member):
         # MIT-States's folders are `attr obj`, and its metadata's are `attr_obj`.
-        return f"images/{(found[1] or '').replace(' ', '_')}{found[2]}"
+        return f"images/{(match[1] or '').replace(' ', '_')}{match[2]}"
     return None
 
 
-def _kept_name(url: str) -> str:
+def _download_name(url: str) -> str:
     name = re.sub(r"[^\w.-]", "_", url.partition("?")[0].rpartition("/")[2])[-60:]
     return f"{hashlib.sha256(url.encode()).hexdigest()[:8]}-{name}"
-
-
-def _fetch(source: str, archive: epath.Path) -> None:
-    if is_remote(archive):
-        raise BadArchiveError("is in a bucket")
-    if is_url(source) and not archive.exists():
-        _LOG.info("Downloading %s", source)
-        archive.parent.mkdir(parents=True, exist_ok=True)
-        download(source, archive)
-    if not archive.exists() or archive.is_dir():
-        raise BadArchiveError("is not a file" if archive.exists() else "does not exist")
-    _LOG.info("Unpacking %s", archive)

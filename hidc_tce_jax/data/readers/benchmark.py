@@ -4,142 +4,146 @@ import logging
 import os
 import posixpath
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import NamedTuple
 
 from etils import epath
 
 from feature_extraction.common.errors import InputError, name_some
 from feature_extraction.common.folders import is_remote
 from feature_extraction.common.torch_file import read_torch_file
-from hidc_tce_jax.data.labels import NamedPair
+from hidc_tce_jax.data.labels import SPLITS, NamedPair
 from hidc_tce_jax.data.listing import Listing, Row
 from hidc_tce_jax.data.names import merge_spellings
 from hidc_tce_jax.data.readers.pair_lists import read_pairs
 
-Record = dict[str, str]
-
 _LOG = logging.getLogger(__name__)
-# For each split: its folder of pair lists, its metadata, and its parts.
-LAYOUTS = {
-    "natural": (
-        "compositional-split-natural",
-        "metadata_compositional-split-natural.t7",
-        ("train", "val", "test"),
+_SAMPLED_IMAGES = 50
+
+
+class SplitFiles(NamedTuple):
+    folder: str  # It holds a pair list for each of `splits`.
+    metadata: str
+    splits: tuple[str, ...]
+
+
+SPLIT_FILES = {
+    "natural": SplitFiles(
+        "compositional-split-natural", "metadata_compositional-split-natural.t7", SPLITS
     ),
-    "old": ("compositional-split", "metadata.t7", ("train", "test")),
+    "old": SplitFiles("compositional-split", "metadata.t7", ("train", "test")),
 }
 
 
-def _as_listed(record: Record) -> str:
-    return record["image"]
+class Record(NamedTuple):
+    number: int
+    image: str  # Its path in the field's layout.
+    raw_image: str  # Its path in UT-Zappos's own download, if the metadata has one.
+    pair: NamedPair
+    split: str  # The old split's records have none.
 
 
 def _in_raw_mit_states(record: Record) -> str:
-    folder, name = posixpath.split(record["image"])
+    folder, name = posixpath.split(record.image)
     return posixpath.join(folder.replace("_", " "), name)
 
 
-def _in_raw_ut_zappos(record: Record) -> str:
-    return record.get("_image", record["image"])
-
-
-# Where the images may be, and how a record names one there. The field's own layout is first.
-_PLACES: list[tuple[str, Callable[[Record], str]]] = [
-    ("images", _as_listed),
-    *((folder, _in_raw_mit_states) for folder in ("images", "release_dataset/images")),
-    *((folder, _in_raw_ut_zappos) for folder in ("ut-zap50k-images", "_images", "")),
+# The images may be in any of these folders, each with its own names. The field's layout is first.
+_IMAGE_FOLDERS: list[tuple[str, Callable[[Record], str]]] = [
+    ("images", lambda record: record.image),
+    ("images", _in_raw_mit_states),
+    ("release_dataset/images", _in_raw_mit_states),
+    *((folder, lambda record: record.raw_image) for folder in ("ut-zap50k-images", "_images", "")),
 ]
 
 
 def is_benchmark(root: epath.Path) -> bool:
-    return any((root / name).exists() for layout in LAYOUTS.values() for name in layout[:2])
+    names = (name for files in SPLIT_FILES.values() for name in (files.folder, files.metadata))
+    return any((root / name).exists() for name in names)
 
 
-def read_benchmark(root: epath.Path, split: str, encoding: str = "") -> Listing:
-    """`split` is "natural", "old", or "auto" for the first of these that the folder has."""
-    split = _choose_split(root, split)
-    folder, metadata_name, parts = LAYOUTS[split]
-    metadata = root / metadata_name
-    pairs = {part: read_pairs(root / folder / f"{part}_pairs.txt", encoding) for part in parts}
-    records = dict(read_records(metadata, needs_set=split == "natural"))
-    pairs = _merge_spellings(pairs, list(records.values()))
-    if split == "old" and (both := pairs["train"] & pairs["test"]):
-        raise InputError(
-            f"{root / folder} lists {name_some(map(' '.join, sorted(both)))} for both training and "
-            "test. In the old split every test pair must be unseen."
-        )
+def read_benchmark(root: epath.Path, name: str, encoding: str = "") -> Listing:
+    """Lists the split called "natural" or "old", or for "auto" the first that the folder has."""
+    name = _choose_split(root, name)
+    files = SPLIT_FILES[name]
+    folder, metadata = root / files.folder, root / files.metadata
+    pairs = {split: read_pairs(folder / f"{split}_pairs.txt", encoding) for split in files.splits}
+    pairs, records = _with_one_spelling(pairs, list(read_records(metadata, name == "natural")))
+    if name == "old":
+        if both := pairs["train"] & pairs["test"]:
+            raise InputError(
+                f"{folder} lists {name_some(map(' '.join, sorted(both)))} for both training and "
+                "test. In the old split every test pair must be unseen."
+            )
+        records = [
+            record._replace(split="train" if record.pair in pairs["train"] else "test")
+            for record in records
+        ]
     listed = set().union(*pairs.values())
-    kept = {}
-    for number, record in records.items():
-        pair = (record["attr"], record["obj"])
-        by_pair = "train" if pair in pairs["train"] else "test"
-        part = record["set"] if split == "natural" else by_pair
-        if "NA" in (record["attr"], part) or pair not in listed:
-            continue
-        if part not in parts:
+    kept = [r for r in records if "NA" not in (r.pair[0], r.split) and r.pair in listed]
+    for number, image, _, pair, split in kept:
+        if split not in pairs:
             raise InputError(
-                f"{metadata}, record {number}: set is {part!r}; it must be train, val, test or NA."
+                f"{metadata}, record {number}: set is {split!r}; it must be train, val, test or NA."
             )
-        if pair not in pairs[part] and pair not in pairs["train"]:
+        if pair not in pairs[split] and pair not in pairs["train"]:
             raise InputError(
-                f"{metadata}, record {number}: {record['image']} is in {part}, but "
-                f"{' '.join(pair)} is not in {part}_pairs.txt. List the pair or move the image."
+                f"{metadata}, record {number}: {image} is in {split}, but {' '.join(pair)} is not "
+                f"in {split}_pairs.txt. List the pair or move the image."
             )
-        kept[number] = {**record, "set": part}
     if dropped := len(records) - len(kept):
         _LOG.info("Left out %d records that are marked NA or whose pair is not listed.", dropped)
-    filled = {record["set"] for record in kept.values()}
-    if empty := [part for part in parts if part not in filled]:
+    if empty := [split for split in pairs if not any(record.split == split for record in kept)]:
         raise InputError(f"{metadata} has no image for {name_some(empty)} among the listed pairs.")
-    images, name_of = _find_images(root, list(kept.values()))
-    rows = [Row(name_of(r), (r["attr"], r["obj"]), r["set"], number=n) for n, r in kept.items()]
+    images, path_of = _find_images(root, kept)
+    rows = [Row(path_of(record), record.pair, record.split, "", record.number) for record in kept]
     return Listing(metadata, images, rows, pairs)
 
 
-def read_records(path: epath.Path, needs_set: bool) -> Iterator[tuple[int, Record]]:
-    """Numbered records with `image`, `attr`, `obj`, and `set` and `_image` where they are given."""
-    records: Any = read_torch_file(path)
+def read_records(path: epath.Path, needs_set: bool) -> Iterator[Record]:
+    entries = read_torch_file(path)
     keys = ["image", "attr", "obj", "set"] if needs_set else ["image", "attr", "obj"]
-    if not isinstance(records, list | tuple):
+    if not isinstance(entries, list | tuple):
         raise InputError(f"{path} must hold a list of records with {', '.join(keys)}.")
-    for number, record in enumerate(records, start=1):
+    for number, entry in enumerate(entries, start=1):
         for key in keys:
-            if not isinstance(record, dict) or not isinstance(record.get(key), str):
+            if not isinstance(entry, dict) or not isinstance(entry.get(key), str):
                 raise InputError(f"{path}, record {number}: {key} is missing or is not text.")
-        paths = (key for key in ("image", "_image") if isinstance(record.get(key), str))
-        texts = {key: record[key].strip() for key in keys}
-        yield number, texts | {key: record[key].replace("\\", "/") for key in paths}
+        raw_key = "_image" if isinstance(entry.get("_image"), str) else "image"
+        image, raw_image = (entry[key].replace("\\", "/") for key in ("image", raw_key))
+        pair = entry["attr"].strip(), entry["obj"].strip()
+        yield Record(number, image, raw_image, pair, entry["set"].strip() if needs_set else "")
 
 
-def _merge_spellings(
+def _with_one_spelling(
     pairs: dict[str, set[NamedPair]], records: list[Record]
-) -> dict[str, set[NamedPair]]:
-    """Gives the pair lists, and changes the records, so that each label has one spelling."""
-    labelled = [record for record in records if record["attr"] != "NA"]
-    every = [(record["attr"], record["obj"]) for record in labelled]
-    every += [pair for listed in pairs.values() for pair in listed]
-    attributes = merge_spellings((a for a, _ in every), "attributes")
-    objects = merge_spellings((o for _, o in every), "objects")
-    for record in labelled:
-        record.update(attr=attributes[record["attr"]], obj=objects[record["obj"]])
-    return {part: {(attributes[a], objects[o]) for a, o in named} for part, named in pairs.items()}
+) -> tuple[dict[str, set[NamedPair]], list[Record]]:
+    """Returns the pair lists and the records, with each label in its commonest spelling."""
+    every_pair = [record.pair for record in records if record.pair[0] != "NA"]
+    every_pair += [pair for listed in pairs.values() for pair in listed]
+    attributes = merge_spellings((attribute for attribute, _ in every_pair), "attributes")
+    objects = merge_spellings((object_ for _, object_ in every_pair), "objects")
+    respelt = {(a, o): (attributes[a], objects[o]) for a, o in every_pair}
+    pairs = {split: {respelt[pair] for pair in listed} for split, listed in pairs.items()}
+    return pairs, [r if r.pair[0] == "NA" else r._replace(pair=respelt[r.pair]) for r in records]
 
 
-def _choose_split(root: epath.Path, split: str) -> str:
-    choices = list(LAYOUTS) if split == "auto" else [split]
+def _choose_split(root: epath.Path, name: str) -> str:
+    choices = list(SPLIT_FILES) if name == "auto" else [name]
     for choice in choices:
-        if (root / LAYOUTS[choice][0]).is_dir():
+        if (root / SPLIT_FILES[choice].folder).is_dir():
             return choice
-    folders = " or ".join(f"{LAYOUTS[choice][0]}/" for choice in choices)
+    folders = " or ".join(f"{SPLIT_FILES[choice].folder}/" for choice in choices)
     raise InputError(f"{root} has no {folders}. Name the folder that holds it.")
 
 
 def _find_images(
     root: epath.Path, records: list[Record]
 ) -> tuple[epath.Path, Callable[[Record], str]]:
-    """The place that has most of a sample, if any has: features may stand in for the images."""
-    sample = [] if is_remote(root) else records[:: len(records) // 50 + 1]
-    places = [(root / folder, name_of) for folder, name_of in _PLACES]
-    return max(
-        places, key=lambda place: sum(os.path.isfile(place[0] / place[1](r)) for r in sample)
-    )
+    """Returns the folder that has most of a sample. None need have any, if features are given."""
+    sample = [] if is_remote(root) else records[:: len(records) // _SAMPLED_IMAGES + 1]
+    counts = [
+        sum(os.path.isfile(root / folder / path_of(record)) for record in sample)
+        for folder, path_of in _IMAGE_FOLDERS
+    ]
+    folder, path_of = _IMAGE_FOLDERS[counts.index(max(counts))]
+    return root / folder, path_of

@@ -10,15 +10,14 @@ from feature_extraction.common.lists import split_names
 from hidc_tce_jax.data.labels import PAIR_COLUMNS
 from hidc_tce_jax.data.listing import NO_COLUMN, Listing
 from hidc_tce_jax.data.readers.benchmark import is_benchmark, read_benchmark
-from hidc_tce_jax.data.readers.header import PARTS, NoColumnError
+from hidc_tce_jax.data.readers.header import NoColumnError
 from hidc_tce_jax.data.readers.image_folders import read_image_folders
 from hidc_tce_jax.data.readers.metadata_folders import find_metadata, read_metadata
-from hidc_tce_jax.data.readers.parquet import is_parquet, read_parquet
 from hidc_tce_jax.data.readers.table import read_table
 from hidc_tce_jax.data.readers.tfds import is_tfds, read_tfds
 from hidc_tce_jax.settings import DataSettings
 
-_COLUMN_KEYS = tuple(f"{part}_column" for part in PARTS)
+_NEEDED_COLUMN_KEYS = ("image_column", "attribute_column", "object_column")
 _TABLE_KEYS = ("sheet", "images", "where")
 
 
@@ -30,11 +29,9 @@ def read_listing(settings: DataSettings) -> Listing:
     elif not (root := as_path(settings.root)).exists():
         raise InputError(f"{root} does not exist. Name a table, a folder of images or a benchmark.")
     elif not root.is_dir():
-        listing = (read_parquet if is_parquet(root) else read_table)(root, settings)
+        listing = read_table(root, settings)
     elif is_benchmark(root):
-        listing = read_benchmark(root, settings.split, settings.encoding)
-        listing = noting_unused(listing, settings, *_COLUMN_KEYS, *_TABLE_KEYS)
-        listing = _naming_parts(listing, settings)
+        listing = _with_titles(read_benchmark(root, settings.split, settings.encoding), settings)
     else:
         listing = _read_folder(root, settings)
     if settings.split != "auto" and not any(row.split for row in listing.rows):
@@ -46,40 +43,39 @@ def read_listing(settings: DataSettings) -> Listing:
 
 
 def _read_folder(root: epath.Path, settings: DataSettings) -> Listing:
-    lacking = None
+    """Lists a folder by its metadata or, if that has no labels, by its subfolders' names."""
+    metadata_error = None
     if tables := find_metadata(root):
         try:
             return noting_unused(read_metadata(root, tables, settings), settings, "images")
         except NoColumnError as error:
-            if settings.columns or any(getattr(settings, key) for key in _COLUMN_KEYS[:3]):
+            if any(getattr(settings, key) for key in ("columns", *_NEEDED_COLUMN_KEYS)):
                 raise
-            lacking = error
+            metadata_error = error
     try:
         listing = read_image_folders(root)
     except InputError as error:
-        raise lacking or error from None
-    # Folders such as batch_1 and batch_2 are no labels.
-    if (
-        lacking
-        and min(len({row.labels[side] for row in listing.rows} - {""}) for side in (0, 1)) < 2
-    ):
-        raise lacking
-    listing = noting_unused(listing, settings, *_COLUMN_KEYS, *_TABLE_KEYS, "encoding")
-    return _naming_parts(listing, settings)
+        raise metadata_error or error from None
+    columns = zip(*(row.labels for row in listing.rows), strict=True)
+    if metadata_error and min((len(set(cells) - {""}) for cells in columns), default=0) < 2:
+        raise metadata_error  # Folders such as batch_1 and batch_2 are no labels.
+    return noting_unused(_with_titles(listing, settings), settings, "encoding")
 
 
-def _naming_parts(listing: Listing, settings: DataSettings) -> Listing:
-    """Folders have no titles, so `data.columns` may give them some."""
-    names = split_names(settings.columns) or PAIR_COLUMNS
-    if len(names) != 2:
+def _with_titles(listing: Listing, settings: DataSettings) -> Listing:
+    """Returns pairs that came from no table, with the titles that `data.columns` gives them."""
+    titles = split_names(settings.columns) or PAIR_COLUMNS
+    if len(titles) != 2:
         raise InputError(
-            f"{listing.source} has two labels an image, and data.columns names {len(names)}. "
+            f"{listing.source} has two labels an image, and data.columns names {len(titles)}. "
             "Other numbers of columns need a table."
         )
-    return dataclasses.replace(listing, columns=names)
+    unused_keys = *_NEEDED_COLUMN_KEYS, "split_column", "group_column", *_TABLE_KEYS
+    return noting_unused(dataclasses.replace(listing, columns=titles), settings, *unused_keys)
 
 
 def noting_unused(listing: Listing, settings: DataSettings, *keys: str) -> Listing:
+    """Returns the listing with a notice for each of these settings that the user has set."""
     unused = [f"data.{key}" for key in keys if getattr(settings, key) not in ("", 0, NO_COLUMN)]
     unused = listing.notices.get("unused_settings", []) + unused
     return dataclasses.replace(listing, notices=listing.notices | {"unused_settings": unused})

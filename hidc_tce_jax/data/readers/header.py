@@ -1,7 +1,11 @@
-"""Finds a table's header, and in it the columns that matter."""
+"""Finds a table's header, and in it the column for each role.
 
-import contextlib
+The roles are, in this order: the image, each label, the split, the group, and each column that
+`data.where` tests.
+"""
+
 import itertools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from etils import epath
@@ -10,18 +14,14 @@ from feature_extraction.common.errors import InputError, name_some, shown
 from feature_extraction.common.lists import split_names
 from hidc_tce_jax.data.conditions import read_conditions
 from hidc_tce_jax.data.labels import PAIR_COLUMNS
-from hidc_tce_jax.data.listing import NO_COLUMN, Reading
+from hidc_tce_jax.data.listing import NO_COLUMN, Header, Table
 from hidc_tce_jax.data.names import fold, title_key
-from hidc_tce_jax.data.readers.table_files import Readings
 from hidc_tce_jax.settings import DataSettings
 
-# For each part of a row, the column that the user named, if any. The parts are the image, the
-# labels, the split, the group, and the columns that conditions test.
-Names = dict[str, str]
+Roles = dict[str, str]  # Each role, with the title that the user gave for it or empty text.
 
-_ROWS_BEFORE_HEADER = 100
-# In the order of `Row`. A column's own name wins over the others.
-_USUAL_NAMES = {
+# A role's own name is looked for first, and then these.
+USUAL_TITLES = {
     "image": "img photo picture file filename filepath path imagefile imagefilename imagename "
     "imagepath imgpath",
     "attribute": "attr attributes attributename state adjective adj",
@@ -29,134 +29,137 @@ _USUAL_NAMES = {
     "split": "set subset partition",
     "group": "",
 }
-PARTS = tuple(_USUAL_NAMES)
-USUAL_TITLES = frozenset([*PARTS, *" ".join(_USUAL_NAMES.values()).split()])
-_OPTIONAL = ("split", "group")
-_LABEL, _TESTED = "label ", "tested "
-
-
-class Header(NamedTuple):
-    number: int
-    cells: list[str]
-    matches: dict[str, list[int]]  # For each part of a row, the columns that could hold it.
-
-    @property
-    def found(self) -> int:
-        return sum(bool(self.matches[part]) for part in self.matches if part not in _OPTIONAL)
-
-    @property
-    def is_whole(self) -> bool:
-        return self.found == len(self.matches) - len(_OPTIONAL)
-
-    @property
-    def columns(self) -> list[int | None]:
-        """In the order of `Names`."""
-        return [columns[0] if columns else None for columns in self.matches.values()]
-
-    @property
-    def labels(self) -> list[int]:
-        return [at[0] for part, at in self.matches.items() if is_label(part)]
+LABEL, TESTED = "label ", "tested "  # The roles from data.columns and data.where start with these.
+_OPTIONAL_ROLES = ("split", "group")
+_ROWS_BEFORE_HEADER = 100
 
 
 class NoColumnError(InputError):
     """The table lacks a needed column, so it may be about something else."""
 
 
-def column_names(settings: DataSettings) -> Names:
-    given = {part: getattr(settings, f"{part}_column") for part in PARTS}
-    labels = {_LABEL + name: name for name in split_names(settings.columns)}
-    tested = {_TESTED + one.column: one.column for one in read_conditions(settings.where)}
-    first = {"image": given["image"]} | (labels or {part: given[part] for part in PAIR_COLUMNS})
-    return first | {part: given[part] for part in _OPTIONAL} | tested
+def column_roles(settings: DataSettings) -> Roles:
+    labels = {LABEL + title: title for title in split_names(settings.columns)}
+    pair = {"attribute": settings.attribute_column, "object": settings.object_column}
+    tested = [condition.column for condition in read_conditions(settings.where)]
+    return {
+        "image": settings.image_column,
+        **(labels or pair),
+        "split": settings.split_column,
+        "group": settings.group_column,
+        **{TESTED + title: title for title in tested},
+    }
 
 
-def is_label(part: str) -> bool:
-    return part in PAIR_COLUMNS or part.startswith(_LABEL)
+class Candidate(NamedTuple):
+    """A row that may be the header."""
+
+    number: int
+    titles: list[str]
+    matches: dict[str, list[int]]  # For each role, the columns that could have it.
+
+    @property
+    def missing_count(self) -> int:
+        return sum(not self.matches[role] for role in self.matches if role not in _OPTIONAL_ROLES)
+
+    @property
+    def is_spaced(self) -> bool:
+        """Says whether it is one cell of several words, as in a table that spaces delimit."""
+        return len(self.titles) == 1 and len(self.titles[0].split()) > 1
+
+    def merit(self) -> tuple[int, int, bool]:
+        title_count = sum(bool(title.strip()) for title in self.titles)
+        return -self.missing_count, title_count, self.is_spaced
 
 
-def find_header(path: epath.Path, readings: Readings, names: Names) -> tuple[str, Header]:
-    """The way to read the file that gives the needed columns, and its header."""
-    tried = {way: _first_header(read, names) for way, read in readings.ways.items()}
-    headers = {way: found for way, found in tried.items() if isinstance(found, Header)}
-    whole = [way for way, header in headers.items() if header.is_whole]
-    if len(whole) > 1 and not readings.is_delimited:
-        raise InputError(f"{path} has labels in {name_some(whole)}. Choose one with data.sheet.")
-    if not headers:
-        errors = (found for found in tried.values() if isinstance(found, InputError))
-        raise next(errors, InputError(f"{path} has no visible sheet."))
-    way = max(headers, key=lambda way: _likeness(headers[way]))
-    (first, *others), is_whole = headers[way].cells or [""], headers[way].is_whole
-    if readings.is_delimited and not is_whole and not others and len(first.split()) > 1:
+def match_titles(number: int, titles: list[str], roles: Roles) -> Candidate:
+    """Returns a row with the columns that each role would have, if the row were the header."""
+
+    def columns_with(wanted: list[str], spellings: list[str]) -> list[int]:
+        return [column for column, title in enumerate(spellings) if title and title in wanted]
+
+    folded, keys = list(map(fold, titles)), list(map(title_key, titles))
+    matches: dict[str, list[int]] = {role: [] for role in roles}
+    free_keys = list(keys)  # A column that was named for one role gets no other by its title.
+    for role, title in roles.items():
+        if _is_named(role, title):
+            columns = columns_with([fold(title)], folded) or columns_with([title_key(title)], keys)
+            matches[role] = columns
+            if not role.startswith(TESTED):
+                free_keys = ["" if n in columns else key for n, key in enumerate(free_keys)]
+    for role in (role for role, title in roles.items() if not title):
+        usual = USUAL_TITLES[role].split()
+        matches[role] = columns_with([role], free_keys) or columns_with(usual, free_keys)
+    return Candidate(number, titles, matches)
+
+
+def _is_named(role: str, title: str) -> bool:
+    return bool(title) and not (role in _OPTIONAL_ROLES and title == NO_COLUMN)
+
+
+def choose_table(tables: Sequence[Table], settings: DataSettings) -> Table:
+    """Returns the one of a file's sheets, keys or delimiters that gives the needed columns."""
+    path, roles = tables[0].path, column_roles(settings)
+    candidates, errors = [], []
+    for table in tables:
+        try:
+            candidates.append((table, _best_candidate(table, roles)))
+        except InputError as error:
+            errors.append(error)
+    if not candidates:
+        raise errors[0]
+    names = [table.name for table, row in candidates if table.name and not row.missing_count]
+    if len(names) > 1:
+        raise InputError(f"{path} has labels in {name_some(names)}. Choose one with data.sheet.")
+    table, best = max(candidates, key=lambda candidate: candidate[1].merit())
+    if table.delimiter and best.missing_count and best.is_spaced:
         raise NoColumnError(
             f"{path} has no commas, semicolons, tabs or bars between its cells, and spaces do not "
             "part them. Save it as CSV, with a title for each column, the images' too."
         )
-    _check_columns(path, headers[way], names)
-    return way, headers[way]
+    table.header = checked_header(path, best, roles)
+    return table
 
 
-def match_columns(cells: list[str], names: Names) -> dict[str, list[int]]:
-    def having(wanted: list[str], among: list[str]) -> list[int]:
-        return [column for column, name in enumerate(among) if name and name in wanted]
-
-    folded, keys = list(map(fold, cells)), list(map(title_key, cells))
-    given = {
-        part: having([fold(name)], folded) or having([title_key(name)], keys)
-        for part, name in names.items()
-        if name and (name != NO_COLUMN or part not in _OPTIONAL)
-    }
-    # A column that is named for one part is not also another's by its usual name.
-    for column in (n for part, at in given.items() if not part.startswith(_TESTED) for n in at):
-        keys[column] = ""
-    usual = {
-        part: having([part], keys) or having(others.split(), keys)
-        for part, others in _USUAL_NAMES.items()
-    }
-    return {part: given.get(part, []) if name else usual[part] for part, name in names.items()}
-
-
-def _first_header(read: Reading, names: Names) -> Header | InputError:
-    """The first row with all the needed columns, or else the one most like a header."""
-    near = []
+def _best_candidate(table: Table, roles: Roles) -> Candidate:
+    """Returns the first row with all the needed columns, or else the one most like a header."""
+    candidates = []
     try:
-        with contextlib.closing(read()) as rows:
-            for number, cells in itertools.islice(rows, _ROWS_BEFORE_HEADER):
-                near.append(Header(number, cells, match_columns(cells, names)))
-                if near[-1].is_whole:
-                    break
-    except InputError as error:  # With the wrong delimiter, a sound file may not parse.
-        if not near:
-            return error
-    return max(near, key=_likeness, default=Header(0, [], match_columns([], names)))
+        for number, cells in itertools.islice(table.read(), _ROWS_BEFORE_HEADER):
+            candidates.append(match_titles(number, cells, roles))
+            if not candidates[-1].missing_count:
+                break
+    except InputError:  # With the wrong delimiter, a sound file may not parse to its end.
+        if not candidates:
+            raise
+    return max(candidates, key=Candidate.merit, default=match_titles(0, [], roles))
 
 
-def _likeness(header: Header) -> tuple[int, int, bool]:
-    is_spaced = len(header.cells) == 1 and len(header.cells[0].split()) > 1
-    return header.found, sum(bool(cell.strip()) for cell in header.cells), is_spaced
-
-
-def _check_columns(path: epath.Path, header: Header, names: Names) -> None:
-    titles = [shown(cell.strip(), 40) for cell in header.cells]
+def checked_header(path: epath.Path, candidate: Candidate, roles: Roles) -> Header:
+    """Returns the row as a header, if it has exactly one column for each role that needs one."""
+    titles, matches = [shown(title.strip(), 40) for title in candidate.titles], candidate.matches
     if not any(titles):
         raise InputError(f"{path} is empty.")
-    wanted = [p for p, name in names.items() if p not in _OPTIONAL or name not in ("", NO_COLUMN)]
-    if absent := [part for part in wanted if not header.matches[part]]:
-        lacks = " or ".join(repr(names[part]) if names[part] else part for part in absent)
-        keys = " and ".join(f"data.{part}_column" for part in absent if not names[part])
-        if set(PAIR_COLUMNS) <= set(absent) and keys:
+    needed = [role for role in roles if role not in _OPTIONAL_ROLES or _is_named(role, roles[role])]
+    if absent := [role for role in needed if not matches[role]]:
+        lacking = " or ".join(repr(roles[role]) if roles[role] else role for role in absent)
+        keys = " and ".join(f"data.{role}_column" for role in absent if not roles[role])
+        if keys and set(PAIR_COLUMNS) <= set(absent):
             keys += " (or any number of label columns with data.columns)"
         raise NoColumnError(
-            f"{path} has no column {lacks}; it has: {name_some(filter(None, titles), 30)}."
+            f"{path} has no column {lacking}; it has: {name_some(filter(None, titles), 30)}."
             + (f"\nName the right one with {keys}, or add a header row." if keys else "")
         )
-    for part, columns in header.matches.items():
-        if len(columns) > 1:
+    for role in roles:
+        if len(matches[role]) > 1:
+            choice = "" if roles[role] else f", or choose with data.{role}_column"
             raise InputError(
-                f"{path} has several columns that could be the {part}: "
-                f"{name_some(titles[column] for column in columns)}. "
-                f"Rename one{'' if names[part] else f', or choose with data.{part}_column'}."
+                f"{path} has several columns that could be the {role}: "
+                f"{name_some(titles[column] for column in matches[role])}. Rename one{choice}."
             )
-    labels = header.labels
+    columns = {role: matches[role][0] for role in roles if matches[role]}
+    labels = [columns[role] for role in roles if role in PAIR_COLUMNS or role.startswith(LABEL)]
     if len(set(labels)) < len(labels):
-        twice = "both the attribute and the object" if "object" in names else "two label columns"
+        twice = "both the attribute and the object" if "object" in roles else "two label columns"
         raise InputError(f"{path}: {titles[max(labels, key=labels.count)]} cannot be {twice}.")
+    return Header(candidate.number, candidate.titles, columns, labels)

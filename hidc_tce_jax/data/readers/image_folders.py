@@ -22,32 +22,30 @@ def read_image_folders(root: epath.Path) -> Listing:
     if is_remote(root):
         raise InputError(f"{root} is not a benchmark, and folders of images must be local.")
     walk = walk_images(root)
-    places = {name: _place(name) for name in walk.images}
-    folders = {folder for _, folder in places.values()}
+    locations = {name: _split_and_folder(name) for name in walk.images}
+    folders = {folder for _, folder in locations.values()}
     pairs = _parse_folders(folders)
     if not pairs:
         raise InputError(_why_no_labels(root, folders, walk.others))
-    # MIT-States keeps the photos that have no attribute in folders like "adj dog".
-    plain = {folder for folder, (attribute, _) in pairs.items() if attribute == "adj"}
+    rows, unlabelled = [], []
+    for name, (split, folder) in locations.items():
+        if folder not in pairs:
+            rows.append(Row(name, ("", ""), fault="is not in a folder named attribute_object"))
+        elif pairs[folder][0] == "adj":  # MIT-States names its photos without an attribute so.
+            unlabelled.append(name)
+        else:
+            rows.append(Row(name, pairs[folder], split))
     passed_over = walk.describe_others()
-    if left_out := [name for name, (_, folder) in places.items() if folder in plain]:
-        passed_over.append(
-            f"{len(left_out)} in folders named adj, without an attribute: {name_some(left_out, 3)}"
-        )
-    rows = [
-        Row(name, pairs[folder], split)
-        if folder in pairs
-        else Row(name, ("", ""), fault="is not in a folder named attribute_object")
-        for name, (split, folder) in places.items()
-        if folder not in plain
-    ]
+    if unlabelled:
+        reason = "in folders named adj, without an attribute"
+        passed_over.append(f"{len(unlabelled)} {reason}: {name_some(unlabelled, 3)}")
     return Listing(root, root, rows, notices={"passed_over": passed_over})
 
 
-def _place(name: str) -> tuple[str, str]:
-    """The split and the label folder that an image is below, or empty text."""
+def _split_and_folder(image: str) -> tuple[str, str]:
+    """Returns the split's folder and the labels' folder above an image. Either may be empty."""
     split = ""
-    for folder in name.split("/")[:-1]:
+    for folder in image.split("/")[:-1]:
         if split_named(folder):
             split = folder
         elif folder.lower() not in _WRAPPERS:
@@ -56,26 +54,28 @@ def _place(name: str) -> tuple[str, str]:
 
 
 def _parse_folders(folders: Iterable[str]) -> dict[str, NamedPair]:
-    """Where a name could be cut in several places, the other folders decide."""
+    """Returns each folder's pair. Where a name has several gaps, the other folders decide."""
     cuts = {folder: _cuts(tidy(folder)) for folder in folders}
-    plain = [ways[0] for ways in cuts.values() if len(ways) == 1]
-    attributes, objects = ({fold(pair[side]) for _, pair in plain} for side in (0, 1))
-    signs = collections.Counter(sign for sign, _ in plain)
-    usual = " " if signs[" "] > signs["_"] else "_"
+    clear_cuts = [choices[0] for choices in cuts.values() if len(choices) == 1]
+    attributes = {fold(attribute) for _, (attribute, _) in clear_cuts}
+    objects = {fold(object_) for _, (_, object_) in clear_cuts}
+    gaps = collections.Counter(gap for gap, _ in clear_cuts)
+    usual_gap = " " if gaps[" "] > gaps["_"] else "_"
 
-    def merit(sign: str, pair: NamedPair) -> tuple[bool, bool, int]:
-        known = (fold(pair[0]) in attributes) + (fold(pair[1]) in objects)
-        return sign == "__", sign == usual, known
+    def merit(gap: str, pair: NamedPair) -> tuple[bool, bool, int]:
+        known_labels = (fold(pair[0]) in attributes) + (fold(pair[1]) in objects)
+        return gap == "__", gap == usual_gap, known_labels
 
     pairs = {}
-    for folder, ways in cuts.items():
-        merits = [merit(*cut) for cut in ways]
+    for folder, choices in cuts.items():
+        merits = [merit(*cut) for cut in choices]
         if merits and merits.count(max(merits)) == 1:
-            pairs[folder] = ways[merits.index(max(merits))][1]
+            _, pairs[folder] = choices[merits.index(max(merits))]
     return pairs
 
 
 def _cuts(name: str) -> list[tuple[str, NamedPair]]:
+    """Returns each gap inside the name, with the pair that a cut there would give."""
     return [
         (gap[0].strip() or " ", (name[: gap.start()], name[gap.end() :]))
         for gap in re.finditer(r"[_ ]+", name)

@@ -1,76 +1,119 @@
-"""A JSON or JSON Lines file as numbered rows of text, in the shapes that programs export."""
+"""Reads JSON and JSON Lines as tables, in the shapes that programs export."""
 
+import dataclasses
 import functools
+import io
 import itertools
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from etils import epath
 
 from feature_extraction.common.errors import InputError
 from hidc_tce_jax.data import limits
-from hidc_tce_jax.data.listing import Cells, Nested, Reading, Typed
+from hidc_tce_jax.data.listing import Nested, NumberedRows, Table, Typed, list_cell
 from hidc_tce_jax.data.names import fold
-
-Lines = Callable[[], Iterator[str]]
-Records = Callable[[], Iterable[tuple[int, Any]]]
+from hidc_tce_jax.data.readers.text_files import decode_lines
 
 
-def json_readings(path: epath.Path, lines: Lines) -> dict[str, Reading]:
-    """By the key that holds the table, where a document has tables under keys."""
-    start = list(itertools.islice(filter(str.strip, lines()), 2))
-    if not start or (len(start) == 2 and start[0].strip()[0] + start[0].strip()[-1] == "{}"):
-        return {"": functools.partial(_cells, path, lambda: _line_records(path, lines()))}
-    tables = _tables(_decode(path, "".join(lines())))
-    return {
-        key: functools.partial(_cells, path, functools.partial(enumerate, records, 1))
-        for key, records in tables.items()
-    }
+@dataclasses.dataclass(repr=False)
+class JsonTable(Table):
+    """The records' keys are the header, as row 0. Keys that differ only in case are one."""
+
+    path: epath.Path
+    content: bytes
+    encoding: str
+    records: list[Any] | None = None  # JSON Lines has none, since it is read line by line.
+    name: str = ""
+    is_rebuilt: bool = False  # Whether the file has another shape than a list of records.
+
+    def read(self) -> NumberedRows:
+        titles: dict[str, str] = {}
+        for key, folded in self._folded_keys.items():
+            titles.setdefault(folded, key)
+        yield 0, list(titles.values())
+        for number, record in self._numbered_records():
+            given = (key for key in record if record[key] is not None)
+            values = _record((self._folded_keys[key], record[key]) for key in given)
+            yield number, [_as_text(values.get(folded)) for folded in titles]
+
+    @functools.cached_property
+    def _folded_keys(self) -> dict[str, str]:
+        keys: dict[str, str] = {}
+        for number, record in self._numbered_records():
+            if not isinstance(record, dict):
+                raise InputError(
+                    f'{self.path}, row {number}: expected a record like {{"image": ...}}, '
+                    "or a value for each column."
+                )
+            keys |= {key: fold(key) for key in record if key not in keys}
+            if len(keys) > limits.JSON_KEYS:
+                problem = f"more than {limits.JSON_KEYS} different keys"
+                raise InputError(f"{self.path}, row {number}: {problem}.")
+        return keys
+
+    def _numbered_records(self) -> Iterator[tuple[int, Any]]:
+        if self.records is not None:
+            return enumerate(self.records, start=1)
+        lines = enumerate(decode_lines(io.BytesIO(self.content), self.encoding), start=1)
+        return ((n, _decode(self.path, line, n)) for n, line in lines if line.strip())
 
 
-def _tables(document: Any) -> dict[str, list[Any]]:
+def json_tables(path: epath.Path, content: bytes, encoding: str) -> list[JsonTable]:
+    """Returns the file's one table, or a table for each key that holds records."""
+    table = functools.partial(JsonTable, path, content, encoding)
+    lines = filter(None, map(str.strip, decode_lines(io.BytesIO(content), encoding)))
+    first_line, second_line = next(lines, ""), next(lines, "")
+    if not first_line or (second_line and first_line[0] == "{" and first_line[-1] == "}"):
+        return [table()]
+    document = _decode(path, "".join(decode_lines(io.BytesIO(content), encoding)))
     if not isinstance(document, dict):
-        records = document if isinstance(document, list) else [document]
-        has_header = bool(records) and isinstance(records[0], list)
-        return {"": _named(records[0], records[1:]) if has_header else records}
+        rows = document if isinstance(document, list) else [document]
+        if rows and isinstance(rows[0], list):
+            return [table(_records_of_rows(rows[0], rows[1:]), is_rebuilt=True)]
+        return [table(rows)]
     if isinstance(document.get("columns"), list) and isinstance(document.get("data"), list):
-        return {"": _named(document["columns"], document["data"])}  # pandas's "split".
+        return [table(_records_of_rows(document["columns"], document["data"]), is_rebuilt=True)]
     lists = {key: value for key, value in document.items() if isinstance(value, list) and value}
-    if wrapped := {key: value for key, value in lists.items() if isinstance(value[0], dict)}:
-        return wrapped
-    values = list(document.values())
-    if values and len(lists) == len(values) and len(set(map(len, values))) == 1:
-        return {"": _named(list(document), zip(*values, strict=True))}
-    if not values or not all(isinstance(value, dict) for value in values):
-        return {"": [document]}
-    # pandas writes columns that are keyed by row, or rows that are keyed by column.
-    inner = list(dict.fromkeys(itertools.chain(*values)))
-    is_numbered = [all(map(str.isdecimal, keys)) for keys in (document, inner)]
-    if (is_numbered[1], len(inner)) < (is_numbered[0], len(document)):
-        return {"": [{"index": key, **row} for key, row in document.items()]}
-    return {
-        "": [
-            {"index": key} | {c: column.get(key) for c, column in document.items()} for key in inner
-        ]
-    }
+    if keys := [key for key in lists if isinstance(lists[key][0], dict)]:
+        return [table(lists[key], f"key {key}") for key in keys]
+    if len(lists) == len(document) and len(set(map(len, lists.values()))) == 1:
+        rows = list(zip(*lists.values(), strict=True))
+        return [table(_records_of_rows(list(lists), rows), is_rebuilt=True)]
+    if document and all(isinstance(value, dict) for value in document.values()):
+        return [table(_records_of_indexed(document), is_rebuilt=True)]
+    return [table([document])]
 
 
-def _named(header: list[Any], rows: Iterable[Any]) -> list[Any]:
-    """A row of another length than the header stays as it is, and is then refused."""
+def _records_of_rows(titles: list[Any], rows: list[Any]) -> list[Any]:
+    """Returns a record for each row. A row of another length gives None, which is refused later."""
     return [
-        _record(zip(map(str, header), row, strict=True))
-        if isinstance(row, list | tuple) and len(row) == len(header)
-        else [row]
+        _record(zip(map(str, titles), row, strict=True))
+        if isinstance(row, list | tuple) and len(row) == len(titles)
+        else None
         for row in rows
     ]
 
 
+def _records_of_indexed(document: dict[str, dict[str, Any]]) -> list[Any]:
+    """Returns the records of pandas's two nested forms: rows of columns, or columns of rows."""
+    inner_keys = list(dict.fromkeys(itertools.chain(*document.values())))
+    # The row index is the level whose keys are numbers, or else the one that has more keys.
+    outer, inner = ((all(map(str.isdecimal, keys)), len(keys)) for keys in (document, inner_keys))
+    if outer > inner:
+        return [{"index": index, **record} for index, record in document.items()]
+    return [
+        {"index": index} | {title: column.get(index) for title, column in document.items()}
+        for index in inner_keys
+    ]
+
+
 def _record(items: Iterable[tuple[str, Any]]) -> dict[str, Any]:
-    """Keeps both values of a key that stands twice, so that neither wins unnoticed."""
+    """Returns a dict that keeps both values of a repeated key, so that neither wins unnoticed."""
     record: dict[str, Any] = {}
     for key, value in items:
-        record[key] = [record[key], value] if record.get(key, value) != value else value
+        record[key] = value if record.get(key, value) == value else [record[key], value]
     return record
 
 
@@ -87,43 +130,18 @@ _DECODER = json.JSONDecoder(
 def _decode(path: epath.Path, text: str, line: int | None = None) -> Any:
     try:
         return _DECODER.decode(text)
-    except (ValueError, RecursionError) as error:
-        where, reason = (
-            line or getattr(error, "lineno", 1),
-            getattr(error, "msg", "nested too deeply"),
-        )
-        if reason == "Extra data":
-            reason = "a second value begins. Put the records in one list, or each on one line"
-        raise InputError(f"{path}, line {where} is not JSON: {reason}.") from None
+    except json.JSONDecodeError as error:
+        line, reason = line or error.lineno, error.msg
+    except RecursionError:
+        line, reason = line or 1, "nested too deeply"
+    if reason == "Extra data":
+        reason = "a second value begins. Put the records in one list, or each on one line"
+    raise InputError(f"{path}, line {line} is not JSON: {reason}.")
 
 
-def _line_records(path: epath.Path, lines: Iterable[str]) -> Iterator[tuple[int, Any]]:
-    return ((n, _decode(path, line, n)) for n, line in enumerate(lines, start=1) if line.strip())
-
-
-def _cells(path: epath.Path, records: Records) -> Cells:
-    """The records' keys become the header, as row 0."""
-    keys: dict[str, str] = {}
-    for number, record in records():
-        if not isinstance(record, dict):
-            raise InputError(
-                f'{path}, row {number}: expected a record like {{"image": ...}}, '
-                "or a value for each column."
-            )
-        keys |= {key: fold(key) for key in record if key not in keys}
-        if len(keys) > limits.JSON_KEYS:
-            raise InputError(f"{path}, row {number}: more than {limits.JSON_KEYS} different keys.")
-    header = list(dict.fromkeys(keys.values()))
-    first_spellings = {folded: key for key, folded in reversed(keys.items())}
-    yield 0, [first_spellings[folded] for folded in header]
-    for number, record in records():
-        values = _record((keys[key], value) for key, value in record.items() if value is not None)
-        yield number, [_text(values.get(key)) for key in header]
-
-
-def _text(value: Any) -> str:
+def _as_text(value: Any) -> str:
     if isinstance(value, list):
-        return Nested.of_list(map(_text, value))
+        return list_cell(map(_as_text, value))
     if isinstance(value, dict):
         return Nested(json.dumps(value, ensure_ascii=False))
     return Typed(json.dumps(value), value) if isinstance(value, bool) else value or ""

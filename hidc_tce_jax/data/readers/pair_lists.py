@@ -4,6 +4,7 @@ import csv
 import io
 import itertools
 import logging
+from typing import NamedTuple
 
 from etils import epath
 
@@ -11,7 +12,7 @@ from feature_extraction.common.errors import InputError, name_some, shown
 from hidc_tce_jax.data import limits
 from hidc_tce_jax.data.labels import NamedPair
 from hidc_tce_jax.data.names import fold, tidy
-from hidc_tce_jax.data.readers.decoding import (
+from hidc_tce_jax.data.readers.text_files import (
     UNDECODABLE,
     describe_guess,
     guess_encoding,
@@ -24,27 +25,29 @@ _HEADERS = (("attribute", "object"), ("attr", "obj"))
 _LINES_BEFORE_HEADER = 20
 
 
+class _Format(NamedTuple):
+    delimiter: str
+    columns: tuple[int, ...] = (0, 1)  # Those of the attribute and the object.
+    width: int = 2
+
+
 def read_pairs(path: epath.Path, encoding: str = "") -> set[NamedPair]:
-    """Spaces part the two labels, unless every line has a tab, a semicolon or a comma for that."""
+    """Returns a list's pairs. Spaces delimit them, unless every line has another delimiter."""
     if not path.exists() or path.is_dir():
         raise InputError(f"There is no pair list {path}.")
     content = read_unpacked(path)
     guess = "" if encoding else guess_encoding(content)
     numbered = read_lines(io.BytesIO(content), encoding or guess)
     lines = [(number, line) for number, line in numbered if line.strip(",; \t")]
-    if header := _find_header(lines[:_LINES_BEFORE_HEADER]):
-        start, delimiter, columns, width = header
-        if above := [repr(shown(line, 40)) for _, line in lines[: start - 1]]:
-            _LOG.warning("Passed over in %s, above its header: %s", path, name_some(above))
-        lines = lines[start:]
-    else:
-        fitting = (s for s in "\t;," if all(len(_cells(line, s)) == 2 for _, line in lines))
-        delimiter, columns, width = next(fitting, " "), [0, 1], 2
-    pairs = set()
-    for number, line in lines:
-        # Files that were joined have a header each.
-        if "attr" in line.lower() and (header := _find_header([(number, line)])):
-            _, delimiter, columns, width = header
+    first_lines = enumerate(lines[:_LINES_BEFORE_HEADER])
+    start = next((index for index, (_, line) in first_lines if _format_of_header(line)), 0)
+    if above := [repr(shown(line, 40)) for _, line in lines[:start]]:
+        _LOG.warning("Passed over in %s, above its header: %s", path, name_some(above))
+    fitting = (sign for sign in "\t;," if all(len(_cells(line, sign)) == 2 for _, line in lines))
+    (delimiter, columns, width), pairs = _Format(next(fitting, " ")), set()
+    for number, line in lines[start:]:
+        if header := _format_of_header(line):  # Files that were joined have one each.
+            delimiter, columns, width = header
             continue
         cells = _cells(line, delimiter)
         pair = [cells[column] for column in columns if column < len(cells) <= width]
@@ -64,13 +67,14 @@ def read_pairs(path: epath.Path, encoding: str = "") -> set[NamedPair]:
     return pairs
 
 
-def _find_header(lines: list[tuple[int, str]]) -> tuple[int, str, list[int], int] | None:
-    """Where the rows start, the delimiter, the two columns, and how many there are."""
-    for start, (_, line) in enumerate(lines, start=1):
-        for delimiter, names in itertools.product("\t;, ", _HEADERS):
-            cells = list(map(fold, _cells(line, delimiter)))
-            if set(names) <= set(cells) and (delimiter != " " or len(cells) == 2):
-                return start, delimiter, list(map(cells.index, names)), len(cells)
+def _format_of_header(line: str) -> _Format | None:
+    """Returns the format of the lines below this one, if it is a header."""
+    if "attr" not in line.lower():
+        return None
+    for delimiter, titles in itertools.product("\t;, ", _HEADERS):
+        cells = list(map(fold, _cells(line, delimiter)))
+        if set(titles) <= set(cells) and (delimiter != " " or len(cells) == 2):
+            return _Format(delimiter, tuple(map(cells.index, titles)), len(cells))
     return None
 
 

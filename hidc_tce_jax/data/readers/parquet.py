@@ -2,73 +2,80 @@
 
 import contextlib
 import json
-import os
 from collections.abc import Iterator
 from typing import Any
 
 from etils import epath
 
 from feature_extraction.common.errors import InputError, first_line
+from feature_extraction.common.folders import BinaryFile
 from hidc_tce_jax.data import limits
-from hidc_tce_jax.data.listing import Listing
-from hidc_tce_jax.data.readers.dataframe import read_columns
+from hidc_tce_jax.data.readers.columns import ColumnTable
 from hidc_tce_jax.settings import DataSettings
 
+PARQUET_MARK = b"PAR1"
+_ROWS_AT_ONCE = 4096  # A column of images is then never held twice.
 
-def is_parquet(path: epath.Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(4) == b"PAR1"
+
+class ParquetTable(ColumnTable):
+    def __init__(self, path: epath.Path, settings: DataSettings) -> None:
+        import pyarrow.parquet  # It is slow to import, and seldom needed.
+
+        limits.check_table_size(path, path.stat().length)
+        with _open(path) as file:
+            self.metadata = pyarrow.parquet.read_metadata(file)
+            schema = self.metadata.schema.to_arrow_schema()
+        limits.check_row_count(path, self.metadata.num_rows)
+        self.class_names = _class_names(schema)
+        super().__init__(path, schema.names, self._column_values, settings)
+
+    def read_arrow(self, titles: list[str] | None = None) -> Any:
+        """Returns these columns, or all, as an Arrow table."""
+        from pyarrow.parquet import ParquetFile
+
+        # Spark's old timestamps reach the year 9999, which nanoseconds do not.
+        unit = "ns" if b"ARROW:schema" in (self.metadata.metadata or ()) else "us"
+        with _open(self.path) as file:
+            reader = ParquetFile(file, metadata=self.metadata, coerce_int96_timestamp_unit=unit)
+            return reader.read(titles)
+
+    def _column_values(self, title: str) -> Iterator[Any]:
+        column = self.read_arrow([title]).column(title)
+        for start in range(0, len(column), _ROWS_AT_ONCE):
+            for value in column.slice(start, _ROWS_AT_ONCE).to_pylist():
+                yield self._class_name(title, value) if title in self.class_names else value
+
+    def _class_name(self, title: str, value: Any) -> Any:
+        if isinstance(value, list):
+            return [self._class_name(title, item) for item in value]
+        if value == -1:  # Hugging Face writes a missing label so.
+            return None
+        if not isinstance(value, int):
+            return value
+        if not 0 <= value < (count := len(self.class_names[title])):
+            raise InputError(f"{self.path} has {value} in {title}, which has {count} class names.")
+        return self.class_names[title][value]
 
 
 @contextlib.contextmanager
-def open_parquet(path: epath.Path) -> Iterator[Any]:
-    import pyarrow.parquet  # Slow to import, and seldom needed.
+def _open(path: epath.Path) -> Iterator[BinaryFile]:
+    import pyarrow
 
     try:
         with path.open("rb") as file:
-            # Spark's old timestamps reach the year 9999, which nanoseconds do not.
-            is_arrows = b"ARROW:schema" in (pyarrow.parquet.read_metadata(file).metadata or ())
-            unit = "ns" if is_arrows else "us"
-            yield pyarrow.parquet.ParquetFile(file, coerce_int96_timestamp_unit=unit)
+            yield file
     except (pyarrow.ArrowException, OSError, UnicodeError) as error:
         raise InputError(f"{path} is a damaged Parquet file ({first_line(error)}).") from error
 
 
-def class_names(schema: Any) -> dict[str, list[str]]:
+def _class_names(schema: Any) -> dict[str, list[str]]:
     """Returns the names of each column that Hugging Face's metadata calls a ClassLabel."""
-    classes = {}
+    class_names = {}
     with contextlib.suppress(KeyError, TypeError, ValueError, AttributeError):
-        for title, feature in json.loads(schema.metadata[b"huggingface"])["info"][
-            "features"
-        ].items():
+        features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
+        for title, feature in features.items():
             # A list of labels is written in two ways.
             feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
             if feature.get("_type") == "ClassLabel" and feature.get("names"):
-                classes[title] = feature["names"]
-    return classes
-
-
-def _named(path: epath.Path, title: str, names: list[str], value: Any) -> Any:
-    if isinstance(value, list):
-        return [_named(path, title, names, one) for one in value]
-    if not isinstance(value, int) or value == -1:  # That is how a missing label is written.
-        return None if value == -1 else value
-    if not 0 <= value < len(names):
-        raise InputError(f"{path} has {value} in {title}, which has {len(names)} class names.")
-    return names[value]
-
-
-def read_parquet(path: epath.Path, settings: DataSettings) -> Listing:
-    limits.check_table_size(path, path.stat().length)
-    with open_parquet(path) as file:
-        limits.check_row_count(path, file.metadata.num_rows)
-        titles, classes = file.schema_arrow.names, class_names(file.schema_arrow)
-
-    def values(title: str) -> Iterator[Any]:
-        with open_parquet(path) as file:
-            column = file.read([title]).column(title)
-        for start in range(0, len(column), 4096):
-            for value in column.slice(start, 4096).to_pylist():
-                yield _named(path, title, classes[title], value) if title in classes else value
-
-    return read_columns(path, titles, values, settings, os.fspath(path.parent))
+                class_names[title] = feature["names"]
+    return class_names

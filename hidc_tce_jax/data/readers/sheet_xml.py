@@ -1,4 +1,4 @@
-"""A worksheet's XML, with the place of each row and cell in its bytes.
+"""A worksheet's XML, with the position of each row and cell in its bytes.
 
 openpyxl gives values alone, unless it holds a whole workbook at many times the file's size. It
 cannot save one without loss either, so a filled copy is made by editing these bytes.
@@ -14,7 +14,7 @@ from typing import NamedTuple
 from xml.parsers import expat
 
 _TAG = re.compile(rb"""<(?:"[^"]*"|'[^']*'|[^>"'])*+>""")
-# Each element that matters, with its parent: drawings and extensions use the same names.
+# The elements that matter go with their parents, since drawings and extensions use the same names.
 _PARENTS = {
     "dimension": "worksheet",
     "col": "cols",
@@ -30,14 +30,14 @@ FORMULA = re.compile(rb"<(?:\w+:)?f[\s/>]")
 
 class Element(NamedTuple):
     name: str
-    prefix: str  # Of its namespace, with the colon; mostly empty.
+    prefix: str  # Its namespace's prefix with the colon, or mostly empty text.
     attributes: dict[str, str]
     start: int
-    opened: int  # Where its content starts.
-    closing: int  # Where its content ends.
+    content_start: int
+    content_end: int
     end: int
-    row: int  # From 1, as in a spreadsheet.
-    column: int  # From 0.
+    row: int  # Rows count from 1, as in a spreadsheet.
+    column: int  # Columns count from 0.
 
 
 class Range(NamedTuple):
@@ -55,36 +55,37 @@ class Range(NamedTuple):
 
 
 def elements(xml: bytes) -> Iterator[Element]:
-    """Yields each as it ends, so a row follows its cells, and a cell its formula and value."""
+    """Yields each element as it ends, so a row follows its cells, and a cell its value."""
     from openpyxl.utils import column_index_from_string
 
     parser, row, column = expat.ParserCreate(), 0, -1
-    above: list[tuple[str, dict[str, str], int]] = [("", {}, 0)]
+    ancestors: list[tuple[str, dict[str, str], int]] = [("", {}, 0)]
     ended: list[Element] = []
 
-    def start(tag: str, attributes: dict[str, str]) -> None:
+    def on_start(tag: str, attributes: dict[str, str]) -> None:
         nonlocal row, column
-        name = tag.rpartition(":")[2]
-        # A row or a cell may leave out its place, and then follows the one before.
-        if name == "row" and above[-1][0] == "sheetData":
+        name, parent = tag.rpartition(":")[2], ancestors[-1][0]
+        # A row or a cell may leave out its reference, and then follows the one before.
+        if (name, parent) == ("row", "sheetData"):
             row, column = int(float(attributes.get("r", row + 1))), -1
-        elif name == "c" and above[-1][0] == "row":
+        elif (name, parent) == ("c", "row"):
             letters = attributes.get("r", "").rstrip("0123456789")
             column = column_index_from_string(letters) - 1 if letters else column + 1
-        above.append((name, attributes, parser.CurrentByteIndex))
+        ancestors.append((name, attributes, parser.CurrentByteIndex))
 
-    def end(tag: str) -> None:
-        name, attributes, at = above.pop()
-        if _PARENTS.get(name) == above[-1][0]:
-            opened = _tag_end(xml, at)
-            closing = opened if xml[opened - 2 : opened] == b"/>" else parser.CurrentByteIndex
-            after = opened if xml[opened - 2 : opened] == b"/>" else _tag_end(xml, closing)
-            places = at, opened, closing, after, row, column
-            ended.append(Element(name, tag.removesuffix(name), attributes, *places))
+    def on_end(tag: str) -> None:
+        name, attributes, start = ancestors.pop()
+        if _PARENTS.get(name) == ancestors[-1][0]:
+            content_start = content_end = end = _tag_end(xml, start)
+            if not xml.endswith(b"/>", start, content_start):
+                content_end = parser.CurrentByteIndex
+                end = _tag_end(xml, content_end)
+            positions = start, content_start, content_end, end, row, column
+            ended.append(Element(name, tag.removesuffix(name), attributes, *positions))
 
-    parser.StartElementHandler, parser.EndElementHandler = start, end
-    for at in range(0, len(xml), _BYTES_AT_ONCE):
-        parser.Parse(xml[at : at + _BYTES_AT_ONCE], at + _BYTES_AT_ONCE >= len(xml))
+    parser.StartElementHandler, parser.EndElementHandler = on_start, on_end
+    for offset in range(0, len(xml), _BYTES_AT_ONCE):
+        parser.Parse(xml[offset : offset + _BYTES_AT_ONCE], offset + _BYTES_AT_ONCE >= len(xml))
         yield from ended
         ended.clear()
 
@@ -100,43 +101,50 @@ class Layout:
 
     def __init__(self, xml: bytes) -> None:
         self.merged: list[Range] = []
-        self.unsaved: dict[int, dict[int, str]] = collections.defaultdict(dict)  # With no result.
-        self._computed: dict[int, set[int]] = collections.defaultdict(set)
-        self._arrays: list[Range] = []
-        self._in_column = functools.cache(self._ranges_in)
+        # The formulas without a saved result go by row, and then by column.
+        self.unsaved: dict[int, dict[int, str]] = collections.defaultdict(dict)
+        self._formula_rows: dict[int, set[int]] = collections.defaultdict(set)  # By column.
+        self._arrays: list[Range] = []  # Each is filled by the formula in its first cell.
+        self._ranges_in = functools.cache(self._find_ranges_in)
+        if b"mergeCell" not in xml and not FORMULA.search(xml):
+            return
         formula, has_result = None, False
-        for one in elements(xml) if b"mergeCell" in xml or FORMULA.search(xml) else ():
-            if one.name == "mergeCell":
-                self.merged.append(Range.of(one.attributes["ref"]))
-            elif one.name == "f":
-                formula = xml[one.opened : one.closing]
-                self._computed[one.column].add(one.row)
-                if one.attributes.get("t") in ("array", "dataTable") and "ref" in one.attributes:
-                    self._arrays.append(Range.of(one.attributes["ref"]))
-            elif one.name == "v":
-                has_result = one.closing > one.opened
-            elif one.name == "c":
-                is_text = one.attributes.get("t") in ("str", "inlineStr")  # It may be empty.
+        for element in elements(xml):
+            attributes = element.attributes
+            if element.name == "mergeCell":
+                self.merged.append(Range.of(attributes["ref"]))
+            elif element.name == "f":
+                formula = xml[element.content_start : element.content_end]
+                self._formula_rows[element.column].add(element.row)
+                if attributes.get("t") in ("array", "dataTable") and "ref" in attributes:
+                    self._arrays.append(Range.of(attributes["ref"]))
+            elif element.name == "v":
+                has_result = element.content_end > element.content_start
+            elif element.name == "c":
+                is_text = attributes.get("t") in ("str", "inlineStr")  # A text may be empty.
                 if formula is not None and not has_result and not is_text:
-                    self.unsaved[one.row][one.column] = html.unescape(f"={formula.decode()}")
+                    text = html.unescape(formula.decode())
+                    self.unsaved[element.row][element.column] = f"={text}"
                 formula, has_result = None, False
 
     def rows_of(self, row: int, column: int) -> range:
         """Returns the rows that a value in this cell would stand for; none if it can have none."""
-        ranges = self._in_column(column)
-        place = bisect.bisect_right(ranges, row, key=lambda one: one[0].top) - 1
-        span, is_merged = ranges[place] if place >= 0 else (Range(0, 0, 0, 0), False)
-        if span.bottom < row:
-            span, is_merged = Range(row, row, column, column), True
-        is_free = is_merged and span.left == column and span.top not in self._computed[column]
-        return range(span.top, span.bottom + 1) if is_free else range(0)
+        span, is_array = Range(row, row, column, column), False
+        ranges = self._ranges_in(column)
+        index = bisect.bisect_right(ranges, row, key=lambda entry: entry[0].top) - 1
+        if index >= 0 and ranges[index][0].bottom >= row:
+            span, is_array = ranges[index]
+        if is_array or span.left != column or span.top in self._formula_rows[column]:
+            return range(0)
+        return range(span.top, span.bottom + 1)
 
     def width(self, first_row: int) -> int:
         """Returns how many columns have a formula, or a merged cell from that row on."""
-        spans = [one for one in self.merged + self._arrays if one.bottom >= first_row]
-        computed = [column for column, rows in self._computed.items() if rows]
-        return 1 + max([*(one.right for one in spans), *computed], default=-1)
+        columns = [span.right for span in self.merged + self._arrays if span.bottom >= first_row]
+        columns += (column for column, rows in self._formula_rows.items() if rows)
+        return 1 + max(columns, default=-1)
 
-    def _ranges_in(self, column: int) -> list[tuple[Range, bool]]:
-        ranges = [(one, True) for one in self.merged] + [(one, False) for one in self._arrays]
-        return sorted(one for one in ranges if one[0].left <= column <= one[0].right)
+    def _find_ranges_in(self, column: int) -> list[tuple[Range, bool]]:
+        """Returns the ranges that cross a column from the top, each with whether it is an array."""
+        ranges = [(span, False) for span in self.merged] + [(span, True) for span in self._arrays]
+        return sorted(entry for entry in ranges if entry[0].left <= column <= entry[0].right)

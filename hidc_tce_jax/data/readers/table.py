@@ -1,31 +1,23 @@
-"""Reads a table of labels: the rows below its header, and what is odd about them."""
+"""Lists a table of any format: the rows below its header, and what is odd about them."""
 
 import collections
-import dataclasses
 import functools
 import logging
+import sys
 
 from etils import epath
 
 from feature_extraction.common.errors import InputError, shown
 from feature_extraction.common.folders import as_path
 from feature_extraction.walking import has_image_suffix
-from hidc_tce_jax.data import limits
 from hidc_tce_jax.data.audit.findings import name_row
 from hidc_tce_jax.data.conditions import CellFilter, read_conditions
 from hidc_tce_jax.data.labels import SEVERAL
-from hidc_tce_jax.data.listing import Cells, Listing, Nested, Row, Table, Unsaved
+from hidc_tce_jax.data.listing import Listing, Nested, Row, Table, Unsaved, cells_at
 from hidc_tce_jax.data.names import column_separators, separator_of, tidy, title_key
-from hidc_tce_jax.data.readers.decoding import describe_guess
-from hidc_tce_jax.data.readers.header import (
-    PARTS,
-    USUAL_TITLES,
-    Header,
-    column_names,
-    find_header,
-    match_columns,
-)
-from hidc_tce_jax.data.readers.table_files import Readings, open_readings
+from hidc_tce_jax.data.readers.header import TESTED, USUAL_TITLES, column_roles, match_titles
+from hidc_tce_jax.data.readers.table_files import open_table
+from hidc_tce_jax.data.readers.text_files import describe_guess
 from hidc_tce_jax.settings import DataSettings
 
 _LOG = logging.getLogger(__name__)
@@ -35,128 +27,147 @@ _UNTITLED = "has a cell in a column without a title; name that column, or put qu
 
 
 def read_table(path: epath.Path, settings: DataSettings) -> Listing:
-    with open_readings(path, settings.sheet, settings.encoding) as readings:
-        images = as_path(settings.images) if settings.images else path.parent
-        listing = read_rows(path, readings, images, settings)
-    table = listing.table
-    assert table
-
-    def read_again() -> Cells:
-        with open_readings(path, settings.sheet, table.encoding) as readings:
-            yield from readings.ways[table.way]()
-
-    return dataclasses.replace(listing, table=table._replace(read=read_again))
+    return list_table(open_table(path, settings), settings)
 
 
-def read_rows(
-    path: epath.Path, readings: Readings, images: epath.Path, settings: DataSettings
-) -> Listing:
-    way, header = find_header(path, readings, column_names(settings))
-    titles = {part: header.cells[at[0]].strip() for part, at in header.matches.items() if at}
-    used = ", ".join(
-        f"{part} = {title}" if part in PARTS else title for part, title in titles.items()
-    )
-    place = f" of {way}" if way and not readings.is_delimited else ""
-    below = f", in row {header.number}" if header.number > 1 else ""
-    _LOG.info("%s", shown(f"Columns{place}{below}: {used}", 400))
-    reader = _RowReader(path, header, settings, way if readings.is_delimited else "")
-    rows, short = reader.read(readings.ways[way]())
-    notices = {"short_rows": list(map(name_row, short)), "unmet_conditions": reader.unmet()}
-    keys = set(map(title_key, [*header.cells, *titles]))
-    notices["unused_settings"] = [
-        f"data.separator, for {title}, which is no column"
-        for title in column_separators(settings.separator)
-        if title_key(title) not in keys
-    ]
+def list_table(table: Table, settings: DataSettings) -> Listing:
+    header = table.header
+    _log_columns(table)
+    reader = _RowReader(table, settings)
+    rows, short_rows = reader.read()
+    unmet = [line for cell_filter in reader.filters for line in cell_filter.unmet()]
     if reader.left_out:
         _LOG.info("data.where keeps %d of %d rows.", len(rows), len(rows) + reader.left_out)
     if not rows:
-        why = " ".join([f"no row that meets {settings.where}.", *notices["unmet_conditions"]])
-        raise InputError(f"{path} has {why if reader.left_out else 'a header and no rows.'}")
+        none_meets = " ".join([f"no row that meets {settings.where}.", *unmet])
+        problem = none_meets if reader.left_out else "a header and no rows."
+        raise InputError(f"{table.path} has {problem}")
+
+    notices = {"short_rows": list(map(name_row, short_rows)), "unmet_conditions": unmet}
+    known_titles = set(map(title_key, [*header.titles, *header.columns]))
+    notices["unused_settings"] = [
+        f"data.separator, for {title}, which is no column"
+        for title in column_separators(settings.separator)
+        if title_key(title) not in known_titles
+    ]
     labels = (label for row in rows for label in row.labels)
-    if not settings.encoding and (guess := describe_guess(readings.encoding, labels)):
-        notices["guessed_encoding"] = [f"{path.name} is {guess}. If wrong, set data.encoding."]
-    (image,), split = header.matches["image"], next(iter(header.matches["split"]), None)
-    places = header.cells, header.number, image, header.labels, split
-    table = Table(*places, readings.ways[way], way, readings.encoding)
-    columns = tuple(tidy(header.cells[column]) for column in header.labels)
-    return Listing(path, images, rows, notices=notices, columns=columns, table=table)
+    if not settings.encoding and (guess := describe_guess(table.encoding, labels)):
+        advice = "If wrong, set data.encoding."
+        notices["guessed_encoding"] = [f"{table.path.name} is {guess}. {advice}"]
+    images = table.image_folder or as_path(settings.images or table.path.parent)
+    columns = tuple(tidy(header.titles[column]) for column in header.labels)
+    return Listing(table.path, images, rows, notices=notices, columns=columns, table=table)
+
+
+def _log_columns(table: Table) -> None:
+    header = table.header
+    titles = {role: header.titles[column].strip() for role, column in header.columns.items()}
+    used = (f"{role} = {text}" if role in USUAL_TITLES else text for role, text in titles.items())
+    of_table = f" of {table.name}" if table.name else ""
+    in_row = f", in row {header.number}" if header.number > 1 else ""
+    _LOG.info("%s", shown(f"Columns{of_table}{in_row}: {', '.join(used)}", 400))
 
 
 class _RowReader:
-    def __init__(
-        self, path: epath.Path, header: Header, settings: DataSettings, delimiter: str
-    ) -> None:
-        self._path, self._names, self._delimiter = path, column_names(settings), delimiter
-        self._takes_lists = bool(settings.columns or settings.separator)
-        self._parts, self._labels_end = list(self._names), 1 + len(header.labels)
-        self._filters = [
+    """Turns a table's cells into `Row`s, and keeps those that meet `data.where`."""
+
+    def __init__(self, table: Table, settings: DataSettings) -> None:
+        self._table = table
+        self._header = header = table.header
+        self._roles, self._delimiter = column_roles(settings), table.delimiter
+        self.filters = [
             CellFilter(condition, separator_of(settings.separator, condition.column))
             for condition in read_conditions(settings.where)
         ]
         self.left_out = 0
-        self._header, self._columns = header, header.columns
-        titles = USUAL_TITLES | set(map(title_key, header.cells)) - {""}
-        self._is_title = functools.lru_cache(2**16)(lambda text: title_key(text) in titles)
-        self._last_used = max(column for column in self._columns if column is not None)
-        self._take_widths(header.cells)
-        # One object for each distinct label, where the file has one for each row.
-        self._known: dict[str, str] = {}
+        # A role without a column gets one beyond the end of every row, where cells read as blank.
+        self._columns = [header.columns.get(role, sys.maxsize) for role in self._roles]
+        self._last_column = max(header.columns.values())
+        self._takes_lists = bool(settings.columns or settings.separator)
+        usual_titles = [*USUAL_TITLES, *" ".join(USUAL_TITLES.values()).split()]
+        keys = set(map(title_key, usual_titles + header.titles)) - {""}
+        self._is_title = functools.lru_cache(2**16)(lambda text: title_key(text) in keys)
+        self._shared = functools.cache(str)  # All rows with one label then hold one object.
+        self._follow_header(header.titles)
 
-    def unmet(self) -> list[str]:
-        return [line for one in self._filters for line in one.unmet()]
-
-    def _take_widths(self, titles: list[str]) -> None:
+    def _follow_header(self, titles: list[str]) -> None:
         self._width = len(titles)
-        self._titled = max(n for n, title in enumerate(titles, start=1) if title.strip())
+        self._titled_width = max(n for n, title in enumerate(titles, start=1) if title.strip())
 
-    def read(self, table: Cells) -> tuple[list[Row], list[Row]]:
-        """All rows, and among them those with unusually few cells."""
+    def read(self) -> tuple[list[Row], list[Row]]:
+        """Returns all rows, and those among them that have unusually few cells."""
         rows: list[Row] = []
-        # In a text file, a delimiter too many or too few moves every later cell. By their number
-        # of cells beyond the header's: the rows that fill a cell where moved labels would land.
-        movable: dict[int, list[int]] = collections.defaultdict(list)
-        extras: collections.Counter[int] = collections.Counter()
-        for number, cells in table:
-            limits.check_row_count(self._path, number - self._header.number)
+        # A row's surplus is its number of cells less the header's.
+        surplus_counts: collections.Counter[int] = collections.Counter()
+        doubtful_surpluses: dict[int, int] = {}  # They go by the index in `rows`.
+        for number, cells in self._table.rows():
             text = "".join(cells)
             if self._delimiter and "\n" in text:
                 self._check_quotes(number, cells)
-            if number == self._header.number or not (text.strip() or self._is_unsaved(cells)):
+            row, tested_cells = self._parse(number, cells)
+            if number == self._header.number or not (text.strip() or row.fault):
                 continue
-            row, tested = self._row(number, cells)
-            if number < self._header.number:  # A title, unless the rows were sorted with it.
+            if number < self._header.number:  # It is a title, unless the header was sorted too.
                 if has_image_suffix(row.image):
                     rows.append(row._replace(fault="is above the header"))
-            elif not self._is_another_header(row, cells):
-                extras[extra := len(cells) - self._width] += 1
-                may_move = extra < 0 or (extra and "".join(cells[self._last_used + 1 :]).strip())
-                # A row whose cells have moved cannot be tested, so it stays, to be named.
-                met = [one.admits(cell) for one, cell in zip(self._filters, tested, strict=True)]
-                if not all(met) and row.fault not in (_SHIFTED, _UNSAVED):
-                    self.left_out += 1
-                    continue
-                if may_move and self._delimiter and not row.fault:
-                    movable[extra].append(len(rows))
-                rows.append(row)
-        # Some programs end every row with a delimiter, or the header alone.
-        usual = max(extras, key=lambda extra: (extras[extra], -abs(extra)), default=0)
-        for position in (
-            p for extra, places in movable.items() if extra > max(usual, 0) for p in places
-        ):
-            rows[position] = rows[position]._replace(fault=_SHIFTED)
-        short = sorted(
-            p for extra, places in movable.items() if extra < min(usual, 0) for p in places
-        )
-        return rows, [rows[position] for position in short]
+            elif self._is_repeated_header(row, cells):
+                self._follow_header(cells)
+            else:
+                surplus = len(cells) - self._width
+                surplus_counts[surplus] += 1
+                if self._is_wanted(row, tested_cells):
+                    if not row.fault and self._may_have_moved(cells):
+                        doubtful_surpluses[len(rows)] = surplus
+                    rows.append(row)
 
-    def _is_unsaved(self, cells: list[str]) -> bool:
-        used = (cells[n] for n in self._columns if n is not None and n < len(cells))
-        return Unsaved in map(type, used)
+        # Some programs end every row with a delimiter, or only the header.
+        usual = max(surplus_counts, key=lambda n: (surplus_counts[n], -abs(n)), default=0)
+        short_rows = []
+        for index, surplus in doubtful_surpluses.items():
+            if surplus > max(usual, 0):
+                rows[index] = rows[index]._replace(fault=_SHIFTED)
+            elif surplus < min(usual, 0):
+                short_rows.append(rows[index])
+        return rows, short_rows
+
+    def _parse(self, number: int, cells: list[str]) -> tuple[Row, list[str]]:
+        """Returns the row, and the cells that `data.where` tests."""
+        texts = cells_at(cells, self._columns)
+        label_count, fault = len(self._header.labels), ""
+        if Unsaved in map(type, texts):
+            fault = _UNSAVED
+        elif Nested in map(type, texts):
+            for index, (role, text) in enumerate(zip(self._roles, texts, strict=True)):
+                is_tested, is_label = role.startswith(TESTED), 1 <= index <= label_count
+                if not isinstance(text, Nested):
+                    continue
+                if text.values and (is_tested or (is_label and self._takes_lists)):
+                    texts[index] = SEVERAL.join(text.values)
+                elif not is_tested:
+                    fault = fault or f"has several values for its {role}"
+        elif self._delimiter and "".join(cells[self._titled_width :]).strip():
+            fault = _SHIFTED if len(cells) > self._width else _UNTITLED
+        image, *others = map(str.strip, texts)
+        *labels, split, group = map(self._shared, others[: label_count + 2])
+        return Row(image, tuple(labels), split, group, number, fault), others[label_count + 2 :]
+
+    def _is_wanted(self, row: Row, tested_cells: list[str]) -> bool:
+        verdicts = list(map(CellFilter.admits, self.filters, tested_cells))
+        # A row whose cells have moved or are unknown cannot be tested, so it stays to be named.
+        if all(verdicts) or row.fault in (_SHIFTED, _UNSAVED):
+            return True
+        self.left_out += 1
+        return False
+
+    def _may_have_moved(self, cells: list[str]) -> bool:
+        """Says whether a delimiter too few or too many could have moved the row's labels."""
+        if not self._delimiter or len(cells) == self._width:
+            return False
+        return len(cells) < self._width or bool("".join(cells[self._last_column + 1 :]).strip())
 
     def _check_quotes(self, number: int, cells: list[str]) -> None:
         """Refuses a cell of several lines that are rows: two stray quotes have joined them."""
-        image = self._columns[0] or 0
+        image_column = self._header.columns["image"]
         for column, cell in enumerate(cells):
             if "\n" not in cell or self._delimiter not in cell:
                 continue
@@ -164,49 +175,27 @@ class _RowReader:
             rows[0], rows[-1] = cells[:column] + rows[0], rows[-1] + cells[column + 1 :]
             rows = [row for row in rows if row != [""]]
             is_regular = len(rows) > 1 and all(len(row) == self._width for row in rows)
-            whole = (row for row in rows[1:] if len(row) > self._last_used)
-            if is_regular or any(has_image_suffix(row[image].strip()) for row in whole):
+            images = (row[image_column].strip() for row in rows[1:] if len(row) > self._last_column)
+            if is_regular or any(map(has_image_suffix, images)):
+                last_number = number + "".join(cells[: column + 1]).count("\n")
                 raise InputError(
-                    f"{self._path}, row {number}: a cell starts with a quote that is closed only "
-                    f"in row {number + ''.join(cells[: column + 1]).count(chr(10))}, so the rows "
-                    'between would be part of it. Remove that quote, or write "a" as """a""".'
+                    f"{self._table.path}, row {number}: a cell starts with a quote that is closed "
+                    f"only in row {last_number}, so the rows between would be part of it. "
+                    'Remove that quote, or write "a" as """a""".'
                 )
 
-    def _row(self, number: int, cells: list[str]) -> tuple[Row, list[str]]:
-        """With the cells that conditions test."""
-        texts = [
-            "" if column is None or column >= len(cells) else cells[column]
-            for column in self._columns
-        ]
-        fault, end = "", self._labels_end
-        if Unsaved in map(type, texts):
-            fault = _UNSAVED
-        elif Nested in map(type, texts):
-            for place, text in enumerate(texts):
-                if not isinstance(text, Nested):
-                    continue
-                if text.values and (place > end + 1 or (0 < place < end and self._takes_lists)):
-                    texts[place] = SEVERAL.join(text.values)
-                elif place <= end + 1:
-                    fault = fault or f"has several values for its {self._parts[place]}"
-        elif self._delimiter and "".join(cells[self._titled :]).strip():
-            fault = _SHIFTED if len(cells) > self._width else _UNTITLED
-        image, *others = map(str.strip, texts)
-        *labels, split, group = map(self._known.setdefault, others[: end + 1], others)
-        return Row(image, tuple(labels), split, group, number, fault), others[end + 1 :]
-
-    def _is_another_header(self, row: Row, cells: list[str]) -> bool:
-        """Files that were joined have one each. The rows below one that differs cannot be read."""
+    def _is_repeated_header(self, row: Row, cells: list[str]) -> bool:
+        """Says whether the row is the header of a joined file. One that differs is refused."""
         if has_image_suffix(row.image) or not any(map(self._is_title, (row.image, *row.labels))):
             return False
-        other = Header(row.number, cells, match_columns(cells, self._names))
-        if other.matches == self._header.matches:
-            self._take_widths(cells)
+        candidate = match_titles(row.number, cells, self._roles)
+        columns = {role: matches for role, matches in candidate.matches.items() if matches}
+        if columns == {role: [column] for role, column in self._header.columns.items()}:
             return True
-        if other.is_whole or (self._is_title(row.image) and any(row.labels)):
+        if not candidate.missing_count or (self._is_title(row.image) and any(row.labels)):
             raise InputError(
-                f"{self._path}, row {row.number} is a second header, with other columns than the "
-                f"first: {shown(', '.join(cells))}. Give the joined files the same columns, in "
-                "the same order."
+                f"{self._table.path}, row {row.number} is a second header, with other columns "
+                f"than the first: {shown(', '.join(cells))}. Give the joined files the same "
+                "columns, in the same order."
             )
         return False

@@ -15,7 +15,7 @@ from feature_extraction.common.errors import InputError, first_line
 class Shard(NamedTuple):
     path: epath.Path
     split: str
-    start: int  # The position of its first example in the split.
+    start: int  # The index of its first example in the split.
     length: int
 
 
@@ -25,12 +25,12 @@ class Prepared:
     file_format: str
     shards: list[Shard]
     images: list[str]
-    # The features that can be a label, each with its class names if it has any.
+    # These features can be labels. Each has its class names, if there are any.
     labels: dict[str, list[str]]
     metadata: dict[str, Any]
 
     def read(self, shard: Shard, image: str) -> Iterator[tuple[bytes, dict[str, str]]]:
-        """Each example's encoded image, and its labels as text."""
+        """Yields each example's encoded image, and its labels as text."""
         from tensorflow_datasets.proto.tf_example_generated_pb2 import Example
 
         count = 0
@@ -45,16 +45,16 @@ class Prepared:
                 f"{shard.path} needs {error.name}, which is not installed here. "
                 "Prepare the data set with file_format='tfrecord'."
             ) from error
-        except Exception as error:  # Each format's library has its own kinds.
+        except Exception as error:  # Each format's library raises its own kinds.
             raise InputError(
                 f"{shard.path} cannot be read: {first_line(error)}. Copy or prepare it again."
             ) from error
         if count != shard.length:
-            is_known = self.file_format == "parquet" and count >= 100
-            hint = "TFDS 4.9.10 loses examples when it writes Parquet: use another file_format."
+            hint = "Copy or prepare it again."
+            if self.file_format == "parquet" and count >= 100:
+                hint = "TFDS 4.9.10 loses examples when it writes Parquet: use another file_format."
             raise InputError(
-                f"{shard.path} cannot be read: it has {count} of {shard.length} examples. "
-                + (hint if is_known else "Copy or prepare it again.")
+                f"{shard.path} cannot be read: it has {count} of {shard.length} examples. {hint}"
             )
 
 
@@ -80,17 +80,19 @@ def open_prepared(folder: epath.Path) -> Prepared:
         raise InputError(
             f"{folder} is in the {file_format} format. Prepare it with file_format='tfrecord'."
         )
-    images = [key for key, one in features.items() if isinstance(one, tfds.features.Image)]
-    labels: dict[str, list[str]] = {
-        key: one.names if isinstance(one, tfds.features.ClassLabel) else []
-        for key, one in features.items()
-        if isinstance(one, tfds.features.Tensor) and one.shape == () and _is_discrete(one.np_dtype)
-    }
+    images, labels = [], {}
+    for key, feature in features.items():
+        if isinstance(feature, tfds.features.Image):
+            images.append(key)
+        elif isinstance(feature, tfds.features.ClassLabel):
+            labels[key] = feature.names
+        elif isinstance(feature, tfds.features.Tensor) and _is_integer_or_text(feature):
+            labels[key] = []
     return Prepared(folder, file_format, shards, images, labels, metadata)
 
 
 def _flatten(features: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Nested features go by the names that they have in a record, such as `shoe/material`."""
+    """Yields each feature under its name in a record, such as `shoe/material` for a nested one."""
     import tensorflow_datasets as tfds
 
     for name, feature in features.items():
@@ -100,8 +102,8 @@ def _flatten(features: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
             yield prefix + name, feature
 
 
-def _is_discrete(dtype: Any) -> bool:
-    return np.dtype(dtype).kind in "biuOSU"
+def _is_integer_or_text(tensor: Any) -> bool:
+    return tensor.shape == () and np.dtype(tensor.np_dtype).kind in "biuOSU"
 
 
 def _as_text(value: Any, names: list[str]) -> str:
@@ -114,7 +116,7 @@ def _as_text(value: Any, names: list[str]) -> str:
 
 
 def _read_tfrecord(path: epath.Path) -> Iterator[bytes]:
-    """A record is its length, that length's checksum, its bytes and their checksum."""
+    """Yields the records. Each is stored as its length and its bytes, both with a checksum."""
     with path.open("rb") as file:
 
         def read_checked(size: int) -> bytes:

@@ -22,7 +22,7 @@ from feature_extraction.common.folders import as_path
 from hidc_tce_jax.data.download import downloads
 from hidc_tce_jax.data.download.archives import download
 from hidc_tce_jax.data.download.downloads import Sources
-from hidc_tce_jax.data.download.preparing import prepare_benchmark
+from hidc_tce_jax.data.download.preparation import prepare_benchmark
 from hidc_tce_jax.data.readers.benchmark import read_benchmark
 from hidc_tce_jax.data.readers.tfds import is_tfds, read_tfds
 from hidc_tce_jax.settings import DataSettings
@@ -274,6 +274,14 @@ def test_a_busy_server_is_asked_again_three_times(server, tmp_path):
     assert len(server.asked) == 4
     download(url, path)
     assert path.read_bytes() == server.files[NATURAL]
+
+
+def test_what_a_killed_download_left_is_removed(published, tmp_path):
+    left = tmp_path / "downloads/hidc_tce_jax/.0123456789abcdef.partial"
+    left.parent.mkdir(parents=True)
+    left.write_bytes(b"PK")
+    prepare_benchmark("cgqa", "natural", tmp_path, Sources(str(published / "mirror")))
+    assert not left.exists()
 
 
 def test_a_few_missing_images_are_left_to_the_audit(published, tmp_path, caplog):

@@ -10,16 +10,15 @@ import filelock
 from etils import epath
 
 from feature_extraction.common.errors import InputError, suggest
-from feature_extraction.common.folders import PathLike, as_path, is_remote, write_whole
+from feature_extraction.common.folders import PARTIAL, PathLike, as_path, is_remote, write_whole
 from hidc_tce_jax.data.download.downloads import BENCHMARKS, Sources
-from hidc_tce_jax.data.readers.tfds import default_data_dir, is_tfds
+from hidc_tce_jax.data.readers.tfds import DEFAULT_CONFIG_FILE, default_data_dir, is_tfds
 
 _LOG = logging.getLogger(__name__)
-_DEFAULT_CONFIG = ".config/metadata.json"
 
 
 def prepare_benchmark(name: str, split: str, data_dir: PathLike, sources: Sources) -> epath.Path:
-    """The folder to give as `data.root`. An empty `data_dir` means TFDS's usual one."""
+    """Returns the folder to give as `data.root`. An empty `data_dir` means TFDS's usual one."""
     name = name.lower().replace("-", "_").replace("c_gqa", "cgqa")
     if name not in BENCHMARKS:
         raise InputError(f"There is no benchmark {name!r}. {suggest(name, BENCHMARKS)}")
@@ -35,21 +34,21 @@ def prepare_benchmark(name: str, split: str, data_dir: PathLike, sources: Source
     downloads = parent / "downloads" / "hidc_tce_jax"
     downloads.mkdir(parents=True, exist_ok=True)
     try:
-        held = filelock.FileLock(os.fspath(downloads / ".lock")).acquire(blocking=False)
+        lock = filelock.FileLock(os.fspath(downloads / ".lock")).acquire(blocking=False)
     except filelock.Timeout:
         raise InputError(f"Another process is preparing data in {parent}. Wait for it.") from None
-    with held:
+    with lock:
         _check_free(folder, split)
         # TFDS makes the data set's folders before it has the data, so it works out of sight.
         scratch = downloads / "unfinished"
-        shutil.rmtree(scratch, ignore_errors=True)  # What a killed process left.
+        shutil.rmtree(scratch, ignore_errors=True)  # A killed process may have left these.
+        for partial in (file for file in downloads.iterdir() if file.name.endswith(PARTIAL)):
+            partial.unlink()
         try:
             _build(name, split, sources, scratch, downloads)
-            if not (folder / _DEFAULT_CONFIG).exists():
-                (folder / _DEFAULT_CONFIG).parent.mkdir(parents=True, exist_ok=True)
-                write_whole(
-                    folder / _DEFAULT_CONFIG, (scratch / name / _DEFAULT_CONFIG).read_bytes()
-                )
+            if not (config := folder / DEFAULT_CONFIG_FILE).exists():
+                config.parent.mkdir(parents=True, exist_ok=True)
+                write_whole(config, (scratch / name / DEFAULT_CONFIG_FILE).read_bytes())
             os.replace(scratch / name / split, folder / split)
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
@@ -76,5 +75,5 @@ def _build(
             download_dir=downloads,
             download_config=tfds.download.DownloadConfig(try_download_gcs=False),
         )
-    for part in builder.info.splits.values():
-        _LOG.info("%s: %d images", part.name, part.num_examples)
+    for written in builder.info.splits.values():
+        _LOG.info("%s: %d images", written.name, written.num_examples)

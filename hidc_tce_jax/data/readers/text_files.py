@@ -1,4 +1,4 @@
-"""Reads a text file line by line, however it was saved."""
+"""Reads a text file line by line, whatever its encoding and compression."""
 
 import bz2
 import codecs
@@ -19,8 +19,9 @@ from hidc_tce_jax.data import limits
 from hidc_tce_jax.data.names import normalise
 
 UNDECODABLE = "\ufffd"
-# What spreadsheets save. A few accents fit all Latin code pages alike, so Windows-1252, by far the
-# commonest, is the only one here but for its Turkish twin.
+ZIP_MARK = b"PK\x03\x04"
+# Spreadsheets save in these. A few accents fit all Latin code pages alike, so Windows-1252, by far
+# the commonest, is the only Latin one here but for its Turkish twin.
 _ENCODINGS = (
     *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
     *(f"cp{page}" for page in (874, 932, 949, *range(1251, 1257))),
@@ -30,11 +31,16 @@ _COMPRESSIONS = {rb"\x1f\x8b": gzip, rb"BZh\d1AY&SY": bz2, rb"\xfd7zXZ\0": lzma}
 _BYTES_AT_ONCE = 2**20
 
 
+def first_bytes(path: epath.Path) -> bytes:
+    """Returns enough of a file's start to tell its format."""
+    with path.open("rb") as file:
+        return file.read(512)
+
+
 def compression_of(path: epath.Path) -> Any:
     """Returns the module that unpacks the file, or None."""
-    with path.open("rb") as file:
-        start = file.read(10)
-    return next((kind for mark, kind in _COMPRESSIONS.items() if re.match(mark, start)), None)
+    start = first_bytes(path)
+    return next((module for mark, module in _COMPRESSIONS.items() if re.match(mark, start)), None)
 
 
 def full_ending(path: epath.Path) -> str:
@@ -66,14 +72,15 @@ def read_unpacked(path: epath.Path) -> bytes:
 
 
 def guess_encoding(content: bytes) -> str:
-    import chardet  # Slow to import, and seldom needed.
+    import chardet  # It is slow to import, and seldom needed.
 
     guess = chardet.detect(content, max_bytes=len(content) + 1, include_encodings=_ENCODINGS)
-    return (guess["encoding"] or "utf-8").replace("ascii", "utf-8")  # It holds any answer.
+    # ASCII is taken for UTF-8, so that a filled copy can hold any label.
+    return (guess["encoding"] or "utf-8").replace("ascii", "utf-8")
 
 
 def describe_guess(encoding: str, labels: Iterable[str]) -> str:
-    """What a user needs to see a wrong guess. Empty if the encoding is Unicode, and so certain."""
+    """Returns a phrase in which a wrong guess would show. Unicode is certain, and gets none."""
     if codecs.lookup(encoding).name.startswith("utf"):
         return ""
     examples = [repr(label) for label in dict.fromkeys(labels) if not label.isascii()]
@@ -81,11 +88,11 @@ def describe_guess(encoding: str, labels: Iterable[str]) -> str:
 
 
 def decode_lines(file: BinaryFile, encoding: str) -> Iterator[str]:
-    """Every line, ending in a line feed if in anything. Bad bytes become `UNDECODABLE`."""
+    """Yields every line, with a line feed for any line ending. Bad bytes become `UNDECODABLE`."""
     try:
         with io.TextIOWrapper(cast(IO[bytes], file), encoding, "replace") as text:
             for line in text:
-                # Joined files have a mark in the middle. Control-Z ends one in old Windows tools.
+                # Joined files have a byte order mark in the middle. Old tools end with Control-Z.
                 yield line.replace("\ufeff", "").replace("\x1a", "")
     except (LookupError, UnicodeError) as error:
         raise InputError(
@@ -95,7 +102,7 @@ def decode_lines(file: BinaryFile, encoding: str) -> Iterator[str]:
 
 
 def read_lines(file: BinaryFile, encoding: str) -> Iterator[tuple[int, str]]:
-    """The numbered, stripped lines that are not blank."""
+    """Yields the lines that are not blank, stripped and with their numbers."""
     for number, line in enumerate(decode_lines(file, encoding), start=1):
         if not line.isascii():
             line = normalise(line).replace("\u200b", "")
