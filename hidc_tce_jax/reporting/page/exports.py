@@ -34,10 +34,10 @@ def prediction_rows(runs: Sequence[RunReport]) -> Iterator[Sequence[Cell]]:
 def _pairs(outcomes: Outcomes) -> Iterator[Sequence[Cell]]:
     answers = outcomes.answers
     for row, file in enumerate(outcomes.files):
-        truth = *outcomes.text(outcomes.labels[row]), int(outcomes.kinds["seen"][row])
-        answer = *outcomes.text(answers.cells[row]), float(answers.scores[row])
-        correct = int(outcomes.is_right[row, 0])
-        yield file, *truth, *answer, correct, float(answers.probabilities[row, 0])
+        truth, predicted = outcomes.text(outcomes.labels[row]), outcomes.text(answers.cells[row])
+        seen, correct = int(outcomes.kinds["seen"][row]), int(outcomes.is_right[row, 0])
+        score, probability = float(answers.scores[row]), float(answers.probabilities[row, 0])
+        yield file, *truth, seen, *predicted, score, correct, probability
 
 
 def _cells(outcomes: Outcomes) -> Iterator[Sequence[Cell]]:
