@@ -1,9 +1,7 @@
-"""JPEGs to stored features: the project beside PyTorch and ONNX Runtime, on the same weights."""
+"""Times extraction from JPEGs beside PyTorch and ONNX Runtime, on the same weights."""
 
 import argparse
-import contextlib
 import functools
-import io
 import itertools
 import pathlib
 import shutil
@@ -19,6 +17,7 @@ from benchmarks.timing import alternate, print_table
 from feature_extraction import extract_features, load_features
 from feature_extraction.common.cores import usable_cores
 from feature_extraction.common.folders import as_path
+from feature_extraction.common.progress import hide_progress
 from feature_extraction.walking import find_images
 from feature_extraction.weights import find_weights
 from hidc_tce_jax.checking.machine import describe
@@ -36,10 +35,10 @@ def measure(options: argparse.Namespace, scratch: pathlib.Path) -> None:
 
     def ours(store: pathlib.Path, draft: bool) -> None:
         shutil.rmtree(store, ignore_errors=True)
-        with contextlib.redirect_stderr(io.StringIO()):  # The progress bar.
-            extract_features(folder, store, weights=options.weights, files=names, draft=draft)
+        extract_features(folder, store, weights=options.weights, files=names, draft=draft)
 
-    for label, draft in [(_OURS, False), (f"{_OURS}, --draft", True)][: 1 + options.large]:
+    drafts = {_OURS: False, f"{_OURS}, --draft": True} if options.large else {_OURS: False}
+    for label, draft in drafts.items():
         outputs[label] = scratch / f"store-{draft}"
         contenders[label] = functools.partial(ours, outputs[label], draft)
     model, paths = ResNet18(find_weights(options.weights).read()), [folder / n for n in names]
@@ -57,13 +56,14 @@ def measure(options: argparse.Namespace, scratch: pathlib.Path) -> None:
             extractor(network, paths, batch_size, workers), outputs[label]
         )
     timings = alternate(contenders, options.rounds)
-    found = {
+    features = {
         label: load_features(path).features if path.is_dir() else np.load(path)
         for label, path in outputs.items()
     }
-    lengths = np.linalg.norm(found[_OURS], axis=1)
+    lengths = np.linalg.norm(features[_OURS], axis=1)
     errors = {
-        k: (np.linalg.norm(x - found[_OURS], axis=1) / lengths).max() for k, x in found.items()
+        k: (np.linalg.norm(x - features[_OURS], axis=1) / lengths).max()
+        for k, x in features.items()
     }
     for label, error in errors.items():
         if not (error < 1e-4 or "draft" in label or "bfloat16" in label):
@@ -98,6 +98,7 @@ def main() -> None:
     )
     parser.add_argument("--weights", default="timm/resnet18.a1_in1k")
     parser.add_argument("--rounds", type=int, default=3)
+    hide_progress()
     with tempfile.TemporaryDirectory() as scratch:
         measure(parser.parse_args(), pathlib.Path(scratch))
 

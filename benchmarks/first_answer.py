@@ -1,4 +1,4 @@
-"""One new photo: from a process's start, and warm from Python. The peer is timm on PyTorch."""
+"""Times the answer for one new photo, from a process's start and from Python, beside timm."""
 
 import argparse
 import functools
@@ -23,7 +23,7 @@ _WARM_CALLS = 20
 
 
 def compare(title: str, contenders: Mapping[str, Callable[[], object]], rounds: int) -> None:
-    """With the first."""
+    """Prints each contender's time, and its ratio to the first one's."""
     timings = alternate(contenders, rounds)
     first = next(iter(timings.values())).median
     print_table(

@@ -10,7 +10,7 @@ from hidc_tce_jax import Model
 
 
 def draw_pictures(folder: pathlib.Path, count: int) -> pathlib.Path:
-    """Smooth blotches, of the size of UT-Zappos's photos."""
+    """Writes pictures of smooth blotches, of the size of UT-Zappos's photos."""
     random = np.random.default_rng(0)
     folder.mkdir()
     for number in range(count):
@@ -20,7 +20,7 @@ def draw_pictures(folder: pathlib.Path, count: int) -> pathlib.Path:
 
 
 def draw_large_pictures(folder: pathlib.Path, count: int) -> pathlib.Path:
-    """12 megapixels, with detail at every scale and a phone's 3 to 4 MB. Eight, over and over."""
+    """Writes copies of eight pictures like a phone's: 12 megapixels, 3 to 4 MB, and detailed."""
     random = np.random.default_rng(0)
     folder.mkdir()
     for number in range(min(count, 8)):
@@ -36,7 +36,7 @@ def draw_large_pictures(folder: pathlib.Path, count: int) -> pathlib.Path:
 
 
 def train_run(scratch: pathlib.Path, weights: str) -> pathlib.Path:
-    """The recommended model, on made-up pictures of 16 attributes and 12 objects."""
+    """Trains the recommended model on made-up pictures of 16 attributes and 12 objects."""
     files = sorted(draw_pictures(scratch / "images", 464).iterdir())
     pairs = [(f"a{n % 16}", f"o{(n + n // 48) % 12}") for n in range(116)] * 4
     model = Model("recommended", {"data.weights": weights, "train.epochs": 2})

@@ -38,17 +38,18 @@ from feature_extraction.store import (
     shard_paths,
 )
 
+_Receiver = Callable[[Sequence[int], Pooled], None]  # It takes images' positions and their rows.
+
 _LOG = logging.getLogger(__name__)
-_ENDING = ".safetensors"
+_SUFFIX = ".safetensors"
 # Reading this many shards' digests takes about as long as computing one image.
 _SHARDS_WORTH_AN_IMAGE = 32
-_FEWEST_FOR_A_BAR = 100
-_MOST_READ_SINGLY = 32  # Rows of one shard. For more, reading all of it is quicker.
-_FAULTS = (OSError, ValueError, KeyError, TypeError, safetensors.SafetensorError)
+_MIN_IMAGES_FOR_A_BAR = 100
+_DAMAGE = (OSError, ValueError, KeyError, TypeError, safetensors.SafetensorError)
 
 
 class Images(NamedTuple):
-    """Images with their digests. A PIL image and a file that cannot be read have none."""
+    """Images with their digests, which are empty for a PIL image and an unreadable file."""
 
     sources: Sequence[ImageSource]
     digests: Sequence[str]
@@ -66,9 +67,9 @@ class FeatureCache:
 
     Args:
         recipe: Says how the features are made. Other recipes' rows are never taken.
-        encoder: Gives the network. It is called only if an image must be computed.
+        encoder: Returns the network. It is called only if an image must be computed.
         stores: Feature stores that may have rows too. They are only read.
-        dtype: Of the rows, whether they were kept or are new.
+        dtype: The type in which rows are kept and returned.
     """
 
     def __init__(
@@ -80,15 +81,15 @@ class FeatureCache:
     ) -> None:
         self.recipe, self._encoder, self._stores, self._dtype = recipe, encoder, stores, dtype
         self._key = hashlib.sha256(recipe_identity(recipe).encode()).hexdigest()[:16]
-        self._places: dict[str, tuple[_Shard, int]] = {}  # By digest, a shard and its row.
-        self._indexed: set[str] = set()
+        self._locations: dict[str, tuple[_Shard, int]] = {}  # A digest gives a shard and a row.
+        self._indexed: set[_Shard] = set()
         self._indexing = threading.Lock()
-        self._in_use: set[epath.Path] = set()  # The shards that `fill` keeps for later.
+        self._pinned: set[epath.Path] = set()  # The size limit spares the shards of `fill`.
 
     def lacks(self, images: Images) -> list[int]:
         """Returns the positions of the images that no shard lists."""
-        self._index(images.digests)
-        return [n for n, digest in enumerate(images.digests) if digest not in self._places]
+        self._update_index(images.digests)
+        return [n for n, digest in enumerate(images.digests) if digest not in self._locations]
 
     def get(
         self,
@@ -103,104 +104,115 @@ class FeatureCache:
         `arrays` may have patterns. New rows are added to the cache if it `keeps` them.
         """
         names: tuple[str, ...] = ()
-        values = np.empty((0, 0), self._dtype)
-        is_done = np.zeros(len(images.sources), bool)
+        features, count = np.empty((0, 0), self._dtype), len(images.sources)
 
-        def put(positions: Sequence[int], rows: Pooled) -> None:
-            nonlocal values, names
-            if not names:
+        def receive(positions: Sequence[int], rows: Pooled) -> None:
+            nonlocal features, names
+            if not names:  # Only the first rows show which arrays there are.
                 names = choose_arrays(rows, arrays, self.recipe["weights"])
-                values = np.empty((len(is_done), sum(rows[n].shape[1] for n in names)), self._dtype)
-            values[positions], is_done[positions] = np.hstack([rows[n] for n in names]), True
+                features = np.empty((count, sum(rows[n].shape[1] for n in names)), self._dtype)
+            features[positions] = np.hstack([rows[name] for name in names])
 
-        def read() -> list[int]:
-            self._read(images, np.flatnonzero(~is_done).tolist(), put)
-            return np.flatnonzero(~is_done).tolist()
-
-        if (left := read()) and not keeps:
-            self._compute(images, left, put, False, batch_size)
-        elif left:
-            with self._turn(images):  # The process that it waited for may have kept the rest.
-                self._compute(images, read(), put, True, batch_size)
-            trim(self._in_use)
-        return values, names
+        missing = self._read(images, range(count), receive)
+        if missing and keeps:
+            with self._turn(images):
+                # The process that this one waited for may have kept the rest.
+                missing = self._read(images, missing, receive)
+                self._compute(images, missing, receive, batch_size, keeps=True)
+            trim(self._pinned)
+        else:
+            self._compute(images, missing, receive, batch_size, keeps=False)
+        return features, names
 
     def fill(self, images: Images, batch_size: int | None = None) -> None:
         """Keeps a row for each image, for data that is too large to `get` at once."""
         with self._turn(images):
-            self._compute(images, self.lacks(images), lambda *_: None, True, batch_size)
-        shards = {self._places[digest][0] for digest in images.digests if digest in self._places}
-        self._in_use = {shard.path for shard in shards}
-        trim(self._in_use)
+            self._compute(images, self.lacks(images), lambda *_: None, batch_size, keeps=True)
+        shards = {self._locations[d][0] for d in images.digests if d in self._locations}
+        self._pinned = {shard.path for shard in shards}
+        trim(self._pinned)
 
     def _turn(self, images: Images) -> contextlib.AbstractContextManager[None]:
+        """Waits for any other process that is computing the same images."""
         work = hashlib.sha256("".join(sorted(images.digests)).encode()).hexdigest()[:16]
         return in_turn(cache_folder() / "features" / f"{self._key}-{work}")
 
     @functools.cached_property
-    def _in_stores(self) -> dict[str, "_StoreShard"]:
-        shards: dict[str, _StoreShard] = {}
+    def _store_shards(self) -> list["_StoreShard"]:
+        shards = []
         for store in self._stores:
-            with contextlib.suppress(*_FAULTS):  # A damaged store only costs time.
+            with contextlib.suppress(*_DAMAGE):  # A damaged store only costs time.
                 manifest = STORE_FORMAT.read(store)
                 if recipe_identity(manifest["recipe"]) == recipe_identity(self.recipe):
                     arrays = tuple(manifest["arrays"])
-                    shards |= {str(path): _StoreShard(path, arrays) for path in shard_paths(store)}
+                    shards += [_StoreShard(path, arrays) for path in shard_paths(store)]
         return shards
 
-    def _index(self, wanted: Sequence[str]) -> None:
-        """Takes in the new shards if a digest is unknown, unless computing would be quicker."""
-        if not any(digest and digest not in self._places for digest in wanted):
-            return
-        folder, kept = cache_folder() / "features", []
+    def _cache_shards(self) -> list["_CacheShard"]:
         with contextlib.suppress(OSError):
-            kept = [
-                n for n in os.listdir(folder) if n.startswith(self._key) and n.endswith(_ENDING)
+            names = sorted(os.listdir(cache_folder() / "features"))
+            return [
+                _CacheShard(n) for n in names if n.startswith(self._key) and n.endswith(_SUFFIX)
             ]
+        return []
+
+    def _update_index(self, wanted: Sequence[str]) -> None:
+        """Indexes the new shards if a digest is unknown, unless computing would be quicker."""
+        if all(digest in self._locations for digest in wanted if digest):
+            return
         with self._indexing:
-            new = sorted({*kept, *self._in_stores} - self._indexed)
+            shards: list[_Shard] = [*self._store_shards, *self._cache_shards()]
+            new = [shard for shard in shards if shard not in self._indexed]
             if len(new) > _SHARDS_WORTH_AN_IMAGE * len(wanted):
                 return
-            self._indexed.update(new)
-            for name in new:
-                shard = self._in_stores.get(name) or _KeptShard(name)
+            for shard in new:
                 try:
-                    self._note(shard, shard.digests())
-                except _FAULTS:
+                    self._index(shard, shard.digests())
+                except _DAMAGE:
                     shard.discard()
+            self._indexed.update(new)
 
-    def _note(self, shard: "_Shard", digests: Sequence[str]) -> None:
-        self._places.update((digest, (shard, row)) for row, digest in enumerate(digests) if digest)
+    def _index(self, shard: "_Shard", digests: Sequence[str]) -> None:
+        self._locations |= {digest: (shard, row) for row, digest in enumerate(digests) if digest}
 
-    def _read(self, images: Images, positions: list[int], put: "_Put") -> None:
-        self._index([images.digests[position] for position in positions])
-        by_shard = collections.defaultdict(list)
+    def _read(self, images: Images, positions: Sequence[int], receive: _Receiver) -> list[int]:
+        """Hands over the rows that can be read, and returns the positions of the others."""
+        self._update_index([images.digests[position] for position in positions])
+        by_shard: dict[_Shard, dict[int, int]] = collections.defaultdict(dict)
         for position in positions:
-            if place := self._places.get(images.digests[position]):
-                by_shard[place[0]].append((position, place[1]))
-        for shard, pairs in by_shard.items():
-            taken, rows = np.array(pairs).T
-            digests = [images.digests[position] for position in taken]
+            if location := self._locations.get(images.digests[position]):
+                shard, row = location
+                by_shard[shard][position] = row
+        missing = set(positions)
+        for shard, rows in by_shard.items():
+            digests = [images.digests[position] for position in rows]
             try:
-                arrays = shard.read(rows, digests)
+                arrays = shard.read(list(rows.values()), digests)
                 if not all(np.isfinite(array).all() for array in arrays.values()):
                     raise ValueError("A row is not finite.")
-            except _FAULTS:
+            except _DAMAGE:
                 shard.discard()
                 for digest in digests:
-                    self._places.pop(digest, None)
+                    self._locations.pop(digest, None)
             else:
-                put(taken.tolist(), arrays)
+                receive(list(rows), arrays)
+                missing.difference_update(rows)
+        return sorted(missing)
 
     def _compute(
-        self, images: Images, positions: list[int], put: "_Put", keeps: bool, batch_size: int | None
+        self,
+        images: Images,
+        positions: list[int],
+        receive: _Receiver,
+        batch_size: int | None,
+        keeps: bool,
     ) -> None:
         if not positions:
             return
-        alike = collections.defaultdict(list)  # Copies of one image are computed once.
+        by_content = collections.defaultdict(list)  # Copies of one image are computed once.
         for position in positions:
-            alike[images.digests[position] or position].append(position)
-        copies, encoder = list(alike.values()), self._encoder()
+            by_content[images.digests[position] or position].append(position)
+        copies, encoder = list(by_content.values()), self._encoder()
         if keeps:
             counts = len(positions), len(images.sources)
             _LOG.info("Extracting %d of %d images with %s", *counts, self.recipe["weights"])
@@ -208,31 +220,33 @@ class FeatureCache:
         def finish(stamps: Stamps, arrays: Pooled) -> None:
             nonlocal keeps
             arrays = {name: _narrowed(array, self._dtype) for name, array in arrays.items()}
-            rows = [row for row, number in enumerate(stamps) for _ in copies[number]]
-            taken = [position for number in stamps for position in copies[number]]
-            put(taken, {name: array[rows] for name, array in arrays.items()})
+            rows = {position: row for row, n in enumerate(stamps) for position in copies[n]}
+            receive(list(rows), {name: x[list(rows.values())] for name, x in arrays.items()})
             if keeps and any(stamps.values()):
-                # Under the digests of the bytes that were decoded: a file may have changed since.
+                # A file may have changed since it was looked up, so the decoded bytes count.
                 digests = [stamp.digest if stamp else "" for stamp in stamps.values()]
                 keeps = self._keep(digests, arrays)
 
-        with progress_bar(len(copies), 0, "image", hidden=len(copies) < _FEWEST_FOR_A_BAR) as bar:
-            sources = [images.sources[first] for first, *_ in copies]
+        sources = [images.sources[first] for first, *_ in copies]
+        is_short = len(sources) < _MIN_IMAGES_FOR_A_BAR
+        with progress_bar(len(sources), 0, "image", hidden=is_short) as bar:
             encode_in_shards(encoder, sources, batch_size, finish, bar)
 
     def _keep(self, digests: list[str], arrays: Pooled) -> bool:
-        shard = _KeptShard(f"{self._key}-{secrets.token_hex(8)}{_ENDING}")
+        """Writes the rows as a new shard, and says whether that worked."""
+        shard = _CacheShard(f"{self._key}-{secrets.token_hex(8)}{_SUFFIX}")
         try:
             shard.write(digests, arrays)
         except OSError as error:
             _LOG.warning("The features cannot be kept for the next time: %s", error)
             return False
-        self._indexed.add(shard.name)
-        self._note(shard, digests)
+        self._indexed.add(shard)
+        self._index(shard, digests)
         return True
 
 
 def _narrowed(array: Any, dtype: type[np.floating]) -> Float[np.ndarray, "rows size"]:
+    # Only the output of frozen blocks is kept in half precision.
     if dtype is np.float16 and not np.abs(array).max() < np.finfo(dtype).max:
         raise InputError(
             "The frozen blocks' output exceeds half precision. Set finetune.cache=False."
@@ -240,8 +254,8 @@ def _narrowed(array: Any, dtype: type[np.floating]) -> Float[np.ndarray, "rows s
     return np.asarray(array, dtype)
 
 
-class _KeptShard(NamedTuple):
-    """One of the cache's files. Its rows have all arrays side by side."""
+class _CacheShard(NamedTuple):
+    """A file of the cache. Each of its rows has all arrays side by side."""
 
     name: str
 
@@ -261,20 +275,17 @@ class _KeptShard(NamedTuple):
         with safetensors.safe_open(self.path, "numpy") as file:
             return file.metadata()["digests"].split(" ")
 
-    def read(self, rows: Int[np.ndarray, " n"], digests: Sequence[str]) -> Pooled:
+    def read(self, rows: list[int], digests: Sequence[str]) -> Pooled:
         with safetensors.safe_open(self.path, "numpy") as file:
             widths, matrix = file.metadata()["widths"], file.get_slice("rows")
-            if len(rows) > _MOST_READ_SINGLY:
-                values = matrix[:][rows]
-            else:
-                values = np.concatenate([matrix[row : row + 1] for row in rows.tolist()])
+            values = np.concatenate([matrix[row : row + 1] for row in rows])
             expected = file.get_tensor("checksums")[rows]
         if not np.array_equal(_checksums(widths, digests, values), expected):
             raise ValueError("A row fails its checksum.")
         mark_used(self.path)
         sizes = json.loads(widths)
-        parts = np.split(values, np.cumsum(list(sizes.values()))[:-1], axis=1)
-        return dict(zip(sizes, parts, strict=True))
+        arrays = np.split(values, np.cumsum(list(sizes.values()))[:-1], axis=1)
+        return dict(zip(sizes, arrays, strict=True))
 
     def discard(self) -> None:
         with contextlib.suppress(OSError):
@@ -284,12 +295,13 @@ class _KeptShard(NamedTuple):
 def _checksums(
     widths: str, digests: Sequence[str], rows: Float[np.ndarray, "n size"]
 ) -> Int[np.ndarray, " n"]:
+    """Returns a checksum of each row that also covers its layout and its image's digest."""
     starts = (zlib.crc32(f"{widths}{digest}{rows.dtype}".encode()) for digest in digests)
     return np.array(list(map(zlib.crc32, rows, starts)), np.int64)
 
 
 class _StoreShard(NamedTuple):
-    """One of a user's feature store. Its archive has checksums of its own."""
+    """A shard of a user's feature store. Its archive has checksums of its own."""
 
     path: epath.Path
     arrays: tuple[str, ...]
@@ -297,7 +309,7 @@ class _StoreShard(NamedTuple):
     def digests(self) -> list[str]:
         return read_arrays(self.path, ["file_digests"])["file_digests"].tolist()
 
-    def read(self, rows: Int[np.ndarray, " n"], digests: Sequence[str]) -> Pooled:
+    def read(self, rows: list[int], digests: Sequence[str]) -> Pooled:
         arrays = read_arrays(self.path, ["file_digests", *self.arrays])
         # The store may have been deleted and made again since its digests were read.
         if arrays.pop("file_digests").take(rows, mode="clip").tolist() != digests:
@@ -305,8 +317,7 @@ class _StoreShard(NamedTuple):
         return {name: array[rows] for name, array in arrays.items()}
 
     def discard(self) -> None:
-        """It is the user's, so it stays."""
+        """Leaves the file alone, since it is the user's."""
 
 
-_Shard = _KeptShard | _StoreShard
-_Put = Callable[[Sequence[int], Pooled], None]
+_Shard = _CacheShard | _StoreShard

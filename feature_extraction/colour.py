@@ -16,8 +16,9 @@ def to_srgb(image: Image.Image) -> Conversion | None:
     """Returns None if the picture needs no conversion. A viewer too ignores a broken profile."""
     if not (profile := image.info.get("icc_profile")):
         return None
-    is_grey = Image.getmodebase(image.mode) == "L" and image.mode not in ("P", "PA")
-    return _conversion(profile, "L" if is_grey else "CMYK" if image.mode == "CMYK" else "RGB")
+    if Image.getmodebase(image.mode) == "L" and image.mode not in ("P", "PA"):
+        return _conversion(profile, "L")
+    return _conversion(profile, "CMYK" if image.mode == "CMYK" else "RGB")
 
 
 @functools.lru_cache(maxsize=32)
@@ -40,10 +41,8 @@ def _conversion(profile: bytes, mode: str) -> Conversion | None:
         converted.info.clear()  # Its new profile has today's date, which would enter a saved copy.
         return converted
 
-    # The many spellings of sRGB itself would only add rounding.
+    # Many profiles are sRGB itself, and converting from those would only add rounding.
     levels = np.linspace(0, 255, 16).astype(np.uint8)
     probe = Image.fromarray(np.stack(np.meshgrid(levels, levels, levels), -1).reshape(64, 64, 3))
-    before, after = (
-        np.asarray(x, int) for x in (probe.convert(mode).convert("RGB"), convert(probe))
-    )
-    return None if np.abs(after - before).max() <= 1 else convert
+    change = np.asarray(convert(probe), int) - np.asarray(probe.convert(mode).convert("RGB"))
+    return convert if np.abs(change).max() > 1 else None

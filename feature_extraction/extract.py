@@ -6,7 +6,6 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 from etils import epath
 
 from feature_extraction.batches import Stamps, encode_in_shards
@@ -79,47 +78,50 @@ def extract_features(
         names = _list_images(folder, files)
         STORE_FORMAT.check_usable(store)
         earlier = _manifest(store).get("recipe")
-        recipe, found = plan_recipe(os.fspath(weights), options, earlier)
-        encode = follow_recipe(recipe, found)
+        recipe, weights_file = plan_recipe(os.fspath(weights), options, earlier)
+        encoder = follow_recipe(recipe, weights_file)
 
     def write_manifest(listed: list[str] | None) -> None:
         with job.in_step():
             if job.is_first:
-                fields = {"recipe": recipe, "arrays": encode.sizes, "files": listed}
+                fields = {"recipe": recipe, "arrays": encoder.sizes, "files": listed}
                 STORE_FORMAT.write(store, fields)
-        job.require_shared(STORE_FORMAT, store)
 
     with job.claim(STORE_FORMAT, store):
         with job.in_step():
-            manifest = _manifest(store)
-            pending = _pending_files(store, manifest, recipe, folder, names)
-            if pending and manifest and job.count == 1:
-                if moved := copy_rows(store, list(encode.sizes), pending):
+            pending = dict.fromkeys(names, "")  # A new store needs no digests.
+            # It is read again, since another command may have written it before the claim.
+            if manifest := _manifest(store):
+                _check_recipe(store, manifest["recipe"], recipe)
+                stale = _stale_files(store, folder, names)
+                moved = copy_rows(store, list(encoder.sizes), stale) if job.count == 1 else set()
+                if moved:
                     _LOG.info("Found the features of %d images under other paths.", len(moved))
-                pending = {name: digest for name, digest in pending.items() if name not in moved}
+                pending = {name: digest for name, digest in stale.items() if name not in moved}
             first_shard = next_shard_number(store)
-        job.require_equal({"weights": found.sha256, "images": [names, pending, first_shard]})
+        job.require_equal({"weights": weights_file.sha256, "images": [names, pending, first_shard]})
+        if not manifest:
+            write_manifest(None)  # It marks the folder as an unfinished store.
+        job.require_shared(STORE_FORMAT, store)
         if pending:
-            _LOG.info("Extracting %d of %d images with %s", len(pending), len(names), found.name)
-            write_manifest(manifest.get("files"))
+            counts = len(pending), len(names)
+            _LOG.info("Extracting %d of %d images with %s", *counts, weights_file.name)
             # The processes take turns, at the images and at the shards' numbers.
-            share = list(pending)[job.index :: job.count]
+            assigned = list(pending)[job.index :: job.count]
             numbers = itertools.count(first_shard + job.index, job.count)
 
             def keep(stamps: Stamps, arrays: Pooled) -> None:
-                named = {share[position]: stamp for position, stamp in stamps.items()}
-                write_shard(
-                    store, next(numbers), named, {k: np.asarray(x) for k, x in arrays.items()}
-                )
+                by_name = {assigned[position]: stamp for position, stamp in stamps.items()}
+                write_shard(store, next(numbers), by_name, arrays)
 
-            done = (len(names) - len(pending)) // job.count
-            with job.in_step(), progress_bar(done + len(share), done, "image") as bar:
-                encode_in_shards(encode, [folder / name for name in share], batch_size, keep, bar)
+            done, paths = (len(names) - len(pending)) // job.count, [folder / n for n in assigned]
+            with job.in_step(), progress_bar(done + len(assigned), done, "image") as bar:
+                encode_in_shards(encoder, paths, batch_size, keep, bar)
         write_manifest(names)
 
 
 def _manifest(store: epath.Path) -> dict[str, Any]:
-    """A store without rows counts as new."""
+    """Returns the manifest, or nothing for a store without rows, which counts as new."""
     return STORE_FORMAT.read(store) if shard_paths(store) else {}
 
 
@@ -134,30 +136,21 @@ def _list_images(folder: epath.Path, files: Sequence[str] | None) -> list[str]:
     return names
 
 
-def _pending_files(
-    store: epath.Path,
-    manifest: dict[str, Any],
-    recipe: dict[str, Any],
-    folder: epath.Path,
-    names: list[str],
-) -> dict[str, str]:
-    """Returns the files without a current row, with their digests unless the store is new.
-
-    It refuses a store that was made for something else.
-    """
-    if not manifest:
-        return dict.fromkeys(names, "")
-    if recipe_identity(manifest["recipe"]) != recipe_identity(recipe):
+def _check_recipe(store: epath.Path, stored: dict[str, Any], wanted: dict[str, Any]) -> None:
+    if recipe_identity(stored) != recipe_identity(wanted):
         raise InputError(
-            f"{store} was made with other weights or preprocessing "
-            f"({describe(manifest['recipe'])}) than these ({describe(recipe)}). "
-            "Name another output."
+            f"{store} was made with other weights or preprocessing ({describe(stored)}) than "
+            f"these ({describe(wanted)}). Name another output."
         )
+
+
+def _stale_files(store: epath.Path, folder: epath.Path, names: list[str]) -> dict[str, str]:
+    """Returns the digest of each file without a current row. Refuses a store of other images."""
     stored = read_digests(store)
     if not any(name in stored for name in names):
         raise InputError(f"{store} holds other images than those in {folder}. Name another output.")
     digests = zip(names, image_digests([folder / name for name in names]), strict=True)
-    pending = {name: digest for name, digest in digests if stored.get(name) != digest}
-    if changed := sorted(pending.keys() & stored.keys()):
+    stale = {name: digest for name, digest in digests if stored.get(name) != digest}
+    if changed := sorted(stale.keys() & stored.keys()):
         _LOG.warning("Changed since they were extracted: %s", name_some(changed))
-    return pending
+    return stale

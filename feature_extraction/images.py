@@ -8,7 +8,7 @@ import math
 import threading
 import warnings
 from collections.abc import Iterator
-from typing import IO, Any, TypeAlias, cast
+from typing import Any, TypeAlias
 
 import numpy as np
 from etils import epath
@@ -17,14 +17,13 @@ from PIL import Image, ImageOps
 
 from feature_extraction.colour import to_srgb
 from feature_extraction.common.errors import InputError, first_line
-from feature_extraction.common.folders import BinaryFile
 from feature_extraction.pixels import BadImageError, Upright
 
 ImageSource: TypeAlias = epath.Path | bytes | Image.Image
 
 # A longer strip would grow to hundreds of megabytes when its short side is enlarged.
 _MAX_ASPECT_RATIO = 500
-# Above a phone's 200 megapixels and a pixel-shift camera's 400.
+# This is above a phone's 200 megapixels and a pixel-shift camera's 400.
 _MAX_PIXELS = 500_000_000
 # Larger images take turns, so that memory does not grow with the number of threads.
 _LARGE_PIXELS = 64_000_000
@@ -47,7 +46,7 @@ if _HAS_HEIC := importlib.util.find_spec("pi_heif") is not None:
 
 @dataclasses.dataclass(frozen=True)
 class Preprocessing:
-    """By default the papers' transform: resize the shorter side, crop the centre, normalise."""
+    """How a picture becomes a network's input. The defaults are the papers' transform."""
 
     resize: int = 256
     crop: int = 224
@@ -56,7 +55,7 @@ class Preprocessing:
     std: tuple[float, ...] = (0.229, 0.224, 0.225)
     whole: bool = False  # Both sides are resized, so that nothing is cut off.
     flip: bool = False  # The features are the mean of the picture's and its mirror image's.
-    crop_rounds_down: bool = False  # As Transformers does with an odd margin.
+    crop_rounds_down: bool = False  # Transformers rounds an odd margin down.
     draft: bool = False  # A large JPEG is decoded at down to an eighth of its size.
     srgb: bool = False  # A picture with a colour profile is converted to sRGB.
 
@@ -94,8 +93,11 @@ def decode_random_crop(
     smallest: float,
     random: np.random.RandomState,
 ) -> UInt8[np.ndarray, "size size 3"]:
-    """At least `smallest` of the area, stretched by up to a third; mirrored half the time."""
-    area, log_ratio, left, top, side = random.uniform(
+    """Returns a random crop of at least the fraction `smallest` of the picture's area.
+
+    It is stretched by up to a third, and mirrored half the time.
+    """
+    area, log_ratio, left, top, mirror = random.uniform(
         (smallest, math.log(3 / 4), 0, 0, 0), (1, math.log(4 / 3), 1, 1, 1)
     )
     resampling = Image.Resampling[preprocessing.interpolation.upper()]
@@ -108,16 +110,16 @@ def decode_random_crop(
         corner = (whole - size) * (left, top)
         box: Any = (*corner.tolist(), *np.minimum(corner + size, whole).tolist())
         pixels = np.asarray(upright.resize((preprocessing.crop,) * 2, resampling, box))
-    return pixels[:, ::-1] if side < 0.5 else pixels
+    return pixels[:, ::-1] if mirror < 0.5 else pixels
 
 
 @contextlib.contextmanager
 def _upright(
     content: bytes | Image.Image, name: str, preprocessing: Preprocessing, side: int
 ) -> Iterator[Upright]:
-    """As a draft, a JPEG's bytes may give fewer pixels, but enough for that `side`."""
+    """Opens the image. A JPEG's draft may have fewer pixels, but has enough for `side`."""
     try:
-        with _opened(io.BytesIO(content) if isinstance(content, bytes) else content) as opened:
+        with _opened(content) as opened:
             # A user's own image is not changed.
             if preprocessing.draft and isinstance(content, bytes):
                 opened.draft(None, (round(_DRAFT_MARGIN * side),) * 2)
@@ -127,9 +129,9 @@ def _upright(
 
 
 def shrink(path: epath.Path, side: int, squeezes: bool = False) -> Image.Image:
-    """The whole picture, upright, in a square: on white, unless it `squeezes` it to fit."""
+    """Returns a square thumbnail: the whole picture on white, or squeezed to fit if asked."""
     try:
-        with path.open("rb") as file, _opened(file) as image:
+        with _opened(path) as image:
             image.draft(None, (2 * side, 2 * side))
             upright = Upright(image, srgb=True)
             width, height = (
@@ -143,16 +145,11 @@ def shrink(path: epath.Path, side: int, squeezes: bool = False) -> Image.Image:
 
 
 def check_image(source: ImageSource) -> str:
-    """Why `decode` would refuse the image, in words that follow its name, or "" if it would not."""
+    """Returns why `decode` would refuse the image, in words that follow its name, or ""."""
     try:
-        if isinstance(source, Image.Image):
-            with _opened(source):
-                Upright(source)
-            return ""
-        file = io.BytesIO(source) if isinstance(source, bytes) else source.open("rb")
-        with file, _opened(file) as image:
-            # A JPEG is then read to its end, but only one pixel in 64 is worked out.
-            if image.format in ("JPEG", "MPO"):
+        with _opened(source) as image:
+            # A JPEG is still read to its end, but only one pixel in 64 is worked out.
+            if image is not source and image.format in ("JPEG", "MPO"):
                 image.draft(None, (1, 1))
             Upright(image)
     except BadImageError as error:
@@ -164,46 +161,49 @@ def check_image(source: ImageSource) -> str:
     return ""
 
 
-def has_colour_profile(path: Any) -> bool:
+def has_colour_profile(source: ImageSource) -> bool:
     """Says whether the picture has a profile other than sRGB. Only its header is read."""
-    with contextlib.suppress(BadImageError, OSError), open(path, "rb") as f, _opened(f) as image:
+    with contextlib.suppress(BadImageError, OSError), _opened(source) as image:
         return to_srgb(image) is not None
     return False
 
 
 def is_closed(image: Image.Image) -> bool:
-    """Pillow reads a file's pixels when they are first used, which may be after it was closed."""
+    """Says whether the image's file was closed before Pillow, which is lazy, read its pixels."""
     file = getattr(image, "fp", None)
     return bool(getattr(image, "tile", None)) and (file is None or getattr(file, "closed", False))
 
 
 @contextlib.contextmanager
-def _opened(source: BinaryFile | Image.Image) -> Iterator[Image.Image]:
-    """An image whose header is within the limits. Words the faults found while it is in use."""
-    try:
-        with contextlib.ExitStack() as stack:
-            if not isinstance(source, Image.Image):
-                image: Image.Image = stack.enter_context(Image.open(cast(IO[bytes], source)))
-            elif is_closed(image := source):
-                raise BadImageError("was closed before its pixels were read")
+def _opened(source: ImageSource) -> Iterator[Image.Image]:
+    """Opens an image within the limits, and turns Pillow's faults into a `BadImageError`."""
+    with contextlib.ExitStack() as stack:
+        if not isinstance(source, Image.Image):
+            file: Any = io.BytesIO(source) if isinstance(source, bytes) else source.open("rb")
+            stack.enter_context(file)
+        elif is_closed(source):
+            raise BadImageError("was closed before its pixels were read")
+        try:
+            is_open = isinstance(source, Image.Image)
+            image: Any = source if is_open else stack.enter_context(Image.open(file))
             _check_size(*image.size)
             if image.width * image.height > _LARGE_PIXELS:
                 stack.enter_context(_LARGE_IMAGE_TURN)
             yield image
-    except BadImageError:
-        raise
-    except Image.UnidentifiedImageError:
-        source.seek(4)
-        if cast(IO[bytes], source).read(8) in _HEIC_BRANDS and not _HAS_HEIC:
-            raise BadImageError("is HEIC, which needs a decoder: pip install pi-heif") from None
-        raise BadImageError("is not an image of a kind that can be read") from None
-    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
-        limit = Image.MAX_IMAGE_PIXELS
-        raise BadImageError(f"has more than the limit of {limit:,} pixels") from None
-    except Exception as error:  # Pillow's decoders raise many kinds for a damaged file.
-        if "truncated" in str(error).lower():
-            raise BadImageError("is cut short") from error
-        raise BadImageError(f"cannot be decoded: {first_line(error)}") from error
+        except BadImageError:
+            raise
+        except Image.UnidentifiedImageError:
+            file.seek(4)
+            if file.read(8) in _HEIC_BRANDS and not _HAS_HEIC:
+                raise BadImageError("is HEIC, which needs a decoder: pip install pi-heif") from None
+            raise BadImageError("is not an image of a kind that can be read") from None
+        except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+            limit = Image.MAX_IMAGE_PIXELS
+            raise BadImageError(f"has more than the limit of {limit:,} pixels") from None
+        except Exception as error:  # Pillow's decoders raise many kinds for a damaged file.
+            if "truncated" in str(error).lower():
+                raise BadImageError("is cut short") from error
+            raise BadImageError(f"cannot be decoded: {first_line(error)}") from error
 
 
 def _check_size(width: int, height: int) -> None:

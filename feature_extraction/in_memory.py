@@ -13,7 +13,7 @@ from feature_extraction.images import ImageSource, is_closed
 
 
 def is_array(value: Any, dimensions: tuple[int, ...] = (2, 3)) -> bool:
-    """NumPy's, JAX's or PyTorch's. A DataFrame has no one dtype."""
+    """Says whether it is an array of NumPy, JAX or PyTorch. A DataFrame has no single dtype."""
     return hasattr(value, "dtype") and getattr(value, "ndim", 0) in dimensions
 
 
@@ -23,11 +23,13 @@ def is_in_memory(value: Any) -> bool:
 
 
 def as_source(image: Any) -> tuple[str, ImageSource]:
-    """What `is_in_memory` in a form that can be decoded, with its file's name if it has one."""
+    """Returns the file name of an image in memory, or "", and a form that can be decoded."""
     if isinstance(image, Image.Image):
         name = os.fsdecode(getattr(image, "filename", ""))
-        # Its pixels were never read, so they cannot differ from its file's.
-        return name, as_path(name) if name and is_closed(image) and not image.tell() else image
+        if name and is_closed(image) and image.tell() == 0:
+            # Its pixels were never read, so they cannot differ from its file's first frame.
+            return name, as_path(name)
+        return name, image
     if is_array(image):
         return "", _from_array(np.asarray(image))
     if not hasattr(image, "read"):
@@ -36,25 +38,23 @@ def as_source(image: Any) -> tuple[str, ImageSource]:
     if isinstance(image, io.TextIOBase) or getattr(image, "closed", False):
         raise InputError(f"The file {name or 'object'} must be open, and in binary mode.")
     if hasattr(image, "seekable") and image.seekable():
-        image.seek(0)  # As Pillow does: a file that was just written or read is at its end.
+        image.seek(0)  # A file that was just written or read is at its end. Pillow rewinds too.
     return name if isinstance(name, str) else "", image.read()
 
 
 def _from_array(pixels: np.ndarray) -> Image.Image:
     if pixels.ndim == 3 and pixels.shape[2] == 1:
         pixels = pixels[..., 0]
-    if (
-        pixels.dtype.kind not in "buif"
-        or pixels.shape[2:] not in ((), (3,), (4,))
-        or not pixels.size
-    ):
+    has_image_shape = pixels.size > 0 and pixels.shape[2:] in ((), (3,), (4,))
+    if pixels.dtype.kind not in "buif" or not has_image_shape:
         raise InputError(
             "An image's array must be numbers, height x width with 1, 3 (RGB) or 4 channels last; "
             f"this one is {pixels.dtype} of shape {pixels.shape}."
         )
     low, high = pixels.min(), pixels.max()
     white = 1 if pixels.dtype.kind in "bf" and high <= 1 else 255
-    white = 65535 if pixels.dtype == np.uint16 and high > 255 else white
+    if pixels.dtype == np.uint16 and high > 255:
+        white = 65535
     if not 0 <= low <= high <= white:
         raise InputError(
             f"An image's array has values from {low:g} to {high:g}. Give 0 to 255, or floats from "

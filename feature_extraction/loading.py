@@ -36,22 +36,22 @@ def load_features(path: PathLike, *, array: str | Sequence[str] = "features") ->
         if not isinstance(saved, dict) or not {*names, "files"} <= saved.keys():
             needed = ", ".join(names)
             raise InputError(f"{source} is not a feature cache: it needs {needed} and files.")
-    first, *others = (_checked(source, saved[name], saved["files"]) for name in names)
-    joined = np.hstack([part.features for part in (first, *others)]) if others else first.features
-    return Features(joined, first.files, arrays=names)
+    files = _file_names(source, saved["files"])
+    matrices = [_matrix(source, saved[name], len(files)) for name in names]
+    features = np.hstack(matrices) if len(matrices) > 1 else matrices[0]
+    return Features(np.require(features, np.float32, ["C", "W", "E"]), files, arrays=names)
 
 
-def _checked(source: epath.Path, features: Any, files: Any) -> Features:
-    if (
-        not isinstance(features, np.ndarray)
-        or features.ndim != 2
-        or features.dtype.kind not in "fiu"
-    ):
-        raise InputError(f"{source}: features must be an N x D array of numbers.")
+def _file_names(source: epath.Path, files: Any) -> list[str]:
     names = files.tolist() if isinstance(files, np.ndarray) else files
     if not isinstance(names, list | tuple) or not all(isinstance(n, str | bytes) for n in names):
         raise InputError(f"{source}: files must be a list of paths.")
-    if len(names) != len(features):
-        raise InputError(f"{source} has {len(features)} rows of features for {len(names)} files.")
-    paths = [os.fsdecode(name).replace("\\", "/").removeprefix("./") for name in names]
-    return Features(np.require(features, np.float32, ["C", "W", "E"]), paths)
+    return [os.fsdecode(name).replace("\\", "/").removeprefix("./") for name in names]
+
+
+def _matrix(source: epath.Path, values: Any, files: int) -> np.ndarray:
+    if not isinstance(values, np.ndarray) or values.ndim != 2 or values.dtype.kind not in "fiu":
+        raise InputError(f"{source}: features must be an N x D array of numbers.")
+    if len(values) != files:
+        raise InputError(f"{source} has {len(values)} rows of features for {files} files.")
+    return values

@@ -1,4 +1,4 @@
-"""An opened image of any mode, depth and orientation as upright RGB of a given size."""
+"""Turns an opened image of any mode, depth and orientation into upright RGB of a given size."""
 
 from collections.abc import Callable
 
@@ -7,6 +7,7 @@ from PIL import ExifTags, Image
 
 from feature_extraction.colour import to_srgb
 
+# The keys are EXIF's orientations.
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -21,11 +22,11 @@ _STRIP_PIXELS = 2**20
 
 
 class BadImageError(Exception):
-    """Its text follows the image's name."""
+    """Says what is wrong with an image, in words that follow its name."""
 
 
 class Upright:
-    """It loads the image, and never changes it. With `srgb` it follows the colour profile."""
+    """An image as a viewer shows it, with its colour profile if `srgb`. The original is kept."""
 
     def __init__(self, image: Image.Image, srgb: bool = False) -> None:
         image.load()
@@ -42,42 +43,45 @@ class Upright:
     ) -> Image.Image:
         image = self._image
         if image.mode != "RGB" or image.has_transparency_data or self._orientation in _TURNS:
-            # A strip at a time, because each step on the whole would make another copy of it.
+            # It goes strip by strip, because each step on the whole would make another copy.
             image, (width, height) = Image.new("RGB", self.size), self.size
             step = max(1, _STRIP_PIXELS // width)
             for top in range(0, height, step):
                 image.paste(self._rows(top, min(top + step, height)), (0, top))
         image = image.resize(size, resampling, box)
-        # After the resizing, since converting a large photo would take longer than decoding it.
+        # This comes last, since converting a large photo would take longer than decoding it.
         return self._to_srgb(image) if self._to_srgb and self._image.mode != "CMYK" else image
 
     def _rows(self, top: int, bottom: int) -> Image.Image:
+        """Returns those rows of the upright picture, in RGB."""
         (width, height), is_sideways = self.size, self._orientation in _SIDEWAYS
         if self._orientation in _FROM_THE_END:
             top, bottom = height - bottom, height - top
-        part = self._image.crop((top, 0, bottom, width) if is_sideways else (0, top, width, bottom))
+        strip = self._image.crop(
+            (top, 0, bottom, width) if is_sideways else (0, top, width, bottom)
+        )
         if self._orientation in _TURNS:
-            part = part.transpose(_TURNS[self._orientation])
+            strip = strip.transpose(_TURNS[self._orientation])
         if self._to_bytes:
-            part = Image.fromarray(self._to_bytes(np.asarray(part)).astype(np.uint8))
-        if self._to_srgb and part.mode == "CMYK":
-            return self._to_srgb(part)
-        if part.has_transparency_data:
-            part = Image.alpha_composite(
-                Image.new("RGBA", part.size, "white"), part.convert("RGBA")
+            strip = Image.fromarray(self._to_bytes(np.asarray(strip)).astype(np.uint8))
+        if self._to_srgb and strip.mode == "CMYK":
+            return self._to_srgb(strip)
+        if strip.has_transparency_data:
+            strip = Image.alpha_composite(
+                Image.new("RGBA", strip.size, "white"), strip.convert("RGBA")
             )
-        return part if part.mode == "RGB" else part.convert("RGB")
+        return strip if strip.mode == "RGB" else strip.convert("RGB")
 
 
 def _orientation(image: Image.Image) -> int:
     try:
         return int(image.getexif().get(ExifTags.Base.Orientation, 1))
-    except Exception:  # Of many kinds. Viewers too show an image with broken EXIF as it is stored.
+    except Exception:  # Broken EXIF raises many kinds. Viewers too show such an image as stored.
         return 1
 
 
 def _byte_scale(image: Image.Image) -> Callable[[np.ndarray], np.ndarray] | None:
-    """For grey that is not stored in bytes, which Pillow would clip at 255.
+    """Returns a scaling to bytes for deep grey, which Pillow would clip at 255, or else None.
 
     Such a file seldom says what is white, so that is the first usual value that none exceeds.
     """
@@ -85,11 +89,10 @@ def _byte_scale(image: Image.Image) -> Callable[[np.ndarray], np.ndarray] | None
         return None
     step, (width, height) = max(1, _STRIP_PIXELS // image.width), image.size
     boxes = ((0, top, width, min(top + step, height)) for top in range(0, height, step))
-    ends = np.array(
-        [(strip.min(), strip.max()) for strip in map(np.asarray, map(image.crop, boxes))]
-    )
-    low, high = ends.min(), ends.max()
-    # Filters overshoot a little.
+    strips = (np.asarray(image.crop(box)) for box in boxes)
+    extremes = np.array([(strip.min(), strip.max()) for strip in strips])
+    low, high = extremes.min(), extremes.max()
+    # The filters that made a picture may have overshot a little.
     if image.mode == "F" and -0.25 <= low <= high <= 1.25:
         return lambda values: np.rint(values.clip(0, 1) * 255)
     if not 0 <= low <= high < 2**16:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from etils import epath
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from feature_extraction.common.digests import file_digests
 from feature_extraction.common.errors import InputError, name_some, suggest
@@ -20,7 +20,7 @@ from feature_extraction.common.folders import FolderFormat, list_folder, read_ar
 
 STORE_FORMAT = FolderFormat("feature store", "store.json", version=2)
 _STAMP_ARRAYS = ("file_sizes", "file_times", "file_digests")
-_DIGITS = 16  # Of an image's SHA-256.
+_DIGEST_LENGTH = 16  # A store keeps this many hex digits of an image's SHA-256.
 
 
 class Stamp(NamedTuple):
@@ -38,16 +38,17 @@ def read_stamped(path: epath.Path) -> tuple[bytes, Stamp]:
 
 
 def _digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:_DIGITS]
+    return hashlib.sha256(content).hexdigest()[:_DIGEST_LENGTH]
 
 
 def image_digests(sources: Sequence[object]) -> list[str]:
     """Returns the digest of each path's or bytes' content, and empty text for anything else."""
-    of_files = iter(file_digests([one for one in sources if isinstance(one, os.PathLike)]))
+    paths = [source for source in sources if isinstance(source, os.PathLike)]
+    path_digests = iter(file_digests(paths))
 
     def digest(source: object) -> str:
         if isinstance(source, os.PathLike):
-            return next(of_files)[:_DIGITS]
+            return next(path_digests)[:_DIGEST_LENGTH]
         return _digest(source) if isinstance(source, bytes) else ""
 
     return list(map(digest, sources))
@@ -55,11 +56,14 @@ def image_digests(sources: Sequence[object]) -> list[str]:
 
 @dataclasses.dataclass(frozen=True)
 class Features:
-    """One row of `features` for each relative path in `files`.
+    """The features of a list of images.
 
-    `recipe` gives the backbone, the weights and the preprocessing. Only a store records it; for
-    an `.npz` or `.t7` file it is None. `arrays` names the arrays that stand side by side in a row.
-    `digests` tell what each image's content was, and are a store's alone too.
+    Attributes:
+        features: One row for each image.
+        files: Each image's relative path.
+        recipe: The backbone, its weights and the preprocessing. Only a store records it.
+        arrays: The names of the arrays that stand side by side in a row.
+        digests: A digest of each image's content. Only a store records them.
     """
 
     features: Float[np.ndarray, "images size"]
@@ -70,34 +74,36 @@ class Features:
 
 
 def recipe_identity(recipe: Mapping[str, Any]) -> str:
-    """Equal for recipes that give the same features. Weights count by content: a file may move."""
-    parts = [recipe["backbone"], recipe["weights_sha256"], recipe["preprocessing"]]
-    parts += [recipe[key] for key in ("network", "poolings", "tuned", "blocks") if key in recipe]
-    return json.dumps(parts, sort_keys=True)
+    """Returns equal texts for recipes that give equal features. Weights count by their content."""
+    fields = [recipe["backbone"], recipe["weights_sha256"], recipe["preprocessing"]]
+    fields += [recipe[key] for key in ("network", "poolings", "tuned", "blocks") if key in recipe]
+    return json.dumps(fields, sort_keys=True)
 
 
 def read_digests(store: epath.Path) -> dict[str, str]:
     """Returns the newest digest of each file that has a row in a shard."""
     digests: dict[str, str] = {}
-    for shard in _read_shards(shard_paths(store), ["file_digests"]):
+    for path in shard_paths(store):
+        shard = _read_shard(path, ["file_digests"])
         digests.update(zip(shard["files"].tolist(), shard["file_digests"].tolist(), strict=True))
     return digests
 
 
 def copy_rows(store: epath.Path, arrays: Sequence[str], digests: Mapping[str, str]) -> set[str]:
     """Gives files the rows that the store has for their content, and returns those files."""
-    names: dict[str, list[str]] = {}
+    waiting: dict[str, list[str]] = {}
     for name, digest in digests.items():
-        names.setdefault(digest, []).append(name)
+        waiting.setdefault(digest, []).append(name)
     copied: set[str] = set()
     for path in shard_paths(store):
-        (shard,) = _read_shards([path], _STAMP_ARRAYS)
-        held = enumerate(shard["file_digests"].tolist())
-        if rows := {name: row for row, digest in held for name in names.pop(digest, ())}:
-            (values,) = _read_shards([path], arrays)
-            stamps = {n: Stamp(*(shard[k][row] for k in _STAMP_ARRAYS)) for n, row in rows.items()}
-            taken = {name: values[name][list(rows.values())] for name in arrays}
-            write_shard(store, next_shard_number(store), stamps, taken)
+        if not waiting:
+            break
+        stored = _read_shard(path, ["file_digests"])["file_digests"].tolist()
+        rows = {name: row for row, digest in enumerate(stored) for name in waiting.pop(digest, ())}
+        if rows:
+            shard = _read_shard(path, [*_STAMP_ARRAYS, *arrays])
+            copy = {name: array[list(rows.values())] for name, array in shard.items()}
+            write_arrays(_shard_path(store, next_shard_number(store)), copy | {"files": list(rows)})
             copied.update(rows)
     return copied
 
@@ -108,67 +114,76 @@ def next_shard_number(store: epath.Path) -> int:
 
 
 def write_shard(
-    store: epath.Path, number: int, stamps: Mapping[str, Stamp], arrays: Mapping[str, np.ndarray]
+    store: epath.Path, number: int, stamps: Mapping[str, Stamp], arrays: Mapping[str, Any]
 ) -> None:
     columns = dict(zip(_STAMP_ARRAYS, zip(*stamps.values(), strict=True), strict=True))
     (store / "shards").mkdir(exist_ok=True)
-    write_arrays(store / f"shards/{number:06d}.npz", {"files": list(stamps), **columns, **arrays})
+    write_arrays(_shard_path(store, number), {"files": list(stamps), **columns, **arrays})
 
 
 def read_store(store: epath.Path, wanted: Sequence[str]) -> Features:
+    """Returns the `wanted` arrays of every file, in one pass over the shards."""
     manifest = STORE_FORMAT.read(store)
     hint = "Run the same feature_extraction command again to finish it."
-    if manifest["files"] is None:
+    if (files := manifest["files"]) is None:
         raise InputError(f"The store {store} is not finished. {hint}")
     arrays = choose_arrays(manifest["arrays"], wanted, str(store))
-    rows = {name: row for row, name in enumerate(manifest["files"])}
+    rows = {name: row for row, name in enumerate(files)}
     features = np.empty((len(rows), sum(manifest["arrays"][name] for name in arrays)), np.float32)
-    missing, digests = set(rows), [""] * len(rows)
-    for shard in _read_shards(shard_paths(store), [*arrays, "file_digests"]):
-        joined = np.concatenate([shard[name] for name in arrays], axis=1)
-        stamped = shard["files"].tolist(), shard["file_digests"].tolist()
-        for name, digest, values in zip(*stamped, joined, strict=True):
+    digests = {}
+    for path in shard_paths(store):
+        shard = _read_shard(path, [*arrays, "file_digests"])
+        joined = np.hstack([shard[name] for name in arrays])
+        columns = shard["files"].tolist(), shard["file_digests"].tolist(), joined
+        for name, digest, values in zip(*columns, strict=True):
             if name in rows:
-                features[rows[name]], digests[rows[name]] = values, digest
-                missing.discard(name)
-    if missing:
-        raise InputError(f"{store} has lost the rows of {name_some(sorted(missing), 3)}. {hint}")
-    return Features(features, manifest["files"], manifest["recipe"], arrays, digests)
+                features[rows[name]], digests[name] = values, digest
+    if missing := sorted(rows.keys() - digests.keys()):
+        raise InputError(f"{store} has lost the rows of {name_some(missing, 3)}. {hint}")
+    return Features(features, files, manifest["recipe"], arrays, [digests[name] for name in rows])
 
 
 def read_in_blocks(
     store: epath.Path, wanted: Sequence[str], files: Sequence[str], size: int
 ) -> Iterator[Float[np.ndarray, "_ size"]]:
-    """The rows of `files`, in their order, for a store that need not fit in memory."""
+    """Yields the rows of `files` in their order, from a store that need not fit in memory."""
     widths, paths = STORE_FORMAT.read(store)["arrays"], shard_paths(store)
-    arrays, rows = choose_arrays(widths, wanted, str(store)), {n: r for r, n in enumerate(files)}
-    places = np.full((len(files) + 1, 2), -1)  # Each one's shard and row. The last is for others.
-    for number, shard in enumerate(_read_shards(paths, ())):
-        for place, name in enumerate(shard["files"].tolist()):
-            places[rows.get(name, -1)] = number, place
-    if missing := [files[row] for row in np.flatnonzero(places[:-1, 0] < 0).tolist()]:
+    arrays = choose_arrays(widths, wanted, str(store))
+    locations = _locate(paths, files)
+    if missing := list(itertools.compress(files, locations[:, 0] < 0)):
         raise InputError(f"{store} has no rows for {name_some(missing, 3)}. Extract them.")
     for start in range(0, len(files), size):
-        numbers, own = places[:-1][start : start + size].T
-        block = np.empty((len(own), sum(widths[name] for name in arrays)), np.float32)
+        numbers, rows = locations[start : start + size].T
+        block = np.empty((len(rows), sum(widths[name] for name in arrays)), np.float32)
         for number in np.unique(numbers):
-            (shard,), taken = _read_shards([paths[number]], arrays), numbers == number
-            block[taken] = np.hstack([shard[name][own[taken]] for name in arrays])
-        if not (is_finite := np.isfinite(block).all(axis=1)).all():
-            broken = itertools.compress(files[start:], np.ravel(~is_finite))
+            shard, in_shard = _read_shard(paths[number], arrays), numbers == number
+            block[in_shard] = np.hstack([shard[name][rows[in_shard]] for name in arrays])
+        is_broken = np.ravel(~np.isfinite(block).all(axis=1))
+        if broken := list(itertools.compress(files[start : start + size], is_broken)):
             raise InputError(
                 f"{store} has NaN or infinite features for {name_some(broken)}. Extract them again."
             )
         yield block
 
 
-def choose_arrays(held: Collection[str], wanted: Sequence[str], source: str) -> tuple[str, ...]:
-    """`wanted` has names, shell patterns, or "all". A pattern's matches are sorted."""
+def _locate(paths: Sequence[epath.Path], files: Sequence[str]) -> Int[np.ndarray, "files 2"]:
+    """Returns each file's newest shard, as an index of `paths`, and its row there; or -1 twice."""
+    positions = {name: position for position, name in enumerate(files)}
+    locations = np.full((len(files), 2), -1)
+    for number, path in enumerate(paths):
+        for row, name in enumerate(_read_shard(path, [])["files"].tolist()):
+            if name in positions:
+                locations[positions[name]] = number, row
+    return locations
+
+
+def choose_arrays(names: Collection[str], wanted: Sequence[str], source: str) -> tuple[str, ...]:
+    """Returns the names that match `wanted`: names, shell patterns, or "all", each sorted."""
     chosen: list[str] = []
     for pattern in wanted or [""]:
-        matches = sorted(fnmatch.filter(held, "*" if pattern == "all" else pattern))
+        matches = sorted(fnmatch.filter(names, "*" if pattern == "all" else pattern))
         if not matches:
-            raise InputError(f"{source} has no array {pattern}. {suggest(pattern, held)}")
+            raise InputError(f"{source} has no array {pattern}. {suggest(pattern, names)}")
         chosen += matches
     return tuple(dict.fromkeys(chosen))
 
@@ -178,11 +193,12 @@ def shard_paths(store: epath.Path) -> list[epath.Path]:
     return sorted(paths, key=lambda path: int(path.stem))
 
 
-def _read_shards(
-    paths: Sequence[epath.Path], names: Sequence[str]
-) -> Iterator[dict[str, np.ndarray]]:
-    for path in paths:
-        try:
-            yield read_arrays(path, ["files", *names])
-        except InputError as error:
-            raise InputError(f"{error} Delete that shard and extract again.") from error
+def _shard_path(store: epath.Path, number: int) -> epath.Path:
+    return store / f"shards/{number:06d}.npz"
+
+
+def _read_shard(path: epath.Path, names: Sequence[str]) -> dict[str, np.ndarray]:
+    try:
+        return read_arrays(path, ["files", *names])
+    except InputError as error:
+        raise InputError(f"{error} Delete that shard and extract again.") from error

@@ -19,7 +19,7 @@ _SUFFIXES = (
     *(".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".heic", ".heif", ".hif"),
     *(".bmp", ".gif", ".tif", ".tiff"),
 )
-_MOST_KINDS = 10
+_MAX_KINDS_LOGGED = 10
 
 
 def has_image_suffix(name: str) -> bool:
@@ -27,13 +27,13 @@ def has_image_suffix(name: str) -> bool:
 
 
 class Walk(NamedTuple):
-    """With sorted paths that start from the folder."""
+    """What is below a folder, as sorted relative paths."""
 
     images: list[str]
-    others: dict[str, str]  # What was passed over, each with its kind, such as "ending in .txt".
+    others: dict[str, str]  # Each entry that was passed over has a kind, such as "hidden".
 
     def describe_others(self) -> list[str]:
-        """A line for each kind, the commonest first."""
+        """Returns a line for each kind, the commonest first."""
         by_kind = collections.defaultdict(list)
         for name, kind in self.others.items():
             by_kind[kind].append(name)
@@ -42,10 +42,10 @@ class Walk(NamedTuple):
 
 
 def find_images(folder: epath.Path) -> list[str]:
-    """The images of `walk_images`. The rest is logged."""
+    """Returns the relative paths of the images below the folder, and logs the other entries."""
     walk = walk_images(folder)
     if walk.others:
-        kinds = name_some(walk.describe_others(), _MOST_KINDS, "; ")
+        kinds = name_some(walk.describe_others(), _MAX_KINDS_LOGGED, "; ")
         _LOG.warning("Passed over in %s: %s", folder, kinds)
     return walk.images
 
@@ -56,15 +56,13 @@ def walk_images(folder: epath.Path) -> Walk:
     images, others = [], {}
     for parent, children, names in os.walk(folder, onerror=_raise, followlinks=True):
         prefix = epath.Path(parent).relative_to(folder)
-        above = [epath.Path(os.path.realpath(folder / step)) for step in (prefix, *prefix.parents)]
+        ancestors = [epath.Path(os.path.realpath(folder / p)) for p in (prefix, *prefix.parents)]
         for child in list(children):
             target = os.path.realpath(os.path.join(parent, child))
             # Links are followed, except those that lead back up and would never end.
-            is_loop = any(step.is_relative_to(target) for step in above)
+            is_loop = any(ancestor.is_relative_to(target) for ancestor in ancestors)
             if is_loop or _is_hidden(child):
-                others[f"{(prefix / child).as_posix()}/"] = (
-                    "leading back up" if is_loop else "hidden"
-                )
+                others[f"{prefix / child}/"] = "leading back up" if is_loop else "hidden"
                 children.remove(child)
         for name in names:
             path, suffix = (prefix / name).as_posix(), posixpath.splitext(name)[1].lower()
@@ -76,13 +74,13 @@ def walk_images(folder: epath.Path) -> Walk:
                 others[path] = f"ending in {suffix}" if suffix else "without an ending"
     walk = Walk(sorted(images), dict(sorted(others.items())))
     if not images:
-        has = f" It has {name_some(walk.describe_others(), 3, '; ')}." if others else ""
-        raise InputError(f"{folder} holds no images ({', '.join(_SUFFIXES)}).{has}")
+        contents = f" It has {name_some(walk.describe_others(), 3, '; ')}." if others else ""
+        raise InputError(f"{folder} holds no images ({', '.join(_SUFFIXES)}).{contents}")
     return walk
 
 
 def folder_state(*folders: epath.Path) -> str:
-    """A digest of the path and the state of every entry below them."""
+    """Returns a digest that changes whenever an entry below the folders does."""
     digest, waiting, visited = hashlib.sha256(), list(map(os.fspath, folders)), set()
     while waiting:
         names, numbers = [waiting.pop()], array.array("Q")
@@ -91,7 +89,7 @@ def folder_state(*folders: epath.Path) -> str:
                 names.append(entry.name)
                 try:
                     status = entry.stat()
-                except OSError:  # A link that leads nowhere.
+                except OSError:  # The entry is a link that leads nowhere.
                     continue
                 if not entry.is_dir():
                     numbers.extend(number % 2**64 for number in file_state(status))

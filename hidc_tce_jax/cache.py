@@ -23,13 +23,13 @@ def main() -> None:
     folder, limit = cache_folder(), size_limit()
     if _CLEAR.value:
         clear()
-    parts = usage()
-    total = sum(parts.values())
+    sizes = usage()
+    total = sum(sizes.values())
     if _JSON.value:
-        print(json.dumps({"folder": str(folder), "bytes": total, "limit": limit, "parts": parts}))
+        print(json.dumps({"folder": str(folder), "bytes": total, "limit": limit, "parts": sizes}))
         return
     print(f"{folder} holds {total / 1e6:,.1f} MB. Its limit is {limit / 1e9:g} GB.")
-    for part, size in parts.items():
+    for part, size in sizes.items():
         print(f"  {part:<10}{size / 1e6:>10,.1f} MB  {PARTS[part]}")
 
 

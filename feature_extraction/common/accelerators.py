@@ -11,9 +11,10 @@ _LOG = logging.getLogger(__name__)
 
 
 def take_devices(use: str) -> None:
-    """Must come before any other use of JAX's devices. What the user has set for JAX holds.
+    """Sets JAX up for a `use` of the accelerator, before any other use of its devices.
 
-    Left alone, JAX takes three quarters of every GPU, and fails on a TPU that is in use.
+    Left alone, JAX takes three quarters of every GPU, and fails on a TPU that is in use. What the
+    user has set for JAX holds.
     """
     if use == "none":
         jax.config.update("jax_platforms", "cpu")

@@ -1,4 +1,4 @@
-"""Starts work that holds no lock of Python's, such as a library's, so that other work goes on."""
+"""Starts a call in a thread. That helps where it releases the GIL, as many libraries do."""
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor

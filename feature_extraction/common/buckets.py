@@ -19,7 +19,7 @@ class BucketPath(gpath.PosixGPath):
     """
 
     def check_bucket(self) -> None:
-        """Lists, because a user of a bucket's objects may not be allowed to see the bucket."""
+        """Refuses a missing bucket. It lists objects, as a user may not see the bucket itself."""
         bucket, _, name = str(self).removeprefix("gs://").partition("/")
         try:
             with self._client() as client:
@@ -34,14 +34,14 @@ class BucketPath(gpath.PosixGPath):
         return self._kind() == "directory"
 
     def mkdir(self, mode: int | None = None, parents: bool = False, exist_ok: bool = False) -> None:
-        """A folder appears with its first file."""
+        """Does nothing, since a folder appears with its first file."""
 
     def iterdir(self) -> Iterator[Any]:
         with self._client() as client:
             return iter(self._below(client.ls(str(self))))
 
     def files(self) -> list[Any]:
-        """Every file at any depth, from one listing."""
+        """Returns every file at any depth, from one listing."""
         with self._client() as client:
             return self._below(client.find(str(self)))
 
@@ -50,7 +50,7 @@ class BucketPath(gpath.PosixGPath):
             return client.open(str(self), mode, **options)
 
     def read_bytes(self) -> bytes:
-        """One request, so a file that is being replaced comes as all old or all new."""
+        """Makes one request, so a file that is being replaced comes as all old or all new."""
         with self._client() as client:
             return client.cat_file(str(self))
 
@@ -63,7 +63,7 @@ class BucketPath(gpath.PosixGPath):
                 raise
 
     def unlink(self, missing_ok: bool = False) -> None:
-        """A missing file is never a fault, because a request that is retried finds it gone."""
+        """Deletes the file. A missing one is no fault, since a retried request finds it gone."""
         with contextlib.suppress(FileNotFoundError), self._client() as client:
             client.rm_file(str(self))
 
@@ -79,6 +79,7 @@ class BucketPath(gpath.PosixGPath):
 
     @contextlib.contextmanager
     def _client(self) -> Iterator[Any]:
+        """Yields the file system, and turns its faults into OSErrors that name this path."""
         try:
             yield _file_system()
         except FileNotFoundError as error:
@@ -95,7 +96,7 @@ class BucketPath(gpath.PosixGPath):
 
 @functools.cache
 def _file_system() -> Any:
-    # Imported late, because it is slow. The package's default class adds a second, gRPC client.
+    # The import is slow. The package's default class adds a second, gRPC client.
     from gcsfs.core import GCSFileSystem
 
     # gcsfs logs a traceback for each fault that it then raises.

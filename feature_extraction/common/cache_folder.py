@@ -32,7 +32,7 @@ PARTS = {
 }
 
 _LOG = logging.getLogger(__name__)
-_USUAL_GIGABYTES = 20
+_DEFAULT_GIGABYTES = 20
 # Another process may need these for as long as it trains, and could not make them again.
 _INPUTS, _SECONDS_IN_USE = ("images", "tfds", "demo-1"), 24 * 3600
 
@@ -45,16 +45,16 @@ class _Entry(NamedTuple):
 
 
 def cache_folder() -> epath.Path:
-    """Where it cannot be made, a temporary folder stands in for it."""
+    """Returns the cache's folder, or a temporary one where that cannot be made."""
     folder = as_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "hidc_tce_jax"
     nearest = next(above for above in (folder, *folder.parents) if os.path.exists(above))
     if os.path.isdir(nearest) and (nearest == folder or os.access(nearest, os.W_OK)):
         return folder
-    return _stand_in(folder)
+    return _temporary_cache(folder)
 
 
 @functools.cache
-def _stand_in(folder: epath.Path) -> epath.Path:
+def _temporary_cache(folder: epath.Path) -> epath.Path:
     _LOG.warning("%s cannot be made, so nothing is kept. XDG_CACHE_HOME names its place.", folder)
     temporary = tempfile.mkdtemp(prefix="hidc_tce_jax-")
     atexit.register(shutil.rmtree, temporary, ignore_errors=True)
@@ -63,7 +63,7 @@ def _stand_in(folder: epath.Path) -> epath.Path:
 
 def size_limit() -> int:
     """Returns the most bytes that the cache keeps."""
-    text = os.environ.get(LIMIT_VARIABLE) or _USUAL_GIGABYTES
+    text = os.environ.get(LIMIT_VARIABLE) or _DEFAULT_GIGABYTES
     with contextlib.suppress(ValueError):
         if 0 <= float(text) < math.inf:
             return round(float(text) * 1e9)
@@ -76,6 +76,7 @@ def compiled_limit() -> int:
 
 
 def mark_used(path: epath.Path) -> None:
+    """Makes an entry the last that `trim` removes."""
     with contextlib.suppress(OSError):  # A shared cache may be read-only.
         os.utime(path)
 
@@ -122,7 +123,7 @@ def trim(in_use: Collection[epath.Path] = ()) -> None:
     """Removes the entries that were used longest ago, until the rest is within the limit."""
     entries = sorted(entry for entry in _entries() if entry.part != "compiled")
     excess = sum(entry.size for entry in entries) - size_limit() + compiled_limit()
-    spared, now, is_too_small = set(map(os.fspath, in_use)), time.time(), False
+    spared, now, dropped_recent = set(map(os.fspath, in_use)), time.time(), False
     for entry in entries:
         is_recent = now - entry.last_use < _SECONDS_IN_USE
         if entry.path.endswith((PARTIAL, ".lock")):
@@ -133,8 +134,8 @@ def trim(in_use: Collection[epath.Path] = ()) -> None:
         if is_unwanted:
             _remove(entry.path)
             excess -= entry.size
-            is_too_small |= is_recent
-    if is_too_small:
+            dropped_recent |= is_recent
+    if dropped_recent:
         _LOG.warning(
             "The cache is full, and has dropped some of today's work. Raise %s.", LIMIT_VARIABLE
         )

@@ -4,6 +4,7 @@ JAX takes a second to import, so this module and each command import it only aft
 """
 
 import atexit
+import functools
 import gc
 import io
 import logging
@@ -18,7 +19,7 @@ from absl import logging as absl_logging
 
 from feature_extraction.common.errors import InputError, first_line
 
-Use = Literal["exclusive", "shared", "none"]  # Of the accelerator.
+AcceleratorUse = Literal["exclusive", "shared", "none"]
 
 _PACKAGES = ("feature_extraction", "hidc_tce_jax")
 
@@ -28,25 +29,20 @@ def run_command(
     *,
     across_hosts: bool = False,
     takes_arguments: bool = False,
-    accelerator: Use = "exclusive",
+    accelerator: AcceleratorUse = "exclusive",
     early: Callable[[], None] = lambda: None,
 ) -> NoReturn:
     """Parses the flags, calls `main` and exits.
 
-    `across_hosts` adds the flags that join a job. With `takes_arguments`, `main` is given the list
-    of arguments that are not flags. A command whose `accelerator` is not "exclusive" runs beside
-    a training run. `early` is called before JAX is imported.
+    Args:
+        main: The command.
+        across_hosts: Adds the flags with which processes join a job.
+        takes_arguments: Gives `main` the list of arguments that are not flags.
+        accelerator: Unless it is "exclusive", the command can run beside a training run.
+        early: Is called before JAX is imported.
     """
     if across_hosts:
-        in_main: dict[str, Any] = {"module_name": sys.argv[0]}  # So that --help lists them.
-        flags.DEFINE_string(
-            "coordinator",
-            "",
-            "For several processes: the first one's HOST:PORT, or auto on a TPU pod or in Slurm.",
-            **in_main,
-        )
-        flags.DEFINE_integer("num_processes", None, "How many processes the job has.", **in_main)
-        flags.DEFINE_integer("process_id", None, "This one's number, from 0.", **in_main)
+        _define_job_flags()
 
     def parse(argv: list[str]) -> list[str]:
         if {"-h", "-help", "--help"} & set(argv):
@@ -65,7 +61,8 @@ def run_command(
         gc.set_threshold(50_000)
         atexit.register(gc.freeze)
         early()
-        _on_devices(lambda: main(*[argv[1:]] if takes_arguments else []), accelerator, across_hosts)
+        command = functools.partial(main, argv[1:]) if takes_arguments else main
+        _on_devices(command, accelerator, across_hosts)
 
     try:
         app.run(start, flags_parser=parse)
@@ -80,6 +77,18 @@ def run_command(
         sys.exit(128 + signal.SIGINT)
 
 
+def _define_job_flags() -> None:
+    in_main: dict[str, Any] = {"module_name": sys.argv[0]}  # --help lists that module's flags.
+    flags.DEFINE_string(
+        "coordinator",
+        "",
+        "For several processes: the first one's HOST:PORT, or auto on a TPU pod or in Slurm.",
+        **in_main,
+    )
+    flags.DEFINE_integer("num_processes", None, "How many processes the job has.", **in_main)
+    flags.DEFINE_integer("process_id", None, "This one's number, from 0.", **in_main)
+
+
 def _help() -> str:
     command = sys.modules["__main__"]
     lines = []
@@ -92,7 +101,7 @@ def _help() -> str:
     return "\n".join([str(command.__doc__).strip(), *(["\nFlags:", *lines] if lines else [])])
 
 
-def _on_devices(main: Callable[[], None], accelerator: Use, across_hosts: bool) -> None:
+def _on_devices(main: Callable[[], None], accelerator: AcceleratorUse, across_hosts: bool) -> None:
     import jax
 
     from feature_extraction.common import accelerators, compiling, hosts
@@ -119,7 +128,7 @@ def _on_devices(main: Callable[[], None], accelerator: Use, across_hosts: bool) 
 
 
 def one_argument(arguments: Sequence[str], flag: str, what: str) -> str:
-    """What may be given bare or by a flag. Empty if it is neither."""
+    """Returns a value that may be given bare or by a flag, or "" if it is not given."""
     given = [*arguments, *filter(None, [flag])]
     if len(given) > 1:
         raise InputError(
@@ -129,7 +138,7 @@ def one_argument(arguments: Sequence[str], flag: str, what: str) -> str:
 
 
 class NextArgument(str):
-    """What followed `--config.key` after a space. For a switch it may be no value at all."""
+    """The argument after `--config.key` and a space. After a switch, it may be no value of it."""
 
 
 def split_overrides(argv: Sequence[str], flag: str = "config") -> tuple[list[str], dict[str, str]]:

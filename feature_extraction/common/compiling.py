@@ -18,6 +18,7 @@ _PRODUCTS_ALONE = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
 
 @functools.cache
 def compiler_options(large_products: bool = False) -> dict[str, Any]:
+    """Returns XLA's options for a program that is, or is not, mostly large matrix products."""
     if jax.default_backend() != "cpu":
         return {}
     options: dict[str, Any] = {_OPTION: _PRODUCTS_ALONE if large_products else ""}
@@ -31,13 +32,14 @@ def compiler_options(large_products: bool = False) -> dict[str, Any]:
 def jit_for_backend(
     *, large_products: bool | Callable[[Any], bool] = False, **arguments: Any
 ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """JAX takes compiler options only for an outermost call. Inside another, use `__wrapped__`.
+    """Returns a decorator like `jax.jit` that adds `compiler_options`.
 
-    `large_products` may be a function of the call's first argument.
+    `large_products` may be a function of the call's first argument. JAX takes compiler options
+    only for an outermost call, so inside another use the function's `__wrapped__`.
     """
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
-        # Put off until the first call: a job's processes must join before devices are asked for.
+        # This waits for the first call: a job's processes must join before using devices.
         @functools.cache
         def jitted(is_large: bool) -> Callable[..., Any]:
             return jax.jit(function, compiler_options=compiler_options(is_large), **arguments)

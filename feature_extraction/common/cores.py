@@ -11,7 +11,7 @@ _FILES_A_TASK = 64
 
 
 def usable_cores() -> int:
-    """Those of this process: on a cluster's node, `os.cpu_count` counts other jobs' too."""
+    """Counts this process's cores. On a cluster's node, `os.cpu_count` counts other jobs' too."""
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
@@ -29,5 +29,5 @@ def map_files(
             results += done
             advance(len(done))
     finally:
-        pool.shutdown(cancel_futures=True)  # Or Ctrl-C would wait for them all.
+        pool.shutdown(cancel_futures=True)  # Otherwise Ctrl-C would wait for every task.
     return results

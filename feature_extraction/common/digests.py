@@ -1,6 +1,5 @@
 """The SHA-256 of local files. Those of large requests are remembered while a file is untouched."""
 
-import collections
 import contextlib
 import gzip
 import hashlib
@@ -17,7 +16,8 @@ from feature_extraction.common.cores import map_files
 from feature_extraction.common.folders import PathLike, write_whole
 from feature_extraction.common.progress import progress_bar
 
-Record = dict[str, list[str]]  # By a file's name in its folder: its state, and its digest.
+# A folder's record maps each file's name to its state and its digest.
+Record = dict[str, list[str]]
 
 _BYTES_WORTH_A_RECORD = 10**7
 _FILES_WORTH_A_BAR = 50_000
@@ -32,35 +32,30 @@ def file_state(status: os.stat_result) -> tuple[int, ...]:
 
 def file_digests(paths: Sequence[PathLike]) -> list[str]:
     """Returns each file's digest, or empty text if it cannot be read."""
-    names, statuses, settled = (
-        [os.fspath(path) for path in paths],
-        {},
-        time.time() - _SETTLING_SECONDS,
-    )
+    settled_before = time.time() - _SETTLING_SECONDS
+    names, statuses = [os.fspath(path) for path in paths], {}
     for path in names:
         with contextlib.suppress(OSError, ValueError):
             statuses[path] = os.stat(path)
-    is_large = sum(status.st_size for status in statuses.values()) > _BYTES_WORTH_A_RECORD
-    folders = set(map(os.path.dirname, statuses)) if is_large else ()
-    records = {folder: _read_record(folder) for folder in folders}
-    digests = {}
+    if sum(status.st_size for status in statuses.values()) <= _BYTES_WORTH_A_RECORD:
+        return _read_digests(names)
+
+    records = {folder: _read_record(folder) for folder in set(map(os.path.dirname, statuses))}
+    digests, changed_folders = {}, set()
     for path, status in statuses.items():
         folder, name = os.path.split(path)
-        state, digest = records.get(folder, {}).get(name, ("", ""))
+        state, digest = records[folder].get(name, ("", ""))
         if state == str(file_state(status)):
             digests[path] = digest
     unknown = [path for path in statuses if path not in digests]
-    learnt: dict[str, Record] = collections.defaultdict(dict)
     for path, digest in zip(unknown, _read_digests(unknown), strict=True):
         digests[path] = digest
-        if is_large and digest and statuses[path].st_ctime < settled:
+        if digest and statuses[path].st_ctime < settled_before:
             folder, name = os.path.split(path)
-            learnt[folder][name] = [str(file_state(statuses[path])), digest]
-    for folder, record in learnt.items():
-        with contextlib.suppress(OSError):
-            _record_path(folder).parent.mkdir(parents=True, exist_ok=True)
-            content = json.dumps(records[folder] | record).encode()
-            write_whole(_record_path(folder), gzip.compress(content, 1))
+            records[folder][name] = [str(file_state(statuses[path])), digest]
+            changed_folders.add(folder)
+    for folder in changed_folders:
+        _write_record(folder, records[folder])
     return [digests.get(path, "") for path in names]
 
 
@@ -69,16 +64,23 @@ def _record_path(folder: str) -> epath.Path:
 
 
 def _read_record(folder: str) -> Record:
-    """A damaged record fails gzip's checksum, and counts as empty."""
+    """Returns the folder's record. A damaged one fails gzip's checksum, and counts as empty."""
     with contextlib.suppress(OSError, EOFError, ValueError, zlib.error):
         mark_used(path := _record_path(folder))
         return json.loads(gzip.decompress(path.read_bytes()))
     return {}
 
 
+def _write_record(folder: str, record: Record) -> None:
+    with contextlib.suppress(OSError):
+        path = _record_path(folder)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_whole(path, gzip.compress(json.dumps(record).encode(), compresslevel=1))
+
+
 def _read_digests(paths: Sequence[str]) -> list[str]:
     def digest(path: str) -> str:
-        with contextlib.suppress(OSError), open(path, "rb", buffering=0) as file:
+        with contextlib.suppress(OSError, ValueError), open(path, "rb", buffering=0) as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
         return ""
 

@@ -16,25 +16,25 @@ def name_some(items: Iterable[object], limit: int = 5, between: str = ", ") -> s
 
 
 def require(arguments: Mapping[str, object]) -> None:
-    """Asks for those that are empty, by their usage, such as "--workdir=RUN"."""
+    """Refuses empty arguments. Each is named by its key, such as "--workdir=RUN"."""
     if missing := [usage for usage, value in arguments.items() if not value]:
         raise InputError(f"Give {' and '.join(missing)}.")
 
 
 def suggest(wrong: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest known name, or else all of them."""
+    """Returns a sentence that offers the nearest known name, or else all of them."""
     names = sorted(known)
     nearest = difflib.get_close_matches(wrong, names, n=1, cutoff=0.75)
     return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(names)}."
 
 
 def first_line(error: BaseException) -> str:
-    """A library's error, cut to fit inside a message of ours."""
+    """Returns a library's error, cut to fit inside a message of ours."""
     lines = str(error).strip().splitlines()
     return lines[0].rstrip(".") if lines else type(error).__name__
 
 
 def shown(text: str, longest: int = 200) -> str:
-    """Users' text for a terminal: cut short, and with control characters spelt out."""
+    """Returns a user's text for a terminal: cut short, and with control characters spelt out."""
     text = text if len(text) <= longest else text[:longest] + "..."
-    return "".join(sign if sign.isprintable() else ascii(sign)[1:-1] for sign in text)
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

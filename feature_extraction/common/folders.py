@@ -29,7 +29,7 @@ else:  # The tests check annotations at run time, when an archive's member is no
     BinaryFile = io.IOBase
 
 _LOCK = ".lock"
-PARTIAL = ".partial"  # The ending of what is not yet, or no longer, in its place.
+PARTIAL = ".partial"  # It ends the name of what is being written or deleted.
 _PARTIAL_NAME = re.compile(rf"\.[0-9a-f]{{16}}\{PARTIAL}")
 NPZ_FAULTS = (ValueError, EOFError, zipfile.BadZipFile, zlib.error)
 
@@ -49,7 +49,7 @@ def as_path(path: PathLike) -> epath.Path:
 
 @contextlib.contextmanager
 def local_file(path: epath.Path) -> Iterator[str]:
-    """For libraries that take only a local file's name."""
+    """Yields the name of the file or of a local copy, for libraries that read no bucket."""
     if not is_remote(path):
         yield os.fspath(path)
         return
@@ -60,7 +60,7 @@ def local_file(path: epath.Path) -> Iterator[str]:
 
 
 def list_folder(folder: epath.Path) -> list[epath.Path]:
-    """The entries, or none without the folder. epath's glob would misread a path like `a[1]`."""
+    """Returns the entries, or none without the folder. epath's glob would misread `a[1]`."""
     return list(folder.iterdir()) if folder.exists() else []
 
 
@@ -96,7 +96,7 @@ def whole_file(
     if is_remote(path):
         yield (buffer := io.BytesIO())
         if not replaces and path.exists():
-            raise _taken(path)
+            raise _name_taken_error(path)
         path.write_bytes(buffer.getvalue())
         return
     partial, mode = _partial_beside(path), 0o666
@@ -107,7 +107,10 @@ def whole_file(
             yield file
             file.flush()
             os.fsync(file.fileno())
-        (os.replace if replaces else _place_new)(partial, path)
+        if replaces:
+            os.replace(partial, path)
+        else:
+            _place_new(partial, path)
     except OSError as error:
         error.filename, error.filename2 = os.fspath(path), None
         raise
@@ -125,11 +128,11 @@ def _place_new(partial: epath.Path, path: epath.Path) -> None:
         os.link(partial, path)  # Unlike a renaming, it fails if the name is taken.
     except OSError:
         if os.path.lexists(path):
-            raise _taken(path) from None
+            raise _name_taken_error(path) from None
         os.replace(partial, path)  # Some file systems have no hard links.
 
 
-def _taken(path: epath.Path) -> InputError:
+def _name_taken_error(path: epath.Path) -> InputError:
     return InputError(f"{path} appeared during this command, and was left as it is.")
 
 
@@ -140,15 +143,16 @@ def write_arrays(path: epath.Path, arrays: Mapping[str, Any]) -> None:
 
 def read_arrays(path: epath.Path, names: Iterable[str]) -> dict[str, np.ndarray]:
     """Reads the named arrays of an `.npz` file."""
+    names = list(dict.fromkeys(names))
     try:
-        # Fetched whole: an archive takes many seeks, and zipfile reports a lost one as damage.
+        # A bucket's file is fetched whole, since zipfile reports a failed seek as damage.
         file = io.BytesIO(path.read_bytes()) if is_remote(path) else path.open("rb")
     except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
         raise InputError(f"There is no file {path}.") from None
     try:
         with file, np.lib.npyio.NpzFile(file) as archive:
-            held = archive.files
-            arrays = {name: archive[name] if name in held else None for name in names}
+            stored = archive.files
+            arrays = {name: archive[name] for name in names if name in stored}
     except NPZ_FAULTS as error:
         if "allow_pickle" in str(error):
             raise InputError(
@@ -156,9 +160,9 @@ def read_arrays(path: epath.Path, names: Iterable[str]) -> dict[str, np.ndarray]
                 "Save text as np.array(names, dtype=str) and numbers as plain arrays."
             ) from error
         raise InputError(f"{path} is damaged or not an .npz file: {first_line(error)}.") from error
-    if missing := [name for name, array in arrays.items() if array is None]:
-        raise InputError(f"{path} lacks {', '.join(missing)}; it holds: {', '.join(held)}.")
-    return {name: array for name, array in arrays.items() if array is not None}
+    if missing := [name for name in names if name not in arrays]:
+        raise InputError(f"{path} lacks {', '.join(missing)}; it holds: {', '.join(stored)}.")
+    return arrays
 
 
 @dataclasses.dataclass(frozen=True)
@@ -168,7 +172,8 @@ class FolderFormat:
     kind: str
     manifest: str
     version: int
-    written_first: str = ""  # A pattern for a file that marks the folder until it has a manifest.
+    # A file whose name matches this pattern marks the folder until it has a manifest.
+    written_first: str = ""
 
     def is_at(self, folder: epath.Path) -> bool:
         return (folder / self.manifest).exists()
@@ -202,7 +207,7 @@ class FolderFormat:
 
     @contextlib.contextmanager
     def using(self, folder: epath.Path) -> Iterator[None]:
-        """Words the faults that a manifest's wrong or missing values cause."""
+        """Turns the errors that a manifest's wrong or missing values cause into an InputError."""
         try:
             yield
         except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
@@ -215,7 +220,7 @@ class FolderFormat:
             folder.check_bucket()
         if not folder.exists():
             return
-        # Listed before the manifest is looked for, since another writer may be at work.
+        # Another writer may be at work, so the listing must come before looking for the manifest.
         names = [entry.name for entry in folder.iterdir()] if folder.is_dir() else ["a file"]
         others = [n for n in names if n not in (_LOCK, ".DS_Store") and not _PARTIAL_NAME.match(n)]
         if self.is_at(folder):
@@ -237,18 +242,19 @@ class FolderFormat:
             yield
             return
         try:
-            held = filelock.FileLock(os.fspath(folder / _LOCK)).acquire(blocking=waits)
+            lock = filelock.FileLock(os.fspath(folder / _LOCK)).acquire(blocking=waits)
         except filelock.Timeout:
             raise InputError(
                 f"Another process is writing to {folder}. Wait for it, or name another folder."
             ) from None
-        with held:
-            for left in folder.iterdir():
-                if _PARTIAL_NAME.fullmatch(left.name):  # A killed writer left it.
-                    (shutil.rmtree if left.is_dir() else os.unlink)(left)
+        with lock:
+            for entry in folder.iterdir():
+                if _PARTIAL_NAME.fullmatch(entry.name):  # A killed writer left it.
+                    remove = shutil.rmtree if entry.is_dir() else os.unlink
+                    remove(entry)
             try:
                 yield
             finally:
-                # While it is held: a waiting writer then sees that it is gone, and makes a new one.
+                # It is removed while held, so that a waiting writer notices and makes a new one.
                 with contextlib.suppress(OSError):
                     os.unlink(folder / _LOCK)

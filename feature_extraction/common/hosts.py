@@ -77,18 +77,18 @@ def _is_one_interface(host: str) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class Job:
-    """Each method waits for the other processes, so all must make the same calls in order."""
+    """This process among the others. Each method waits for them, so all make the same calls."""
 
     index: int
     count: int
 
     @property
     def is_first(self) -> bool:
-        """The first process writes what all share, and prints."""
+        """Says whether this is the process that prints, and writes what all share."""
         return self.index == 0
 
     def gather(self, value: Any) -> list[Any]:
-        """Every process's value, in their order. It must be small, and fit for JSON."""
+        """Returns every process's value, in their order. It must be small, and fit for JSON."""
         if self.count == 1:
             return [value]
         encoded = json.dumps(value).encode()
@@ -100,7 +100,7 @@ class Job:
 
     @contextlib.contextmanager
     def in_step(self) -> Iterator[None]:
-        """All leave the block together, and a fault in one stops all. It must not itself gather."""
+        """Makes all leave the block together, or all stop on a fault. The block must not gather."""
         try:
             yield
         except (InputError, OSError) as error:
@@ -112,7 +112,7 @@ class Job:
 
     @contextlib.contextmanager
     def claim(self, kind: FolderFormat, folder: epath.Path) -> Iterator[None]:
-        """`kind.claim` for the whole job: the first process holds the lock."""
+        """Claims the folder for the whole job. The first process holds the lock."""
         with contextlib.ExitStack() as stack:
             with self.in_step():
                 if self.is_first:
@@ -120,7 +120,7 @@ class Job:
             yield
 
     def require_equal(self, values: Mapping[str, Any]) -> None:
-        """Processes that differ would wait for each other forever, or mix their results."""
+        """Refuses processes whose values differ. They would wait forever, or mix their results."""
         if self.count == 1:
             return
         digests = {k: hashlib.sha256(ascii(v).encode()).hexdigest()[:16] for k, v in values.items()}
@@ -135,7 +135,7 @@ class Job:
         """Checks that all see the manifest which the first process has written."""
         if self.count == 1:
             return
-        # A listing, because a network file system may remember that the file was absent.
+        # It lists the folder, since a network file system may remember the file as absent.
         is_visible = any(entry.name == kind.manifest for entry in list_folder(folder))
         if not all(self.gather(is_visible)):
             raise InputError(

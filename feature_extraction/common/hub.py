@@ -22,7 +22,7 @@ class NoSuchFileError(InputError):
 
 
 def is_hub_name(name: str) -> bool:
-    """Whether it reads as owner/model[@revision]. A mistyped path must not go to the hub."""
+    """Says whether it reads as owner/model[@revision]. A mistyped path must not go to the hub."""
     return bool(_NAME.fullmatch(name)) and not name.endswith(_FILE_ENDINGS)
 
 
@@ -31,7 +31,7 @@ def repository_of(name: str) -> str:
 
 
 def revision_of(file: str) -> str:
-    """The commit that a result of `hub_file` comes from."""
+    """Returns the commit that a result of `hub_file` comes from."""
     return pathlib.Path(file).parent.name
 
 
@@ -40,7 +40,7 @@ def hub_file(name: str, filenames: Sequence[str], hint: str) -> str:
     from huggingface_hub import errors  # It imports the HTTP library.
 
     repository, _, revision = name.partition("@")
-    for number, filename in enumerate(filenames):
+    for filename in filenames:
         if _COMMIT.fullmatch(revision) and _is_known_absent(name, filename):
             continue
         try:
@@ -49,9 +49,9 @@ def hub_file(name: str, filenames: Sequence[str], hint: str) -> str:
             continue
         except Exception as error:  # The client lets its HTTP library's own errors through.
             is_offline = isinstance(error, errors.LocalEntryNotFoundError)
-            if is_offline and number + 1 < len(filenames) and _is_known_absent(name, filename):
+            if is_offline and filename != filenames[-1] and _is_known_absent(name, filename):
                 continue
-            if is_offline and (path := _stand_in(name, filenames)):
+            if is_offline and (path := _nearest_cached_file(name, filenames)):
                 return path
             reason = first_line(error.__cause__ or error)
             message = f"Could not download {filename} of {name} ({reason}).\n{hint}"
@@ -74,13 +74,13 @@ def _look_up(name: str, filename: str) -> object:
     return huggingface_hub.try_to_load_from_cache(repository, filename, revision=revision or None)
 
 
-def _stand_in(name: str, filenames: Sequence[str]) -> str | None:
+def _nearest_cached_file(name: str, filenames: Sequence[str]) -> str | None:
     """Returns the nearest cached file when the hub is out of reach, and says which that is."""
     repository, _, wanted = name.partition("@")
     snapshots = []
     with contextlib.suppress(huggingface_hub.errors.CacheNotFound, OSError):
         cached = huggingface_hub.scan_cache_dir().repos
-        snapshots = [s for one in cached if one.repo_id == repository for s in one.revisions]
+        snapshots = [s for repo in cached if repo.repo_id == repository for s in repo.revisions]
     # A commit that no branch names is most likely an earlier main.
     snapshots.sort(key=lambda s: ("main" not in s.refs, bool(s.refs), -s.last_modified))
     for snapshot in snapshots:

@@ -6,7 +6,7 @@ from typing import Any
 
 
 def lazy_names(package: str, modules: Mapping[str, str]) -> Callable[[str], Any]:
-    """A module's `__getattr__`. `modules` gives each name's module."""
+    """Returns a `__getattr__` for the package, which imports each name from its module."""
 
     def find(name: str) -> Any:
         if name not in modules:

@@ -12,18 +12,18 @@ def split_names(names: str | Sequence[str]) -> tuple[str, ...]:
 
 
 def split_paths(paths: str) -> tuple[str, ...]:
-    """A comma that is part of an existing path stays in it."""
-    pieces, found = paths.split(","), []
+    """Splits at commas, except those that are part of an existing path."""
+    pieces, joined = paths.split(","), []
     while pieces:
         ends = range(len(pieces), 1, -1)
         end = next((end for end in ends if _exists(",".join(pieces[:end]))), 1)
-        found.append(",".join(pieces[:end]))
+        joined.append(",".join(pieces[:end]))
         del pieces[:end]
-    return tuple(path if _exists(path) else path.strip() for path in found if path.strip())
+    return tuple(path if _exists(path) else path.strip() for path in joined if path.strip())
 
 
 def _exists(path: str) -> bool:
     if not is_remote(path):
         return os.path.exists(os.path.expanduser(path))
-    is_one = path.count("://") == 1 and path.startswith("gs://")
-    return "," in path and is_one and as_path(path).exists()
+    is_one_url = path.count("://") == 1 and path.startswith("gs://")
+    return "," in path and is_one_url and as_path(path).exists()

@@ -16,19 +16,18 @@ from feature_extraction.common.folders import whole_file
 Blocks = Callable[[], Iterable[Shaped[np.ndarray, "_ ..."]]]
 
 _LOG = logging.getLogger(__name__)
-_HEADER_BYTES = 256  # A multiple of 64, so that JAX takes the rows without a copy.
+_HEADER_BYTES = 256  # At a multiple of 64, JAX takes the rows without a copy.
 # Checking a larger matrix would take longer than the search, so only its length is checked.
-_MOST_CHECKED_BYTES = 2**26
+_MAX_CHECKED_BYTES = 2**26
 
 
 def read_mapped(path: epath.Path, state: str) -> Shaped[np.ndarray, "rows ..."] | None:
-    """None unless it was written for this `state` of its sources, which is a short digest."""
+    """Returns the matrix if it is whole and was written for this digest of its sources' state."""
     with contextlib.suppress(OSError, ValueError, TypeError), path.open("rb") as file:
         written_for, dtype, shape, checksum = json.loads(file.read(_HEADER_BYTES))
         matrix = np.asarray(np.memmap(file, dtype, "r", _HEADER_BYTES)).reshape(shape)
         if written_for == state and (
-            matrix.nbytes > _MOST_CHECKED_BYTES
-            or zlib.crc32(matrix.view(np.uint8).data) == checksum
+            matrix.nbytes > _MAX_CHECKED_BYTES or zlib.crc32(matrix.view(np.uint8).data) == checksum
         ):
             mark_used(path)
             return matrix
@@ -38,16 +37,19 @@ def read_mapped(path: epath.Path, state: str) -> Shaped[np.ndarray, "rows ..."] 
 def mapped(
     path: epath.Path, state: str, rows: int, blocks: Blocks
 ) -> Shaped[np.ndarray, "rows ..."]:
-    """The blocks, one below the other. Only one is in memory at a time, unless the disk is full."""
-    if (found := read_mapped(path, state)) is not None:
-        return found
+    """Returns the stacked blocks from the file, which is written unless it is current.
+
+    Only one block is in memory at a time, unless the disk is full.
+    """
+    if (matrix := read_mapped(path, state)) is not None:
+        return matrix
     try:
         with in_turn(path):
             if read_mapped(path, state) is None:  # Another process may have made it meanwhile.
                 _write(path, state, rows, blocks())
-            if (found := read_mapped(path, state)) is not None:
+            if (matrix := read_mapped(path, state)) is not None:
                 trim()  # The matrix stays mapped even if its file goes.
-                return found
+                return matrix
     except OSError as error:
         _LOG.warning("An index cannot be kept for the next search: %s", error)
     return np.concatenate(list(blocks()))

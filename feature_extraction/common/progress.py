@@ -15,7 +15,7 @@ def hide_progress() -> None:
 
 
 def progress_bar(total: int, done: int, unit: str, *, hidden: bool = False) -> tqdm:
-    """A bar on standard error. In a log file it is redrawn seldom. A job has only one."""
+    """Returns a bar on standard error. A log file gets few redrawings, and a job only one bar."""
     interval = 0.2 if sys.stderr.isatty() else 30
     return tqdm(
         total=total,

@@ -12,7 +12,7 @@ from feature_extraction.common.errors import first_line
 
 
 def open_tokenizer(file: str) -> Any:
-    """Versions before 1.0 work too, because Transformers, which many users have, needs one."""
+    """Returns the tokenizer. The library may be older than 1.0, as Transformers requires."""
     try:
         tokenizer: Any = tokenizers.Tokenizer.from_file(file)
     except Exception as error:  # The earlier versions raise no narrower class.
@@ -25,10 +25,10 @@ def open_tokenizer(file: str) -> Any:
 
 
 def start_tokenizer(file: str) -> Future[Any]:
-    """SigLIP 2's takes two seconds to open, so that is begun early, and done once."""
+    """Starts to open the tokenizer in a thread, and only once. SigLIP 2's takes two seconds."""
     return _started(file, os.stat(file).st_ctime_ns)
 
 
 @functools.lru_cache(maxsize=1)
-def _started(file: str, state: int) -> Future[Any]:
+def _started(file: str, change_time: int) -> Future[Any]:
     return in_background(open_tokenizer, file)

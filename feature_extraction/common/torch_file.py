@@ -18,7 +18,7 @@ import numpy as np
 from etils import epath
 
 from feature_extraction.common.errors import InputError, first_line
-from feature_extraction.common.unpickling import BoundedUnpickler, Budget, LimitError, check_keys
+from feature_extraction.common.unpickler import BoundedUnpickler, Budget, LimitError, check_keys
 
 # The field's files are 2 deep, and a training checkpoint about 5.
 _MAX_DEPTH = 100
@@ -40,19 +40,20 @@ _STORAGE_TYPES = {
 
 
 def read_torch_file(path: epath.Path) -> Any:
-    """The saved object, with every tensor as a NumPy array."""
+    """Returns the saved object, with every tensor as a NumPy array."""
     if not path.exists() or path.is_dir():
         raise InputError(f"There is no file {path}.")
     with path.open("rb") as file:
         start = file.read(4)
-    # Read whole, so that no length in it can ask for more than there is.
     is_known = start.startswith((_ZIP_START, pickle.PROTO))
+    # The file is read whole, so that no length in it can ask for more than there is.
     content = path.read_bytes() if is_known else b""
     try:
         if not is_known:
             raise ValueError("it is neither a zip archive nor a pickle")
         budget = Budget(len(content))
-        saved = (_read_zip if start == _ZIP_START else _read_legacy)(io.BytesIO(content), budget)
+        read = _read_zip if start == _ZIP_START else _read_legacy
+        saved = read(io.BytesIO(content), budget)
         del content
         return _realise([saved], budget, _MAX_DEPTH)[0]
     except _ForbiddenNameError as error:
@@ -85,7 +86,7 @@ class _Storage:
 
 
 def _sizes(numbers: Any) -> tuple[int, ...]:
-    """Checked before any arithmetic: a list times a number is a longer list."""
+    """Returns the numbers if they are sizes. Unchecked, a list times a number could be huge."""
     if len(numbers) > 64 or not all(isinstance(n, int) and 0 <= n < 2**63 for n in numbers):
         raise ValueError("an array's shape is not a few whole numbers")
     return tuple(numbers)
@@ -103,7 +104,7 @@ class _Tensor:
         if math.prod(_sizes(shape)) > values.size:
             raise ValueError("a tensor is larger than its storage")
         start, *steps = (n * values.itemsize for n in (*_sizes([offset]), *_sizes(strides)))
-        # In Python's integers, which cannot overflow as NumPy's own check can.
+        # Python's integers cannot overflow, as NumPy's own check can.
         last = start + sum((n - 1) * step for n, step in zip(shape, steps, strict=True))
         if all(shape) and last >= values.nbytes:
             raise ValueError("a tensor reaches outside its storage")
@@ -114,7 +115,7 @@ class _Tensor:
 
 
 class _Dtype:
-    """NumPy's own dtype would trust a pickled state, which can declare raw bytes to be pointers."""
+    """Stands in for NumPy's dtype, whose pickled state can declare raw bytes to be pointers."""
 
     def __init__(self, code: str, *_: Any) -> None:
         if not re.fullmatch(r"[biufUSO]\d{1,9}", code):
@@ -147,7 +148,7 @@ class _Array:
 
 class _Mapping(dict):
     def __init__(self, items: list | None = None) -> None:
-        """Python 2 gave an OrderedDict's items here."""
+        """Takes an OrderedDict's items, as Python 2 pickled them."""
         if not isinstance(items, list | None):
             raise ValueError("a mapping's items are not a list")
         check_keys(key for key, _ in items or [])
@@ -173,7 +174,7 @@ _ALLOWED: dict[str, Callable[..., Any]] = {
     "numpy._core.multiarray._reconstruct": _Array,
     "numpy.core.multiarray.scalar": _scalar,
     "numpy._core.multiarray.scalar": _scalar,
-    # How pickle protocol 2 spells bytes.
+    # Pickle protocol 2 spells bytes with these two.
     "_codecs.encode": lambda text, _: text.encode("latin-1"),
     "__builtin__.bytes": lambda: b"",
 }
@@ -190,7 +191,7 @@ class _Unpickler(BoundedUnpickler):
         stand_in = _ALLOWED.get(f"{module}.{name}")
         if stand_in is None:
             raise _ForbiddenNameError(f"{module}.{name}")
-        # Never the class itself, whose __setstate__ a pickle could call.
+        # The class itself is not returned, since a pickle could call its __setstate__.
         return lambda *arguments: stand_in(*arguments)
 
     def persistent_load(self, pid: Any) -> _Storage:

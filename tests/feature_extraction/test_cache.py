@@ -68,6 +68,15 @@ def test_rows_are_found_by_content_and_recipe(paths):
     assert get(paths[:2], RECIPE | {"preprocessing": {"flip": True}}) == ([0, 1], 2)
 
 
+def test_rows_that_exceed_half_precision_are_refused(paths):
+    class Loud(MeanColour):
+        def __call__(self, pixels, is_many):
+            return {name: 1e5 * rows for name, rows in super().__call__(pixels, is_many).items()}
+
+    with pytest.raises(InputError, match=r"exceeds half precision\. Set finetune\.cache=False"):
+        FeatureCache(RECIPE, Loud, dtype=np.float16).fill(Images.of(paths))
+
+
 @pytest.mark.parametrize("is_remembered", [False, True])
 def test_a_change_that_keeps_the_size_and_time_is_noticed(paths, monkeypatch, is_remembered):
     if is_remembered:
@@ -106,8 +115,8 @@ def test_any_damage_costs_only_time(paths, monkeypatch, seed):
 def test_writers_and_a_cleaner_at_once_all_get_their_answers(paths, monkeypatch):
     monkeypatch.setenv("HIDC_TCE_CACHE_GIGABYTES", "1e-5")
     with ThreadPoolExecutor(6) as pool:
-        found = pool.map(lambda start: get(paths[start % 3 :])[0], range(24))
-        assert list(found) == [list(range(start % 3, COUNT)) for start in range(24)]
+        answers = pool.map(lambda start: get(paths[start % 3 :])[0], range(24))
+        assert list(answers) == [list(range(start % 3, COUNT)) for start in range(24)]
 
 
 def test_threads_that_copy_one_image_all_finish():
@@ -121,7 +130,7 @@ def test_threads_that_copy_one_image_all_finish():
         list(pool.map(copy, range(3)))
     path.write_bytes(b"who")
     keep_copy(path, b"whole")
-    assert [one.read_bytes() for one in path.parent.iterdir()] == [b"whole"]
+    assert [file.read_bytes() for file in path.parent.iterdir()] == [b"whole"]
 
 
 def test_what_was_used_longest_ago_goes_first(paths, monkeypatch):
@@ -160,8 +169,8 @@ def test_the_command_shows_and_clears_only_what_is_the_caches(paths, tmp_path):
     (cache_folder() / "notes.txt").write_text("mine")
     os.symlink(tmp_path, cache_folder() / "features/link")
     size = sum(os.lstat(path).st_size for path in shards())
-    found = json.loads(run("hidc_tce_jax.cache", "--json")[0])
-    assert (found["parts"], found["limit"]) == ({"features": size}, 20e9)
+    summary = json.loads(run("hidc_tce_jax.cache", "--json")[0])
+    assert (summary["parts"], summary["limit"]) == ({"features": size}, 20e9)
     assert "holds 0.0 MB. Its limit is 20 GB" in run("hidc_tce_jax.cache", "--clear")[0]
     assert not shards()
     assert (cache_folder() / "notes.txt").exists()

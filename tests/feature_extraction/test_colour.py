@@ -1,13 +1,15 @@
 """A picture with a colour profile gives the colours that a viewer shows."""
 
+import io
 import struct
 
 import numpy as np
 import pytest
+from etils import epath
 from PIL import Image, ImageCms
 
 from feature_extraction import InputError, extract_features, load_features
-from feature_extraction.images import Preprocessing, decode, decode_random_crop
+from feature_extraction.images import Preprocessing, decode, decode_random_crop, has_colour_profile
 from hidc_tce_jax import load_config
 from hidc_tce_jax.data.extraction import planned_passes
 from hidc_tce_jax.methods import check_settings
@@ -97,8 +99,16 @@ def test_srgb_and_a_profile_that_cannot_be_used_change_no_pixel():
     srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
     plain = decode(encoded(noise(40, 40)), APPLYING, "")
     for content in (srgb, ADOBE[:150], b"junk", profile(b"GRAY", {"kTRC": 1.0})):
-        found = decode(encoded(noise(40, 40), icc_profile=content), APPLYING, "")
-        np.testing.assert_array_equal(found, plain)
+        decoded = decode(encoded(noise(40, 40), icc_profile=content), APPLYING, "")
+        np.testing.assert_array_equal(decoded, plain)
+
+
+@pytest.mark.parametrize("icc_profile", [ADOBE, None], ids=["adobe", "none"])
+def test_a_profile_is_noticed_in_a_file_and_in_memory(icc_profile, tmp_path):
+    content = encoded(adobe_green(), icc_profile=icc_profile)
+    (path := epath.Path(tmp_path / "green.png")).write_bytes(content)
+    for source in (path, content, Image.open(io.BytesIO(content))):
+        assert has_colour_profile(source) == bool(icc_profile)
 
 
 def test_a_store_keeps_its_way_with_profiles_and_a_new_one_applies_them(tmp_path, random_weights):

@@ -144,8 +144,8 @@ def test_the_check_agrees_with_decoding_on_damaged_files(kind, tmp_path):
     options = {"kind": "JPEG", "progressive": True} if kind == "progressive" else {"kind": kind}
     whole, random = encoded(noise(48, 40), **options), np.random.RandomState(0)
     cut = [whole[:length] for length in [*range(0, len(whole), len(whole) // 15), -1, -2, -13]]
-    places = random.randint(len(whole) // 4, len(whole), 15)
-    changed = [whole[:at] + random.bytes(4) + whole[at + 4 :] for at in places]
+    offsets = random.randint(len(whole) // 4, len(whole), 15)
+    changed = [whole[:at] + random.bytes(4) + whole[at + 4 :] for at in offsets]
     path, reasons = epath.Path(tmp_path / "picture"), []
     for content in [whole, *cut, *changed]:
         path.write_bytes(content)
@@ -202,8 +202,8 @@ def test_finding_passes_over_hidden_files_and_link_loops(tmp_path, caplog):
 
 
 def test_a_heic_photo_is_read_upright():
-    found = pixels((SAMPLES / "turned.heic").read_bytes())
-    np.testing.assert_allclose(found[[0, -1], 100], [(255, 0, 0), (0, 0, 255)], atol=8)
+    decoded = pixels((SAMPLES / "turned.heic").read_bytes())
+    np.testing.assert_allclose(decoded[[0, -1], 100], [(255, 0, 0), (0, 0, 255)], atol=8)
 
 
 @pytest.mark.parametrize("orientation", STORED)
@@ -216,8 +216,8 @@ def test_strips_give_the_pixels_that_the_whole_image_gives(orientation, monkeypa
         upright = ImageOps.exif_transpose(Image.open(io.BytesIO(content)))
         whole = Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright)
         expected = whole.convert("RGB").resize((64, 64), Image.Resampling.BICUBIC)
-        steps = Preprocessing(64, 64, "bicubic", whole=True)
-        np.testing.assert_array_equal(decode(content, steps, "picture"), expected)
+        preprocessing = Preprocessing(64, 64, "bicubic", whole=True)
+        np.testing.assert_array_equal(decode(content, preprocessing, "picture"), expected)
 
 
 MEASURE = """
@@ -243,7 +243,7 @@ def test_decoding_takes_the_memory_that_the_limits_state(tmp_path):
     Image.new("RGBA", (6000, 4000), (9, 9, 9, 9)).save(tmp_path / "alpha.png", compress_level=1)
     paths = [tmp_path / name for name in ("plain.jpg", "turned.jpg", "alpha.png")]
     used = subprocess.check_output([sys.executable, "-c", MEASURE, *paths]).split()
-    assert [int(own) / 24e6 for own in used] == pytest.approx([4.5, 8.5, 8.5], abs=0.9)
+    assert [int(size) / 24e6 for size in used] == pytest.approx([4.5, 8.5, 8.5], abs=0.9)
 
 
 @pytest.mark.parametrize("whole", [False, True])
@@ -259,7 +259,7 @@ def test_a_draft_is_near_the_whole_jpeg_and_leaves_other_images_alone(whole):
     jpeg = encoded(large, "JPEG", exif=turned, subsampling=0)
     assert 0 < difference(jpeg) < 2
     assert difference(encoded(large)) == difference(encoded(large.resize((136, 102)), "JPEG")) == 0
-    assert difference(own := Image.open(io.BytesIO(jpeg))) == 0
-    assert own.size == (900, 600)
+    assert difference(opened := Image.open(io.BytesIO(jpeg))) == 0
+    assert opened.size == (900, 600)
     with pytest.raises(InputError, match=r"a\.jpg is cut short"):
         decode(jpeg[: len(jpeg) // 2], draft, "a.jpg")

@@ -79,7 +79,7 @@ _CASES = {
 
 
 def write_picture(folder, size=(75, 50)):
-    """Smooth, so that a shift of one pixel or another filter shows, and noise does not hide it."""
+    """Writes a smooth picture, so that a shift of one pixel or another filter shows."""
     folder.mkdir(parents=True, exist_ok=True)
     pixels = np.random.RandomState(0).randint(0, 256, (9, 11, 3), np.uint8)
     Image.fromarray(pixels).resize(size, Image.Resampling.NEAREST).save(folder / "picture.png")
@@ -87,7 +87,7 @@ def write_picture(folder, size=(75, 50)):
 
 
 def write_model(folder, case):
-    """The folder that Transformers would save, with seeded values in every tensor."""
+    """Writes the folder that Transformers would save, with seeded values in every tensor."""
     folder.mkdir(parents=True, exist_ok=True)
     random, tensors = np.random.RandomState(0), {}
     pool = random.randn(100_003).astype(np.float32)
@@ -106,7 +106,7 @@ def write_model(folder, case):
 
 
 def few(values):
-    """Sixteen values from all over a row."""
+    """Returns sixteen values from all over a row."""
     return values[:: max(len(values) // 16, 1)]
 
 
@@ -144,8 +144,9 @@ def _save_tokenizer(folder, is_clip):
     ids = {word: number for number, word in enumerate([*WORDS[:-1], end])}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(ids, "<unk>"))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    start = "<bos> " if is_clip else ""
     tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
-        "<bos> " * is_clip + f"$A {end}", special_tokens=[(t, ids[t]) for t in ("<bos>", end)]
+        f"{start}$A {end}", special_tokens=[(t, ids[t]) for t in ("<bos>", end)]
     )
     padding = end if is_clip else "<pad>"
     transformers.TokenizersBackend(tokenizer_object=tokenizer, pad_token=padding).save_pretrained(
@@ -155,6 +156,6 @@ def _save_tokenizer(folder, is_clip):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        cases = {n: _record(pathlib.Path(scratch, n), *own) for n, own in _CASES.items()}
+        cases = {n: _record(pathlib.Path(scratch, n), *case) for n, case in _CASES.items()}
     lines = (f"{json.dumps(name)}: {json.dumps(case)}" for name, case in cases.items())
     RECORDED.write_text("{\n" + ",\n".join(lines) + "\n}\n")

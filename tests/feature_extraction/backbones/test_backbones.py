@@ -80,9 +80,9 @@ def test_poolings_equal_their_definitions():
 def test_covariance_equals_numpys_on_channels_that_are_folded_to_64(channels):
     maps = 3 + np.random.RandomState(0).randn(1, 3, 4, channels).astype(np.float32)
     folded = [maps[0, :, :, first::64].sum(axis=2).ravel() for first in range(min(channels, 64))]
-    found = np.asarray(POOLINGS["covariance"].apply(jax.numpy.asarray(maps)))[0]
+    actual = np.asarray(POOLINGS["covariance"].apply(jax.numpy.asarray(maps)))[0]
     expected = np.cov(folded, bias=True)[np.triu_indices(len(folded))]
-    np.testing.assert_allclose(found * np.abs(found), expected, atol=1e-5)
+    np.testing.assert_allclose(actual * np.abs(actual), expected, atol=1e-5)
 
 
 def test_the_whole_view_keeps_the_edges_that_the_crop_cuts_off(tmp_path):
@@ -173,13 +173,13 @@ def test_unusable_settings_files_are_named(dinov2, name, content, message):
 
 @pytest.mark.parametrize("half", [np.float16, jax.numpy.bfloat16])
 def test_weights_saved_in_half_precision_are_computed_with_in_full(dinov2, half):
-    file, found = dinov2 / "model.safetensors", []
+    file, actual = dinov2 / "model.safetensors", []
     pixels = np.random.RandomState(0).randint(0, 256, (1, 32, 32, 3), np.uint8)
     rounded = {name: tensor.astype(half) for name, tensor in load_file(file).items()}
     for kind in (half, np.float32):
         save_file({name: tensor.astype(kind) for name, tensor in rounded.items()}, file)
-        found.append(follow_recipe(recipe_of(dinov2), find_weights(str(file)))(pixels)["features"])
-    np.testing.assert_array_equal(*found)
+        actual.append(follow_recipe(recipe_of(dinov2), find_weights(str(file)))(pixels)["features"])
+    np.testing.assert_array_equal(*actual)
 
 
 def test_other_networks_are_refused(dinov2):
@@ -198,7 +198,7 @@ def test_other_networks_are_refused(dinov2):
 def test_a_hub_model_without_safetensors_is_read_from_its_pytorch_file(dinov2, hub):
     write_t7(dinov2 / "pytorch_model.bin", load_file(dinov2 / "model.safetensors"))
     hub.commit(
-        {own.name: own.read_bytes() for own in dinov2.iterdir() if own.suffix != ".safetensors"}
+        {path.name: path.read_bytes() for path in dinov2.iterdir() if path.suffix != ".safetensors"}
     )
     assert recipe_of("owner/old-model")["network"]["heads"] == 3
 

@@ -105,9 +105,12 @@ def test_transformers_names_give_the_same_network():
     tensors = random_resnet18(seed=0)
     renamed = {rename(name): tensor for name, tensor in tensors.items()}
     assert "resnet.encoder.stages.1.layers.0.shortcut.normalization.running_var" in renamed
-    networks = (jax.tree.leaves(convert_resnet(own, "resnet18", "")) for own in (tensors, renamed))
-    for wanted, found in zip(*networks, strict=True):
-        np.testing.assert_array_equal(found, wanted)
+    networks = (
+        jax.tree.leaves(convert_resnet(state_dict, "resnet18", ""))
+        for state_dict in (tensors, renamed)
+    )
+    for wanted, actual in zip(*networks, strict=True):
+        np.testing.assert_array_equal(actual, wanted)
 
 
 def test_every_conversion_fault_is_named_at_once():

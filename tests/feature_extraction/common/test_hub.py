@@ -29,9 +29,9 @@ def test_a_name_means_main_whatever_other_programs_have_cached(hub):
     huggingface_hub.hf_hub_download(MODEL, "model.safetensors", revision="experiment")
     for version in ("first", "second"):
         commit = hub.commit(files(version))
-        found = find_weights(MODEL)
-        assert (found.path.read_text(), found.read_beside("config.json")) == (version, version)
-        assert found.revision == commit
+        weights = find_weights(MODEL)
+        assert (weights.path.read_text(), weights.read_beside("config.json")) == (version, version)
+        assert weights.revision == commit
     assert find_weights(f"{MODEL}@experiment").revision == experiment
     with pytest.raises(InputError, match="of owner/model@v9"):
         find_weights(f"{MODEL}@v9")
@@ -89,8 +89,9 @@ def test_transformers_5_nests_the_preprocessing(hub, tmp_path, is_local, has_old
     if not has_older:
         (folder / "preprocessor_config.json").unlink()
     hub.commit({path.name: path.read_bytes() for path in folder.iterdir()})
-    steps = make_recipe(find_weights(str(folder) if is_local else MODEL))["preprocessing"]
-    assert (steps["crop"], steps["mean"], steps["std"]) == (384, (0.5,) * 3, (0.25,) * 3)
+    preprocessing = make_recipe(find_weights(str(folder) if is_local else MODEL))["preprocessing"]
+    assert preprocessing["crop"] == 384
+    assert (preprocessing["mean"], preprocessing["std"]) == ((0.5,) * 3, (0.25,) * 3)
 
 
 def test_a_recipe_records_the_revision_and_gives_every_resnet_the_papers_steps(hub, random_weights):
@@ -100,8 +101,9 @@ def test_a_recipe_records_the_revision_and_gives_every_resnet_the_papers_steps(h
     )
     recipe = make_recipe(find_weights("timm/resnet18.a1_in1k"))
     assert recipe["weights_revision"] == commit
-    steps = recipe["preprocessing"]
-    assert (steps["interpolation"], steps["resize"], steps["crop"]) == ("bilinear", 256, 224)
+    preprocessing = recipe["preprocessing"]
+    assert preprocessing["interpolation"] == "bilinear"
+    assert (preprocessing["resize"], preprocessing["crop"]) == (256, 224)
     assert recipe_identity(recipe) == recipe_identity(
         make_recipe(find_weights(str(random_weights)))
     )

@@ -29,7 +29,7 @@ class Budget:
 
 
 def check_keys(keys: Iterable[Any]) -> None:
-    """Hashing a deep tuple overflows the C stack, and a much-shared one never ends."""
+    """Refuses huge keys. Hashing a deep tuple overflows the stack, or takes for ever."""
     for key in keys:
         if isinstance(key, tuple | frozenset):
             parts: list[Any] = [key]
