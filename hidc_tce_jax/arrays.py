@@ -1,4 +1,4 @@
-"""Ways to get the result of a plain array expression with less work or less memory."""
+"""Helpers on arrays. Most give the result of a plain expression with less work or memory."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -15,7 +15,7 @@ _FLOATS_PER_BLOCK = 2**21
 
 
 def in_blocks(function: Callable[[Any], Array], rows: Any, floats_per_row: int) -> Array:
-    """function(rows), for a function that treats each row by itself, in bounded memory.
+    """Returns `function(rows)` in bounded memory, for a function that treats each row by itself.
 
     `rows` is an array or a tree of them, and `floats_per_row` the size of the widest layer.
     """
@@ -29,14 +29,14 @@ def in_blocks(function: Callable[[Any], Array], rows: Any, floats_per_row: int) 
 
 
 def evenly(count: int, most: int) -> Int[np.ndarray, " rows"]:
-    """Up to `most` of the `count` rows, at even steps."""
+    """Returns up to `most` of the `count` rows, at even steps."""
     return np.linspace(0, count - 1, min(count, most)).round().astype(int)
 
 
 def softmax(
     logits: Float[np.ndarray, "*rows classes"],
 ) -> tuple[Float[np.ndarray, "*rows classes"], Float[np.ndarray, "*rows"]]:
-    """With the log of its normaliser. A row whose classes are all ruled out gives zeros."""
+    """Returns the softmax and the log of its normaliser. A row that is all -inf gives zeros."""
     top = logits.max(axis=-1, keepdims=True, initial=-np.inf)
     values = np.exp(logits - np.where(top > -np.inf, top, 0))
     total = np.maximum(values.sum(axis=-1, keepdims=True), 1)
@@ -54,7 +54,7 @@ def below(arrays: Mapping[str, np.ndarray], prefix: str) -> dict[str, np.ndarray
 def embed_rows(
     embed: Callable[[Array], Array], table: Int[Array, "rows 2"], wanted: Int[Array, "*shape"]
 ) -> Float[Array, "*shape size"]:
-    """embed(table[wanted]). A table shorter than `wanted` is embedded once, and then indexed."""
+    """Returns `embed(table[wanted])`. A table shorter than `wanted` is embedded only once."""
     if len(table) <= wanted.size:
         return embed(table)[wanted]
     return embed(table[wanted.ravel()]).reshape(*wanted.shape, -1)
@@ -65,9 +65,10 @@ def apply_by_group(
     groups: Int[Array, " n"],
     x: Float[Array, "n inputs"],
 ) -> Float[Array, "n outputs"]:
-    """matrices[groups[i]] @ x[i] for each i, copying a matrix for each block of rows, not each row.
+    """Returns `matrices[groups[i]] @ x[i]` for each i.
 
-    The rows are sorted by group, and each group is filled up with zeros to whole blocks.
+    It copies a matrix for each block of rows, and not for each row. For that the rows are sorted
+    by group, and each group is filled up with zeros to whole blocks.
     """
     size = -(-len(x) // len(matrices))
     blocks = len(x) // size + min(len(matrices), len(x))

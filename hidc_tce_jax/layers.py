@@ -30,7 +30,7 @@ class Constant(nnx.Variable):
 def linear(
     inputs: int, outputs: int, rngs: nnx.Rngs, *, fan_in: int | None = None, bias: bool = True
 ) -> nnx.Linear:
-    """Weights and bias are uniform in +-1/sqrt(fan_in)."""
+    """Returns a linear layer whose weights and bias start uniform in +-1/sqrt(fan_in)."""
     bound = (fan_in or inputs) ** -0.5
 
     def uniform(key: Array, shape: Sequence[int], dtype: Any = jnp.float32, *_: Any) -> Array:
@@ -96,7 +96,7 @@ class PairLinear(nnx.Module):
 
 
 class PairMLP(nnx.Module):
-    """An MLP on an attribute's and an object's vector, joined. `sizes` starts with a vector's."""
+    """An MLP on an attribute's vector joined to an object's. Each has the width `sizes[0]`."""
 
     def __init__(
         self, sizes: Sequence[int], hidden: Activation, output: Activation, rngs: nnx.Rngs
@@ -158,14 +158,14 @@ class DropoutMLP(nnx.Module):
 def batch_norm(
     size: int, rngs: nnx.Rngs, momentum: float = 0.9, *, bias: bool = True
 ) -> nnx.BatchNorm:
-    """Flax's momentum is one minus PyTorch's."""
+    """Returns a BatchNorm with PyTorch's epsilon. Flax's momentum is one minus PyTorch's."""
     return nnx.BatchNorm(size, momentum=momentum, epsilon=1e-5, use_bias=bias, rngs=rngs)
 
 
 def dropout(
     x: Float[Array, "*shape"], rate: Number, key: PRNGKeyArray | None
 ) -> Float[Array, "*shape"]:
-    """Does nothing without a key. Unlike Flax's layer, it takes a traced rate."""
+    """Applies dropout if there is a key. Unlike Flax's layer, it takes a traced rate."""
     return x if key is None else x * jax.random.bernoulli(key, 1 - rate, x.shape) / (1 - rate)
 
 

@@ -8,7 +8,7 @@ from hidc_tce_jax.arrays import Number
 
 # Under a square root, this keeps the gradient at distance zero finite.
 _TINY = 1e-12
-# Two vectors coincide if their squared distance is below this share of their squared lengths.
+# Two vectors coincide if their squared distance is below this fraction of their squared lengths.
 # It is well above the rounding error of `pairwise_squared_distances` in float32.
 _COINCIDENT = 1e-5
 # A product with this many rows costs about as much as gathering one, with the gradients.
@@ -18,14 +18,14 @@ _ROWS_PER_GATHER = 100
 def distance(
     x: Float[Array, "*#rows size"], y: Float[Array, "*#rows size"]
 ) -> Float[Array, "*rows"]:
-    """d(x, y) = ||x - y||, row by row."""
+    """Returns d(x, y) = ||x - y||, row by row."""
     return jnp.sqrt(_squared_length(x - y) + _TINY)
 
 
 def pairwise_squared_distances(
     x: Float[Array, "n size"], y: Float[Array, "m size"]
 ) -> Float[Array, "n m"]:
-    """||x_i - y_j||^2 for all i and j, by one matrix product."""
+    """Returns ||x_i - y_j||^2 for all i and j, by one matrix product."""
     products = jnp.matmul(x, y.T, precision="highest")
     return jnp.maximum(_squared_length(x)[:, None] + _squared_length(y)[None] - 2 * products, 0)
 
@@ -37,7 +37,7 @@ def pairwise_distances(x: Float[Array, "n size"], y: Float[Array, "m size"]) -> 
 def distances_to_rows(
     x: Float[Array, "n size"], table: Float[Array, "rows size"], *wanted: Int[Array, " n"]
 ) -> list[Float[Array, " n"]]:
-    """distance(x, table[rows]) for each of `wanted`. A short table is compared whole, at once."""
+    """Returns `distance(x, table[rows])` for each of `wanted`. A short table is compared whole."""
     if len(table) > _ROWS_PER_GATHER * len(wanted):
         return [distance(x, table[rows]) for rows in wanted]
     squares = pairwise_squared_distances(x, table)
@@ -49,7 +49,7 @@ def distances_to_rows(
 def triplet(
     near: Float[Array, "*#n"], far: Float[Array, "*#n"], margin: Number | Float[Array, "*#n"]
 ) -> Float[Array, "*n"]:
-    """max(0, d(anchor, positive) - d(anchor, negative) + margin), given the two distances."""
+    """Returns max(0, d(anchor, positive) - d(anchor, negative) + margin), given the distances."""
     return jax.nn.relu(near - far + margin)
 
 
@@ -60,18 +60,18 @@ def quintuplet(
     negative: Float[Array, "*#n"],
     margin: Number,
 ) -> Float[Array, "*n"]:
-    """Given four distances: the two half-right pairs are pushed away at half the strength."""
+    """Returns the negative's triplet loss, plus half of each half-right pair's, given distances."""
     semi = triplet(positive, other_attribute, margin) + triplet(positive, other_object, margin)
     return triplet(positive, negative, margin) + 0.5 * semi
 
 
 def unit(x: Float[Array, "*rows size"]) -> Float[Array, "*rows size"]:
-    """x / ||x||, so that products are cosines."""
+    """Returns x / ||x||, so that products are cosines."""
     return x * jax.lax.rsqrt(_squared_length(x) + _TINY)[..., None]
 
 
 def mean_square(x: Float[Array, "n size"], y: Float[Array, "n size"]) -> Float[Array, " n"]:
-    """||x - y||^2 / size. Unlike the distance, its pull fades as x and y meet."""
+    """Returns ||x - y||^2 / size. Unlike the distance, its pull fades as x and y meet."""
     return _squared_length(x - y) / x.shape[-1]
 
 
@@ -81,7 +81,7 @@ RECONSTRUCTIONS = {"distance": distance, "mean_square": mean_square}
 def ratio_variance(
     concepts: Float[Array, "2 n size"], words: Float[Array, "2 n word_size"], relative: bool = False
 ) -> Float[Array, ""]:
-    """var{d(c_i, c_j) / d(e_i, e_j)} over n listed pairs (i, j) of concepts.
+    """Returns var{d(c_i, c_j) / d(e_i, e_j)} over n listed pairs (i, j) of concepts.
 
     Pairs whose word vectors coincide are left out. `relative` divides by the squared mean, so
     that the scale of neither space matters.
@@ -102,7 +102,7 @@ def exact_ratio_variance(
     block_size: int = 512,
     relative: bool = False,
 ) -> Float[Array, ""]:
-    """`ratio_variance` over all pairs of n concepts, holding block_size x n distances at a time."""
+    """Returns `ratio_variance` over all pairs of concepts, from `block_size` rows at a time."""
     # Distances ignore a shift, and centring keeps their matrix-product form accurate.
     concepts -= jax.lax.stop_gradient(concepts.mean(axis=0, keepdims=True))
     lengths = _squared_length(words)
@@ -135,7 +135,7 @@ def _ratios(
     squared_word_distances: Float[Array, "*shape"],
     squared_word_lengths: Float[Array, "*shape"],
 ) -> tuple[Float[Array, "*shape"], Bool[Array, "*shape"]]:
-    """The ratios, zero where the word vectors coincide, and where they do not."""
+    """Returns the ratios and a mask of the valid ones. Where word vectors coincide, both are 0."""
     valid = squared_word_distances > _COINCIDENT * squared_word_lengths
     return valid * distances * jax.lax.rsqrt(jnp.where(valid, squared_word_distances, 1)), valid
 

@@ -17,17 +17,17 @@ _TINY = 1e-30
 
 
 class Mixture(NamedTuple):
-    """Each has an array for each column."""
+    """The distribution for each of n images. Both fields have an array for each column."""
 
     evidence: list[Float[Array, "n _"]]  # Log-probabilities of its cells.
     components: list[Float[Array, "k _"]]
 
     def sums(self) -> Float[Array, "columns n k"]:
-        """The logarithm of each column's sum over its cells."""
+        """Returns the logarithm of each column's sum over its cells."""
         return jnp.stack(list(map(_log_product, self.evidence, self.components)))
 
     def terms(self, cells: Int[Array, "n columns"]) -> Float[Array, "columns n k"]:
-        """As `sums`, but of the given cell alone where there is one."""
+        """Returns `sums`, but with only the given cell in each column that is not blank."""
         given = [
             jnp.take_along_axis(evidence, cell[:, None], axis=1) + components.T[cell]
             for evidence, components, cell in zip(*self, cells.T, strict=True)
@@ -39,7 +39,8 @@ class Mixture(NamedTuple):
 
     def log_mass(self, cells: Int[Array, "n columns"] | None = None) -> Float[Array, " n"]:
         """Returns the log of the unnormalised probability of these cells, or of any."""
-        return _total(self.sums() if cells is None else self.terms(cells))
+        terms = self.sums() if cells is None else self.terms(cells)
+        return jax.nn.logsumexp(terms.sum(axis=0), axis=1)
 
     def only(self, allowed: Sequence[Bool[Array, " _"]]) -> "Mixture":
         """Returns the part in which every column has one of its allowed cells."""
@@ -49,7 +50,7 @@ class Mixture(NamedTuple):
         return Mixture(masked, self.components)
 
     def marginals(self, given: Int[Array, "n columns"] | None = None) -> list[Float[Array, "n _"]]:
-        """Each column's log-probabilities, given the cells of the other columns."""
+        """Returns each column's log-probabilities, given the cells of the other columns."""
         return list(map(jax.nn.log_softmax, self.cell_log_masses(given)))
 
     def cell_log_masses(
@@ -58,12 +59,12 @@ class Mixture(NamedTuple):
         """Returns `marginals` before they are normalised."""
         terms = self.sums() if given is None else self.terms(given)
         return [
-            evidence + _log_product(terms.sum(axis=0) - own, components.T)
-            for evidence, components, own in zip(*self, terms, strict=True)
+            evidence + _log_product(terms.sum(axis=0) - term, components.T)
+            for evidence, components, term in zip(*self, terms, strict=True)
         ]
 
     def likeliest(self, width: int) -> tuple[Int[Array, "n best columns"], Float[Array, "n best"]]:
-        """Up to `width` combinations by beam search, best first, with their log-probabilities."""
+        """Returns up to `width` combinations by beam search, best first, with log-probabilities."""
         sums = self.sums()
         weights = jax.nn.log_softmax(sums.sum(axis=0))[:, None]  # Of each beam and component.
         beams, rows = jnp.zeros((len(weights), 1, 0), int), jnp.arange(len(weights))[:, None]
@@ -77,11 +78,7 @@ class Mixture(NamedTuple):
         return beams, scores
 
 
-def _total(terms: Float[Array, "columns n k"]) -> Float[Array, " n"]:
-    return jax.nn.logsumexp(terms.sum(axis=0), axis=1)
-
-
 def _log_product(left: Float[Array, "n m"], right: Float[Array, "k m"]) -> Float[Array, "n k"]:
-    """log(exp(left) exp(right)ᵀ), without overflow."""
+    """Returns log(exp(left) exp(right)ᵀ), without overflow."""
     a, b = (jax.lax.stop_gradient(x.max(axis=1, keepdims=True)) for x in (left, right))
     return jnp.log(jnp.exp(left - a) @ jnp.exp(right - b).T + _TINY) + a + b.T

@@ -15,8 +15,8 @@ from hidc_tce_jax.settings import at_least
 
 COSTS = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
 _COST_WITHOUT_SEARCH = 1.0  # It is scikit-learn's default.
-_HELD_OUT = 0.2
-_UNTRAINED = -30.0  # The logit of a cell that no training row has.
+_VALIDATION_FRACTION = 0.2
+_UNTRAINED_LOGIT = -30.0  # For a cell that no training row has.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,16 +36,16 @@ def fit_regressions(
 
     Each of a column's `sizes` cells is a class. C is tuned on a fifth of the groups.
     """
-    is_held = np.array([draw(0, "cost", group) < _HELD_OUT for group in groups], bool)
+    in_val = np.array([draw(0, "cost", group) < _VALIDATION_FRACTION for group in groups], bool)
     kernels, offsets = [], []
     with progress_bar(len(sizes), 0, "column") as bar:
         for cells, size in zip(labels.T, sizes, strict=True):
             rows = cells != BLANK
-            kernel, offset = np.zeros((features.shape[1], size)), np.full(size, _UNTRAINED)
+            kernel, offset = np.zeros((features.shape[1], size)), np.full(size, _UNTRAINED_LOGIT)
             offset[classes := np.unique(cells[rows])] = 0
             if len(classes) > 1:
                 x, y = features[rows], cells[rows]
-                model = _fit(x, y, cost or _best_cost(x, y, is_held[rows]))
+                model = _fit(x, y, cost or _best_cost(x, y, in_val[rows]))
                 # With two classes, scikit-learn keeps the second one's logit alone.
                 learnt = classes[-len(model.coef_) :]
                 kernel[:, learnt], offset[learnt] = model.coef_.T, model.intercept_
@@ -61,18 +61,15 @@ def fit_regressions(
 def _best_cost(
     features: Float[np.ndarray, "images size"],
     labels: Int[np.ndarray, " images"],
-    is_held: Bool[np.ndarray, " images"],
+    in_val: Bool[np.ndarray, " images"],
 ) -> float:
-    """C rises until two in a row are no more accurate."""
-    if not is_held.any() or len(np.unique(labels[~is_held])) < 2:
+    """Returns the most accurate C. The search ends when two larger ones in a row are no better."""
+    if not in_val.any() or len(np.unique(labels[~in_val])) < 2:
         return _COST_WITHOUT_SEARCH
     scores = []
     for cost in COSTS:
-        scores.append(
-            _fit(features[~is_held], labels[~is_held], cost).score(
-                features[is_held], labels[is_held]
-            )
-        )
+        model = _fit(features[~in_val], labels[~in_val], cost)
+        scores.append(model.score(features[in_val], labels[in_val]))
         if np.argmax(scores) < len(scores) - 2:
             break
     return COSTS[np.argmax(scores)]

@@ -11,19 +11,19 @@ from jaxtyping import Array, Bool, Int, PRNGKeyArray
 def shuffled_batches(
     key: PRNGKeyArray, count: int, batch_size: int
 ) -> tuple[Int[Array, "steps batch"], Bool[Array, "steps batch"]]:
-    """Each of `count` rows once. The last batch is filled up with rows that the mask leaves out."""
+    """Returns each of `count` rows once, and a mask that leaves out the last batch's padding."""
     shape = (-(-count // batch_size), batch_size)
     mask = jnp.arange(shape[0] * batch_size).reshape(shape) < count
     return jnp.resize(jax.random.permutation(key, count), shape), mask
 
 
 def other_than(key: PRNGKeyArray, index: Int[Array, " n"], count: int) -> Int[Array, " n"]:
-    """For each index, one of the other count - 1, uniformly."""
+    """Draws for each index one of the other `count - 1`, uniformly."""
     return (index + jax.random.randint(key, index.shape, 1, count)) % count
 
 
 def distinct_pairs(key: PRNGKeyArray, size: int, count: int) -> Int[Array, "2 size"]:
-    """`size` uniform draws of (i, j) with i != j, both below `count`."""
+    """Draws `size` pairs (i, j) uniformly, with i != j and both below `count`."""
     first_key, second_key = jax.random.split(key)
     first = jax.random.randint(first_key, (size,), 0, count)
     return jnp.stack([first, other_than(second_key, first, count)])
@@ -32,7 +32,7 @@ def distinct_pairs(key: PRNGKeyArray, size: int, count: int) -> Int[Array, "2 si
 def disjoint_pair_sampler(
     pairs: Int[np.ndarray, "pairs 2"],
 ) -> Callable[[PRNGKeyArray, Int[Array, " n"]], Int[Array, " n"]]:
-    """A function that draws, for each row of `pairs`, a row that differs in both parts.
+    """Returns a function that draws, for each row of `pairs`, a row that differs in both parts.
 
     Where there is no such row, it draws any other.
     """
@@ -41,8 +41,8 @@ def disjoint_pair_sampler(
         rows if len(rows) < len(pairs) else np.array([row]) for row, rows in enumerate(excluded)
     ]
     choices = np.array([len(pairs) - len(rows) for rows in excluded])
-    # For each excluded row, how many allowed rows precede it. The r-th allowed row is then r plus
-    # the number of these that are at most r.
+    # This counts the allowed rows before each excluded one. The r-th allowed row is then r plus
+    # the number of these counts that are at most r.
     allowed_before = np.full((len(pairs), max(map(len, excluded))), len(pairs))
     for row, rows in enumerate(excluded):
         allowed_before[row, : len(rows)] = rows - np.arange(len(rows))
@@ -57,7 +57,7 @@ def disjoint_pair_sampler(
 def other_attribute_sampler(
     pairs: Int[np.ndarray, "pairs 2"], num_attributes: int
 ) -> Callable[[PRNGKeyArray, Int[Array, " n"]], Int[Array, " n"]]:
-    """A function that draws, for each row of `pairs`, another attribute listed with its object.
+    """Returns a function that draws, for each row of `pairs`, another attribute of its object.
 
     Where the object has no other, it draws any other attribute.
     """

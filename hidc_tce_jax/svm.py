@@ -15,7 +15,7 @@ COSTS = tuple(10.0**power for power in range(-5, 6))
 _FOLDS = 4
 # liblinear copies the features for each fit, at 16 bytes a value.
 _MOST_THREADS = 8
-_CERTAIN = 30.0
+_CERTAIN = 30.0  # A logit.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +29,7 @@ class SVMSettings:
 
 
 class Classifiers(NamedTuple):
-    """P(class | x) = sigmoid(slope * (weights . x) + offset)"""
+    """Calibrated SVMs: P(class | x) = sigmoid(slope * (weights . x) + offset)."""
 
     weights: Float[np.ndarray, "classes size"]
     slopes: Float[np.ndarray, " classes"]
@@ -42,7 +42,10 @@ def fit_svms(
     classes: int,
     settings: SVMSettings,
 ) -> Classifiers:
-    """A class that has no image, or all of them, gets zero weights and a constant probability."""
+    """Fits an SVM for each class.
+
+    A class that has no image, or all of them, gets zero weights and a constant probability.
+    """
     features = features.astype(np.float64)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     pool = concurrent.futures.ThreadPoolExecutor(min(cores or 1, _MOST_THREADS))
@@ -84,7 +87,7 @@ def _fit(
 def _calibrate(
     svm: Any, features: Float[np.ndarray, "images size"], is_positive: Bool[np.ndarray, " images"]
 ) -> tuple[float, float]:
-    """Platt's slope and offset, on the training set."""
+    """Returns Platt's slope and offset, fitted on the training set."""
     from sklearn.calibration import CalibratedClassifierCV
     from sklearn.frozen import FrozenEstimator
 
@@ -94,6 +97,6 @@ def _calibrate(
     # The two parameters are private, so they are read off at the decision values 0 and -1.
     weights = svm.coef_[0]
     probes = np.outer([0, -1], weights / max(weights @ weights, 1e-300))
-    chances = platt.predict_proba(probes)[:, 1]
-    at_zero, at_minus_one = np.log(chances) - np.log1p(-chances)
+    probabilities = platt.predict_proba(probes)[:, 1]
+    at_zero, at_minus_one = np.log(probabilities) - np.log1p(-probabilities)
     return float(at_zero - at_minus_one), float(at_zero)

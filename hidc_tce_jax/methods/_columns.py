@@ -25,12 +25,17 @@ _STARTING_TERM = 1.5
 _UNTRAINED_COUNT = 0.01  # Of a cell that no training row has.
 
 
+def column_sizes(task: Task) -> list[int]:
+    """Returns each column's number of cells. Pairs count as two columns."""
+    return [len(column.cells) for column in task.columns] or [task.num_attributes, task.num_objects]
+
+
 class ColumnMethod(Method):
-    """Its `embed_images` gives a `Mixture`."""
+    """A method for labels that are not pairs. Its `embed_images` returns a `Mixture`."""
 
     def __init__(self, settings: Any, task: Task, rngs: nnx.Rngs) -> None:
         self.settings = settings
-        self.ends = tuple(np.cumsum([len(column.cells) for column in task.columns]).tolist())
+        self.ends = tuple(np.cumsum(column_sizes(task)).tolist())
 
     def independent(self, logits: Float[Array, "n cells"]) -> Mixture:
         """Returns a softmax for each column, with no terms for their combinations."""
@@ -42,7 +47,7 @@ class ColumnMethod(Method):
 
     def score(self, images: Mixture, pairs: Int[Array, "pairs columns"]) -> Float[Array, "n pairs"]:
         count = len(images.evidence[0])
-        return jax.lax.map(lambda one: images.log_probability(jnp.tile(one, (count, 1))), pairs).T
+        return jax.lax.map(lambda row: images.log_probability(jnp.tile(row, (count, 1))), pairs).T
 
 
 class ManyColumns(ColumnMethod):
@@ -78,8 +83,8 @@ class ManyColumns(ColumnMethod):
         settings = self.settings
         outputs = self.network(batch.features, settings.dropout, draws, settings.input_dropout)
         deep = self._mixture(outputs, self._terms(), 1.0)
-        apart = jnp.zeros((1, self.ends[-1]))
-        linear = self._mixture(_SLOWER * self.linear(batch.features), apart, 1.0)
+        no_terms = jnp.zeros((1, self.ends[-1]))
+        linear = self._mixture(_SLOWER * self.linear(batch.features), no_terms, 1.0)
         terms = {
             "combination": -deep.log_probability(batch.cells),
             "linear": -linear.log_probability(batch.cells),
@@ -88,13 +93,13 @@ class ManyColumns(ColumnMethod):
         return Loss(terms, {})
 
     def embed_images(self, features: Float[Array, "n feature_size"]) -> Mixture:
-        share = self.settings.linear_share
-        outputs = (1 - share) * self.network(features) + share * _SLOWER * self.linear(features)
-        return self._mixture(outputs, (1 - share) * self._terms(), self.settings.prior_weight)
+        blend = self.settings.linear_share
+        outputs = (1 - blend) * self.network(features) + blend * _SLOWER * self.linear(features)
+        return self._mixture(outputs, (1 - blend) * self._terms(), self.settings.prior_weight)
 
     def _terms(self) -> Float[Array, "components cells"]:
-        learnt = _SLOWER * self.terms[...] * self.settings.pair_terms
-        return learnt + _STARTING_TERM * self.starts[...]
+        starting = _STARTING_TERM * self.starts[...]
+        return _SLOWER * self.terms[...] + starting if self.settings.pair_terms else starting
 
     def _mixture(
         self, outputs: Float[Array, "n cells"], terms: Float[Array, "k cells"], prior_weight: Number
@@ -106,11 +111,11 @@ class ManyColumns(ColumnMethod):
 
 
 def _members(columns: tuple[Column, ...]) -> Int[np.ndarray, "members 2"]:
-    """Each set of values with each value in it, as places among all columns' cells."""
+    """Pairs each set of values with each value in it, as indices among all columns' cells."""
     members, start = [], 0
     for column in columns:
         for cell, values in enumerate(column.sets, start=len(column.values)):
             members += [(start + cell, start + value) for value in values]
         start += len(column.cells)
-    # Orbax cannot save an empty array. A place past the end adds nothing.
+    # Orbax cannot save an empty array. An index past the end adds nothing.
     return np.array(members or [(start, 0)], np.int32)

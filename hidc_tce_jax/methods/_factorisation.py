@@ -35,7 +35,7 @@ def reconstruct(factors: Factors, pairs: Int[Array, "n 2"]) -> Float[Array, "n s
 def main_effects(
     pairs: Int[np.ndarray, "known 2"], rows: Float[np.ndarray, "known size"], shape: tuple[int, int]
 ) -> tuple[Float[np.ndarray, "attributes size"], Float[np.ndarray, "objects size"]]:
-    """A vector for each label, so that an attribute's plus an object's best fits the known rows."""
+    """Fits a vector to each label, so that an attribute's plus an object's is near their row."""
     design = np.hstack([np.eye(count)[ids] for count, ids in zip(shape, pairs.T, strict=True)])
     mean = rows.mean(axis=0)
     gram = design.T @ design + _RIDGE * np.eye(sum(shape))
@@ -60,7 +60,7 @@ def gibbs_sweep(
         weights = noise * known[:, None]
 
         def evidence(index: Array, count: int, other: Array) -> tuple[Array, Array]:
-            """For each row of one factor, the sums over the known pairs that it is part of."""
+            """Returns for each row of one factor the sums over the known pairs that it is in."""
             membership = jax.nn.one_hot(index, count)
             gram = jnp.einsum("ng,nr,ns->grs", membership, weights * other, other)
             return gram * (t.T @ t)[None], membership.T @ (weights * other * (rows @ t))
@@ -89,7 +89,7 @@ def _draw_factor(
 def draw_prior(
     key: PRNGKeyArray, factor: Float[Array, "rows rank"]
 ) -> tuple[Float[Array, " rank"], Float[Array, "rank rank"]]:
-    """A mean and a precision for a factor's rows, from their Gaussian-Wishart posterior."""
+    """Draws a mean and a precision for a factor's rows, from their Gaussian-Wishart posterior."""
     diagonal_key, triangle_key, mean_key = jax.random.split(key, 3)
     count, rank = factor.shape
     average = factor.mean(axis=0)
@@ -107,7 +107,7 @@ def draw_prior(
 def _gaussian(
     key: PRNGKeyArray, root: Float[Array, "*batch rank rank"], means: Float[Array, "*batch rank n"]
 ) -> Float[Array, "*batch rank n"]:
-    """A draw for each column of `means`, with precision root @ root.T."""
+    """Draws around each column of `means`, with the precision `root @ root.T`."""
     return means + solve_triangular(
         root, jax.random.normal(key, means.shape), trans="T", lower=True
     )

@@ -8,7 +8,7 @@ from flax import nnx
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from hidc_tce_jax.layers import Constant
-from hidc_tce_jax.methods._columns import ColumnMethod
+from hidc_tce_jax.methods._columns import ColumnMethod, column_sizes
 from hidc_tce_jax.methods.contract import Batch, Examples, Loss, Task
 from hidc_tce_jax.mixture import Mixture
 from hidc_tce_jax.regression import fit_regressions
@@ -22,15 +22,17 @@ class LinearColumns(ColumnMethod):
 
     @classmethod
     def fit(cls, settings: Any, task: Task, examples: Examples) -> dict[str, np.ndarray]:
-        labels, sizes = task.seen_pairs[examples.seen_rows], [len(c.cells) for c in task.columns]
+        labels, sizes = task.seen_pairs[examples.seen_rows], column_sizes(task)
         return fit_regressions(examples.features, labels, sizes, examples.groups, settings.cost)
 
     def loss(self, batch: Batch, draws: PRNGKeyArray) -> Loss:
-        """Only for the log: nothing is left to learn after `fit`."""
+        """Returns a loss for the log alone, since nothing is left to learn after `fit`."""
         assert batch.cells is not None
-        return Loss(
-            {"log_loss": -self.embed_images(batch.features).log_probability(batch.cells)}, {}
-        )
+        log_loss = -self._mixture(batch.features).log_probability(batch.cells)
+        return Loss({"log_loss": log_loss}, {})
 
-    def embed_images(self, features: Float[Array, "n feature_size"]) -> Mixture:
+    def embed_images(self, features: Float[Array, "n feature_size"]) -> Any:
+        return self._mixture(features)
+
+    def _mixture(self, features: Float[Array, "n feature_size"]) -> Mixture:
         return self.independent(features @ self.kernel[...] + self.offsets[...][None])

@@ -1,4 +1,4 @@
-"""What the methods share that learn a prompt's words through the frozen text tower."""
+"""The base of the methods that learn a prompt's words through the frozen text tower."""
 
 import dataclasses
 from typing import Any, ClassVar
@@ -33,7 +33,7 @@ class SoftPrompts(Method):
         names = jnp.concatenate([task.attribute_vectors, task.object_vectors])
         self.context = (nnx.Param if self.learns_context else Constant)(context)
         self.names = (nnx.Param if self.learns_names else Constant)(names)
-        # What the tower makes of every pair, so that scoring does without it.
+        # Every pair's embedding is kept, so that scoring does without the tower.
         self.prompts = Constant(jnp.zeros((*self.shape, task.text_size)))
 
     @classmethod
@@ -43,12 +43,12 @@ class SoftPrompts(Method):
 
     def loss(self, batch: Batch, draws: PRNGKeyArray) -> Loss:
         names = dropout(self.names[...], self.settings.dropout if self.learns_names else 0.0, draws)
-        logits = unit(batch.features) @ self._read(names, self.seen_pairs[...]).T
+        logits = unit(batch.features) @ self._embed_prompts(names, self.seen_pairs[...]).T
         return Loss({"pairs": cross_entropy(logits, batch.seen_rows)}, {})
 
     def before_scoring(self) -> None:
         pairs = jnp.indices(self.shape).reshape(2, -1).T
-        self.prompts[...] = self._read(self.names[...], pairs).reshape(self.prompts.shape)
+        self.prompts[...] = self._embed_prompts(self.names[...], pairs).reshape(self.prompts.shape)
 
     def embed_images(self, features: Float[Array, "n feature_size"]) -> Any:
         return unit(features)
@@ -59,9 +59,9 @@ class SoftPrompts(Method):
     def score(self, images: Any, pairs: Any) -> Float[Array, "n pairs"]:
         return images @ pairs.T
 
-    def _read(
+    def _embed_prompts(
         self, names: Float[Array, "words width"], pairs: Int[Array, "pairs 2"]
     ) -> Float[Array, "pairs size"]:
         context = jnp.broadcast_to(self.context[...], (len(pairs), *self.context.shape))
-        own = names[pairs + jnp.array([[0, self.shape[0]]])]
-        return self.read_prompts(jnp.concatenate([context, own], axis=1))
+        two_names = names[pairs + jnp.array([[0, self.shape[0]]])]
+        return self.read_prompts(jnp.concatenate([context, two_names], axis=1))

@@ -90,7 +90,7 @@ def _any_sampler(task: Task) -> Sampler:
 
 
 def _seen_sampler(task: Task) -> Sampler:
-    """Draws from the seen pairs where it can, so that images do not push the unseen ones away."""
+    """Returns a sampler that prefers seen pairs, so that images do not push unseen ones away."""
     draw_attribute = sampling.other_attribute_sampler(task.seen_pairs, task.num_attributes)
     draw_object = sampling.other_attribute_sampler(task.seen_pairs[:, ::-1], task.num_objects)
     draw_row = sampling.disjoint_pair_sampler(task.seen_pairs)

@@ -82,7 +82,7 @@ class AnalogousAttr(Method):
         self.sweeps[...] = epoch + 1
 
     def loss(self, batch: Batch, draws: PRNGKeyArray) -> Loss:
-        """Only for the log: how well the newest sample fits the known classifiers."""
+        """Returns how well the newest sample fits the known classifiers, for the log alone."""
         errors = mean_square(reconstruct(self._sample(0), self.seen_pairs[...]), self._residuals())
         return Loss({"fit": errors[batch.seen_rows]}, {})
 
@@ -92,7 +92,7 @@ class AnalogousAttr(Method):
         return self.attribute_effects[pairs[:, 0]] + self.object_effects[pairs[:, 1]]
 
     def _residuals(self) -> Float[Array, "seen feature_size"]:
-        """What the factors are to explain."""
+        """Returns what is left for the factors to explain."""
         return self.weights[...] - self._additive(self.seen_pairs[...])
 
     def _factors(self) -> tuple[Constant, Constant, Constant]:
@@ -132,8 +132,10 @@ class AnalogousAttr(Method):
         )
 
     def _calibrate(self, completed: Float[Array, "pairs feature_size"]) -> Calibrated:
-        """An unseen pair has no image to calibrate on. Its logits get the mean and deviation,
-        over the training images, that a seen pair's have on average.
+        """Returns the classifiers, scaled so that their logits vary like a seen pair's.
+
+        An unseen pair has no image to calibrate on. So its logits get the mean and deviation, over
+        the training images, that a seen pair's have on average.
         """
 
         def moments(weights: Float[Array, "n size"]) -> tuple[Array, Array]:

@@ -47,7 +47,7 @@ class AttrAsOpSettings:
 
 class Draws(NamedTuple):
     negative_pairs: Int[Array, "batch 2"]
-    # Other attributes seen with the same object.
+    # Both are other attributes that were seen with the same object.
     inverse_attributes: Int[Array, " batch"]
     commuting_attributes: Int[Array, " batch"]
 
@@ -83,7 +83,7 @@ class AttrAsOp(Method):
         positive, negative = jnp.split(self.embed_pairs(wanted), 2)
 
         def undone() -> Points:
-            """The image without its attribute. Each matrix is inverted once, not once an image."""
+            """Returns the image without its attribute. Each matrix is inverted only once."""
             return jax.nn.relu(apply_by_group(jnp.linalg.inv(self.operators[...]), a, image))
 
         def inverse() -> Values:
@@ -123,14 +123,14 @@ class AttrAsOp(Method):
         return jax.nn.relu(apply_by_group(self.operators[...], attributes, x))
 
     def _apply_all(self, x: Points) -> Float[Array, "n attributes size"]:
-        """Every attribute to every point, as one matrix product."""
+        """Applies every attribute to every point, as one matrix product."""
         stacked = self.operators[...].reshape(-1, x.shape[1])
         return jax.nn.relu(x @ stacked.T).reshape(len(x), -1, x.shape[1])
 
     def _both_orders(
         self, a: Int[Array, " n"], c: Int[Array, " n"], o: Int[Array, " n"], positive: Points
     ) -> list[Points]:
-        """A(C(o)) and C(A(o)), given A(o)."""
+        """Returns A(C(o)) and C(A(o)), given A(o)."""
         count, objects = len(self.operators[...]), self.object_embeddings[...]
         outer, inner = jnp.concatenate([a, c]), jnp.concatenate([c, a])
         if count * count * len(objects) > 8 * len(o):
@@ -152,7 +152,7 @@ class AttrAsOp(Method):
 
 
 def _antonym_table(settings: AttrAsOpSettings, names: tuple[str, ...]) -> Int[np.ndarray, " names"]:
-    """Each attribute's antonym, or -1. A listed pair holds both ways; a later one wins."""
+    """Returns each attribute's antonym, or -1. A listed pair holds both ways; a later one wins."""
     table = np.full(len(names), -1, np.int32)
     for pair in settings.antonyms:
         for name in pair:

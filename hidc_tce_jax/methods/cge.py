@@ -59,7 +59,7 @@ class CGE(Method):
         return Loss({"pair": cross_entropy(image @ classifiers.T, batch.seen_rows)}, {})
 
     def _ends(self, pairs: Int[Array, "pairs 2"]) -> Int[Array, "pairs 2"]:
-        """Each pair's two word nodes."""
+        """Returns each pair's two word nodes."""
         return pairs.at[:, 1].add(self.num_attributes)
 
     def _hidden(self, means: Float[Array, "nodes word_size"]) -> Float[Array, "nodes graph_size"]:
@@ -68,7 +68,7 @@ class CGE(Method):
     def _hidden_words(
         self, words: Float[Array, "words word_size"], pairs: Float[Array, "listed word_size"]
     ) -> Float[Array, "words graph_size"]:
-        """A word's neighbours are itself and, for each of its pairs, that and the other word."""
+        """Convolves each word with itself, its pairs, and the other word of each of those."""
         ends = self._ends(self.listed_pairs[...])
         totals = words.at[ends].add(pairs[:, None] + words[ends[:, ::-1]])
         return self._hidden(totals / jnp.ones(len(words)).at[ends].add(2)[:, None])
@@ -107,5 +107,5 @@ def _mean_for_pairs(
     words: Float[Array, "words size"],
     ends: Int[Array, "pairs 2"],
 ) -> Float[Array, "pairs size"]:
-    """A pair's neighbours are itself, its attribute and its object."""
+    """Returns the mean of a pair's neighbours: itself, its attribute and its object."""
     return (pairs + words[ends[:, 0]] + words[ends[:, 1]]) / 3

@@ -66,14 +66,14 @@ class CompCos(Method):
         self.margins[...] = margins.at[*self.seen_pairs[...].T].set(0)
 
     def feasibility(self) -> Table:
-        """The mean of two cosines: from the object to the nearest one seen with the attribute,
-        and from the attribute to the nearest one seen with the object. Either is -1 without one.
+        """Returns each pair's feasibility, which is the mean of two cosines.
+
+        One is from the object to the nearest one seen with the attribute, and the other from the
+        attribute to the nearest one seen with the object. Either is -1 if there is none.
         """
         a, o = self.seen_pairs[...].T
-        attributes, objects = (
-            unit(self.attribute_embeddings[...]),
-            unit(self.object_embeddings[...]),
-        )
+        attributes = unit(self.attribute_embeddings[...])
+        objects = unit(self.object_embeddings[...])
         by_object = jax.ops.segment_max((objects @ objects.T)[o], a, len(attributes))
         by_attribute = jax.ops.segment_max((attributes @ attributes.T)[a], o, len(objects)).T
         return (by_object.clip(-1) + by_attribute.clip(-1)) / 2
@@ -99,7 +99,7 @@ class CompCos(Method):
         return unit(u[pairs[:, 0]] + v[pairs[:, 1]])
 
     def _all_cosines(self, image: Float[Array, "n size"]) -> Float[Array, "n attributes objects"]:
-        """x . (u + v) / ||u + v|| for all halves u and v, without forming the sums."""
+        """Returns x . (u + v) / ||u + v|| for all halves u and v, without forming the sums."""
         u, v = self._halves()
         squares = jnp.sum(u * u, axis=1)[:, None] + jnp.sum(v * v, axis=1)[None] + 2 * u @ v.T
         products = (image @ u.T)[:, :, None] + (image @ v.T)[:, None]

@@ -82,6 +82,6 @@ class DeCa(Method):
         return pairs, unit(self.composer(*words, pairs))
 
     def score(self, images: Images, pairs: Pairs) -> Float[Array, "n pairs"]:
-        (a, o), share = pairs[0].T, self.settings.part_share
+        (a, o), blend = pairs[0].T, self.settings.part_share
         parts = images.attribute_cosines[:, a] + images.object_cosines[:, o]
-        return share * parts + (1 - share) * images.embeddings @ pairs[1].T
+        return blend * parts + (1 - blend) * images.embeddings @ pairs[1].T

@@ -38,7 +38,8 @@ from hidc_tce_jax.settings import at_least
 # The leading axes are the batch; with `every_negative` they broadcast to (batch, a', o').
 Points = Float[Array, "... size"]
 Values = Float[Array, "..."]
-Chances = Float[Array, "batch attributes objects"]  # Of each pair, to be an example's negative.
+# Each pair's probability of being drawn as an example's negative.
+NegativeWeights = Float[Array, "batch attributes objects"]
 CompositionLoss = Literal["semi_positive", "as_printed", "quintuplet", "seen_quintuplet"]
 
 
@@ -77,7 +78,7 @@ class _Halves(NamedTuple):
 
 
 class _Distances(NamedTuple):
-    """From the anchor to the four word compositions."""
+    """The distances from the anchor to the four word compositions."""
 
     positive: Values
     other_attribute: Values
@@ -116,7 +117,9 @@ class HiDC(Method):
 
     def sampler(self, task: Task) -> Sampler:
         if self.settings.every_negative:
-            return lambda key, batch: _chances(task, batch, self.settings.negatives == "seen")
+            return lambda key, batch: _negative_weights(
+                task, batch, self.settings.negatives == "seen"
+            )
         if self.settings.negatives == "any":
             return part_sampler(task)
         draw_row = sampling.disjoint_pair_sampler(task.seen_pairs)
@@ -124,7 +127,7 @@ class HiDC(Method):
             *jnp.asarray(task.seen_pairs)[draw_row(key, batch.seen_rows)].T
         )
 
-    def loss(self, batch: Batch, draws: Negatives | Chances) -> Loss:
+    def loss(self, batch: Batch, draws: Negatives | NegativeWeights) -> Loss:
         settings = self.settings
         a, o = batch.attributes, batch.objects
 
@@ -194,7 +197,7 @@ class HiDC(Method):
     def _distances_to_every(
         self, anchor: Points, attribute: _Halves, object_: _Halves, batch: Batch
     ) -> _Distances:
-        """All four are parts of one table, which one matrix product gives."""
+        """Returns all four distances as parts of one table, which one matrix product gives."""
         (every,) = self._compose(attribute.negative, object_.negative)
         table = pairwise_distances(anchor, jax.lax.collapse(every, 0, 2))
         table = table.reshape(len(anchor), *every.shape[:2])
@@ -207,7 +210,7 @@ class HiDC(Method):
         )
 
     def _without_unseen(
-        self, distances: _Distances, batch: Batch, draws: Negatives | Chances
+        self, distances: _Distances, batch: Batch, draws: Negatives | NegativeWeights
     ) -> _Distances:
         """Puts the unseen half-right pairs out of reach, so that no image pushes them away."""
         seen, a, o = self.is_seen[...] > 0, batch.attributes, batch.objects
@@ -221,7 +224,7 @@ class HiDC(Method):
         )
 
     def _composition_loss(self, distances: _Distances, alpha: Values, beta: Values) -> Values:
-        """Eq. 4"""
+        """Returns Eq. 4, or the quintuplet loss in its place."""
         positive, other_attribute, other_object, negative = distances
         if self.settings.composition_loss.endswith("quintuplet"):
             m = self.settings.quintuplet_margin  # Table 3's L_quin
@@ -237,7 +240,7 @@ class HiDC(Method):
         )
 
     def _margin_factors(self, attribute: _Halves, object_: _Halves) -> tuple[Values, Values]:
-        """Eqs. 5 and 6: how far each hybrid composition lies from its word composition."""
+        """Returns alpha and beta of Eqs. 5 and 6, from how far each hybrid lies from its words."""
         if not self.settings.adaptive_margins:
             half = jnp.full(attribute.word.shape[:-1], 0.5)
             return half, half
@@ -265,7 +268,7 @@ class HiDC(Method):
         )
 
     def _compose(self, attribute_half: Points, object_half: Points) -> Points:
-        """g, given the outputs of its two halves."""
+        """Applies g, given the outputs of its two halves."""
         return ACTIVATIONS[self.settings.composition_activation](attribute_half + object_half)
 
     def embed_images(self, features: Float[Array, "n feature_size"]) -> Any:
@@ -284,15 +287,15 @@ class HiDC(Method):
         return self._compose(self.composer.attribute(w_a)[a], self.composer.object(w_o)[o])
 
     def score(self, images: Any, pairs: Any) -> Float[Array, "n pairs"]:
-        """Eq. 7, the nearest word composition; or log P(a) + log P(o), for Table 2's first rows."""
+        """Scores by Eq. 7, or by log P(a) + log P(o) for Table 2's first rows."""
         if self.settings.score_with == "compositions":
             return super().score(images, pairs)
         attributes, objects = images
         return attributes[:, pairs[:, 0]] + objects[:, pairs[:, 1]]
 
 
-def _chances(task: Task, batch: Batch, seen_only: bool) -> Chances:
-    """The distribution that the samplers draw one negative from."""
+def _negative_weights(task: Task, batch: Batch, seen_only: bool) -> NegativeWeights:
+    """Returns the distribution that the samplers draw one negative from."""
     other_a = jnp.arange(task.num_attributes)[None, :, None] != batch.attributes[:, None, None]
     other_o = jnp.arange(task.num_objects)[None, None, :] != batch.objects[:, None, None]
     allowed = other_a & other_o

@@ -44,8 +44,8 @@ class LabelEmbed(Method):
     def sampler(self, task: Task) -> Sampler:
         def draw(key: PRNGKeyArray, batch: Batch) -> Draws:
             label_key, pair_key = jax.random.split(key)
-            share = self.settings.positive_share
-            is_positive = jax.random.bernoulli(label_key, share, batch.seen_rows.shape)
+            probability = self.settings.positive_share
+            is_positive = jax.random.bernoulli(label_key, probability, batch.seen_rows.shape)
             return Draws(is_positive, pair_sampler(task)(pair_key, batch))
 
         return draw

@@ -76,5 +76,5 @@ class PairAE(Method):
         return self.image_encoder(features)
 
     def embed_pairs(self, pairs: Int[Array, "pairs 2"]) -> Float[Array, "pairs size"]:
-        """The sum of a projection of each word."""
+        """Returns the sum of a projection of each word."""
         return self.pair_encoder(self.attribute_embeddings[...], self.object_embeddings[...], pairs)

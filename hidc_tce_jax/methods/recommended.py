@@ -33,15 +33,15 @@ class RecommendedSettings:
     hidden_size: int = at_least(1, default=512)
     dropout: float = at_least(0, below=1, default=0.5)
     pair_terms: bool = True
-    # In scoring alone. With 0, every pair counts as equally common, which favours the rare ones.
+    # It acts in scoring alone. With 0 all pairs count as equally common, which favours rare ones.
     prior_weight: float = at_least(0, default=1.0)
-    # A network for each joined store, trained by itself. Their outputs are averaged.
+    # Each joined store then has a network that trains by itself, and their outputs are averaged.
     ensemble: bool = False
-    # For labels that are not pairs alone.
+    # These three apply only to labels that are not pairs.
     components: int = at_least(1, default=128)
     linear_share: float = at_least(0, below=1, default=0.4)
     linear_decay: float = at_least(0, default=0.01)
-    # For any labels: the dropout of the network's input features.
+    # The dropout of the network's input features applies to any labels.
     input_dropout: float = at_least(0, below=1, default=0.0)
 
 
@@ -95,8 +95,8 @@ class Recommended(Method):
         return Loss(dict(terms), {})
 
     def embed_images(self, features: Float[Array, "n feature_size"]) -> Evidence:
-        """Shifted, so that the seen pairs' scores are log-probabilities among themselves."""
-        evidence = jax.tree.map(lambda *own: sum(own) / len(own), *self._evidence(features, None))
+        """Returns the mean evidence, shifted so that the seen pairs' probabilities sum to 1."""
+        evidence = jax.tree.map(lambda *xs: sum(xs) / len(xs), *self._evidence(features, None))
         seen = self._seen_without_pair_terms(evidence) + evidence.pairs
         return evidence._replace(
             attributes=evidence.attributes - jax.nn.logsumexp(seen, axis=1, keepdims=True)
@@ -115,13 +115,16 @@ class Recommended(Method):
     def _evidence(
         self, features: Float[Array, "n feature_size"], key: PRNGKeyArray | None
     ) -> Iterator[Evidence]:
-        """Each network's."""
-        parts = jnp.split(features, np.cumsum(self.sizes)[:-1], axis=1)
-        own_keys = keys(key, len(parts)) if self.others else [key]
-        for network, x, own_key in zip([self.network, *self.others], parts, own_keys, strict=True):
-            outputs = network(x, self.settings.dropout, own_key, self.settings.input_dropout)
+        """Yields the evidence of each network, from its own source's features."""
+        networks, settings = [self.network, *self.others], self.settings
+        by_source = jnp.split(features, np.cumsum(self.sizes)[:-1], axis=1)
+        dropout_keys = keys(key, len(networks)) if self.others else [key]
+        for network, x, dropout_key in zip(networks, by_source, dropout_keys, strict=True):
+            outputs = network(x, settings.dropout, dropout_key, settings.input_dropout)
             attributes, objects, pairs = jnp.split(outputs, np.cumsum(self.shape), axis=1)
-            yield Evidence(attributes, objects, pairs * self.settings.pair_terms)
+            yield Evidence(
+                attributes, objects, pairs if settings.pair_terms else jnp.zeros_like(pairs)
+            )
 
     def _seen_without_pair_terms(self, evidence: Evidence) -> Float[Array, "n seen"]:
         a, o = self.seen_pairs[...].T

@@ -25,7 +25,7 @@ from hidc_tce_jax.methods.contract import Batch, Examples, Loss, Method, Sampler
 from hidc_tce_jax.settings import at_least
 
 _MOMENTUM = 0.95
-Chances = tuple[Float[Array, "n attributes"], Float[Array, "n objects"]]
+Probabilities = tuple[Float[Array, "n attributes"], Float[Array, "n objects"]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,7 +60,7 @@ class _MLP(nnx.Module):
 
 
 class _Transform(nnx.Module):
-    """C or D: MLP([f * (1 + sigmoid(MLP(e))); e]), for an attribute's vector e."""
+    """The network C or D: MLP([f * (1 + sigmoid(MLP(e))); e]), for an attribute's vector e."""
 
     def __init__(self, settings: SymNetSettings, inputs: int, rngs: nnx.Rngs) -> None:
         self.gate = _MLP([inputs, settings.hidden_size, settings.size], rngs)
@@ -112,13 +112,11 @@ class SymNet(Method):
         settings, a, b, o = self.settings, batch.attributes, draws, batch.objects
         f, each = self.image_encoder(batch.features), jnp.arange(len(a))
         added, removed = self._every_attribute(f)
-        moved_by_adding, moved_by_removing = (
-            distance(added, f[None]).T,
-            distance(removed, f[None]).T,
-        )
+        moved_by_adding = distance(added, f[None]).T
+        moved_by_removing = distance(removed, f[None]).T
         c_a, c_b, d_a, d_b = added[a, each], added[b, each], removed[a, each], removed[b, each]
 
-        # Copies, so that the running statistics stay those of the transforms that are scored.
+        # These are copies, so that only the transforms that are scored update their statistics.
         add, remove, vectors = nnx.clone(self.add), nnx.clone(self.remove), self.attribute_vectors
         c_b_d_b, c_a_d_a, c_a_d_b = add(
             jnp.stack([d_b, d_a, d_b]), jnp.stack([b, a, a]), vectors[...]
@@ -156,7 +154,7 @@ class SymNet(Method):
         every = jnp.arange(len(vectors))[:, None]
         return self.add(f[None], every, vectors), self.remove(f[None], every, vectors)
 
-    def embed_images(self, features: Float[Array, "n feature_size"]) -> Chances:
+    def embed_images(self, features: Float[Array, "n feature_size"]) -> Probabilities:
         def relative_moves(f: Float[Array, "block size"]) -> Float[Array, "block attributes"]:
             added, removed = self._every_attribute(f)
             return (distance(removed, f[None]) - distance(added, f[None])).T
@@ -169,7 +167,7 @@ class SymNet(Method):
     def embed_pairs(self, pairs: Int[Array, "pairs 2"]) -> Int[Array, "pairs 2"]:
         return pairs
 
-    def score(self, images: Chances, pairs: Int[Array, "pairs 2"]) -> Float[Array, "n pairs"]:
+    def score(self, images: Probabilities, pairs: Int[Array, "pairs 2"]) -> Float[Array, "n pairs"]:
         attributes, objects = images
         return attributes[:, pairs[:, 0]] * objects[:, pairs[:, 1]]
 
@@ -177,6 +175,6 @@ class SymNet(Method):
 def _log_loss_of_absence(
     logits: Float[Array, "n classes"], labels: Int[Array, " n"]
 ) -> Float[Array, " n"]:
-    """-log(1 - p(label)), finite even where p rounds to 1."""
+    """Returns -log(1 - p(label)), which is finite even where p rounds to 1."""
     others = jnp.arange(logits.shape[1])[None] != labels[:, None]
     return jax.nn.logsumexp(logits, axis=1) - jax.nn.logsumexp(logits, axis=1, where=others)

@@ -35,7 +35,7 @@ class TaskModSettings:
 
 
 class _Gate(nnx.Module):
-    """From a pair's word vectors, a weight for each edge. Those that enter a module sum to 1."""
+    """Weighs each edge, given a pair's word vectors. The edges that enter a module sum to 1."""
 
     def __init__(self, settings: TaskModSettings, word_size: int, rngs: nnx.Rngs) -> None:
         self.modules = settings.modules
@@ -115,7 +115,7 @@ class TaskMod(Method):
         return self.head(self.head_norm(_mix(gates[:, :, -1:], x)))[..., 0, 0]
 
     def embed_images(self, features: Float[Array, "n inputs"]) -> Float[Array, "n modules size"]:
-        """The first layer, which does not depend on the pair."""
+        """Applies the first layer, which does not depend on the pair."""
         x = jax.nn.relu(self.first_norm(self.first_layer(features)))
         return x.reshape(len(features), self.settings.modules, -1)
 
@@ -130,5 +130,5 @@ class TaskMod(Method):
 
 
 def _mix(gates: Gates, x: Outputs) -> Float[Array, "pairs n targets size"]:
-    """Each target's gate-weighted sum of the layer before."""
+    """Returns each target's gate-weighted sum of the layer before."""
     return jnp.einsum("pntm,pnms->pnts", gates, x)

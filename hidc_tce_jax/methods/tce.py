@@ -98,8 +98,8 @@ class TCE(Method):
             if self.settings.negatives == "uniform":
                 rows = sampling.other_than(concept_key, batch.seen_rows, len(seen))
             else:
-                chances = _chances(self.negative_odds[...], batch.seen_rows)
-                rows = jax.random.categorical(concept_key, jnp.log(chances))
+                probabilities = _negative_probabilities(self.negative_odds[...], batch.seen_rows)
+                rows = jax.random.categorical(concept_key, jnp.log(probabilities))
             objects = sampling.other_than(object_key, batch.objects, task.num_objects)
             return Draws(objects, seen[rows], rvc)
 
@@ -167,13 +167,13 @@ class TCE(Method):
         return Loss(terms, {"rvc_variance": variance, "rvc_active": rvc > 0})
 
     def _prototypes(self) -> Float[Array, "objects size"]:
-        """Eq. 1"""
+        """Returns each object's prototype (Eq. 1)."""
         return self.prototype(self.object_embeddings[...])
 
     def _compose(
         self, prototypes: Float[Array, "objects size"], concepts: Int[Array, " n"]
     ) -> Float[Array, "n size"]:
-        """Eqs. 5 and 6: the prototype, moved by a translation that depends on it."""
+        """Returns the prototype, moved by a translation that depends on it (Eqs. 5 and 6)."""
         a, o = jnp.divmod(concepts, self.num_objects)
         hidden = self.translation_hidden.attribute(self.attribute_embeddings[...])[a]
         hidden += self.translation_hidden.object(prototypes)[o]
@@ -181,7 +181,7 @@ class TCE(Method):
         return prototypes[o] + ACTIVATIONS[self.settings.translation_activation](translation)
 
     def _words(self, concepts: Int[Array, "*shape"]) -> Float[Array, "*shape word_size"]:
-        """Eq. 11's e_c. Trained vectors can adapt to the constraint, and pretrained ones cannot."""
+        """Returns Eq. 11's e_c. Only trained vectors can adapt to the constraint."""
         a, o = jnp.divmod(concepts, self.num_objects)
         if self.settings.rvc_words == "trained":
             return self.attribute_embeddings[...][a] + self.object_embeddings[...][o]
@@ -197,10 +197,10 @@ class TCE(Method):
         return self._compose(self._prototypes(), pairs[:, 0] * self.num_objects + pairs[:, 1])
 
 
-def _chances(
+def _negative_probabilities(
     odds: Float[Array, " rows"], true_rows: Int[Array, " batch"]
 ) -> Float[Array, "batch rows"]:
-    """Of each row, to be an example's negative."""
+    """Returns each row's probability of being drawn as an example's negative."""
     others = jnp.where(jnp.arange(len(odds))[None] == true_rows[:, None], 0, odds[None])
     return others / others.sum(axis=1, keepdims=True)
 
@@ -212,7 +212,7 @@ def _mean_triplet(
     odds: Float[Array, " rows"],
     margin: Number,
 ) -> Float[Array, " batch"]:
-    """The triplet's mean over every other row of the table as the negative."""
+    """Returns the triplet's mean over every other row of the table as the negative."""
     far = losses.pairwise_distances(images, table)
     near = jnp.take_along_axis(far, true_rows[:, None], axis=1)
-    return jnp.sum(_chances(odds, true_rows) * triplet(near, far, margin), axis=1)
+    return jnp.sum(_negative_probabilities(odds, true_rows) * triplet(near, far, margin), axis=1)

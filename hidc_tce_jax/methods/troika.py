@@ -86,15 +86,17 @@ class Troika(SoftPrompts):
 
     @classmethod
     def fit(cls, settings: TroikaSettings, task: Task, examples: Examples) -> dict[str, np.ndarray]:
-        first = super().fit(settings, task, examples)
-        return first | {"part_contexts": np.stack([first["context"]] * 2)}
+        arrays = super().fit(settings, task, examples)
+        return arrays | {"part_contexts": np.stack([arrays["context"]] * 2)}
 
     def loss(self, batch: Batch, draws: PRNGKeyArray) -> Loss:
         name_key, view_key = jax.random.split(draws)
         names = dropout(self.names[...], self.settings.dropout, name_key)
-        output, regions = self._parts(batch.features)
-        pairs = self._logits(output, regions, self._read(names, self.seen_pairs[...]))
-        attributes, objects = self._part_logits(output, regions, self._read_parts(names), view_key)
+        output, regions = self._output_and_regions(batch.features)
+        pairs = self._logits(output, regions, self._embed_prompts(names, self.seen_pairs[...]))
+        attributes, objects = self._part_logits(
+            output, regions, self._embed_part_prompts(names), view_key
+        )
         terms = {
             "pairs": cross_entropy(pairs, batch.seen_rows),
             "attributes": cross_entropy(attributes, batch.attributes),
@@ -104,16 +106,18 @@ class Troika(SoftPrompts):
 
     def before_scoring(self) -> None:
         super().before_scoring()
-        self.part_prompts[...] = self._read_parts(self.names[...])
+        self.part_prompts[...] = self._embed_part_prompts(self.names[...])
 
     def embed_images(self, features: Float[Array, "n feature_size"]) -> Images:
         def parts(rows: Float[Array, "rows feature_size"]) -> Float[Array, "rows words"]:
-            logits = self._part_logits(*self._parts(rows), self.part_prompts[...], None)
+            logits = self._part_logits(
+                *self._output_and_regions(rows), self.part_prompts[...], None
+            )
             return jnp.concatenate(list(map(jax.nn.softmax, logits)), axis=1)
 
-        chances = in_blocks(parts, features, 4 * self.size * sum(self.shape))
-        attributes, objects = jnp.split(chances, self.shape[:1], axis=1)
-        return Images(*self._parts(features), attributes, objects)
+        probabilities = in_blocks(parts, features, 4 * self.size * sum(self.shape))
+        attributes, objects = jnp.split(probabilities, self.shape[:1], axis=1)
+        return Images(*self._output_and_regions(features), attributes, objects)
 
     def embed_pairs(self, pairs: Int[Array, "pairs 2"]) -> Pairs:
         return Pairs(pairs, super().embed_pairs(pairs))
@@ -123,13 +127,13 @@ class Troika(SoftPrompts):
         logits = in_blocks(lambda x: self._logits(x[0], x[1], pairs.prompts), images[:2], widest)
         return logits + images.attributes[:, a] * images.objects[:, o]
 
-    def _parts(
+    def _output_and_regions(
         self, features: Float[Array, "n feature_size"]
     ) -> tuple[Float[Array, "n size"], Float[Array, "n regions size"]]:
         grid = features[:, self.size :].reshape(len(features), _REGIONS, -1)
         return features[:, : self.size], self.region_norm(self.regions(grid))
 
-    def _read_parts(self, names: Float[Array, "words width"]) -> Float[Array, "words size"]:
+    def _embed_part_prompts(self, names: Float[Array, "words width"]) -> Float[Array, "words size"]:
         contexts = self.part_contexts[...][np.repeat([0, 1], self.shape)]
         return self.read_prompts(jnp.concatenate([contexts, names[:, None]], axis=1))
 
@@ -140,13 +144,13 @@ class Troika(SoftPrompts):
         prompts: Float[Array, "words size"],
         key: PRNGKeyArray | None,
     ) -> list[Float[Array, "n _"]]:
-        rate, by_part = self.settings.view_dropout, jnp.split(prompts, self.shape[:1])
-        return [
-            self._logits(dropout(jax.nn.relu(norm(view(output))), rate, own_key), regions, own)
-            for view, norm, own_key, own in zip(
-                self.views, self.view_norms, keys(key, 2), by_part, strict=True
-            )
-        ]
+        """Returns the attributes' logits and the objects', each from its own view of the image."""
+        logits, by_column = [], jnp.split(prompts, self.shape[:1])
+        for n, view_key in enumerate(keys(key, 2)):
+            view = jax.nn.relu(self.view_norms[n](self.views[n](output)))
+            view = dropout(view, self.settings.view_dropout, view_key)
+            logits.append(self._logits(view, regions, by_column[n]))
+        return logits
 
     def _logits(
         self,
@@ -154,7 +158,7 @@ class Troika(SoftPrompts):
         regions: Float[Array, "n regions size"],
         prompts: Float[Array, "texts size"],
     ) -> Float[Array, "n texts"]:
-        scale = jax.lax.stop_gradient(jnp.linalg.norm(prompts[0]))  # All are as long as it.
+        scale = jax.lax.stop_gradient(jnp.linalg.norm(prompts[0]))  # All are equally long.
         pulled = texts = jnp.broadcast_to(unit(prompts), (len(view), *prompts.shape))
         for layer in self.traction:
             pulled = layer(pulled, regions)

@@ -11,7 +11,7 @@ from hidc_tce_jax.layers import MLP
 from hidc_tce_jax.methods.contract import Batch, Loss, Method, Task
 from hidc_tce_jax.settings import at_least
 
-Chances = tuple[Float[Array, "n attributes"], Float[Array, "n objects"]]
+Probabilities = tuple[Float[Array, "n attributes"], Float[Array, "n objects"]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +35,7 @@ class VisProdMLP(Method):
         }
         return Loss(terms, {})
 
-    def embed_images(self, features: Float[Array, "n feature_size"]) -> Chances:
+    def embed_images(self, features: Float[Array, "n feature_size"]) -> Probabilities:
         return (
             jax.nn.softmax(self.attribute_classifier(features)),
             jax.nn.softmax(self.object_classifier(features)),
@@ -44,6 +44,6 @@ class VisProdMLP(Method):
     def embed_pairs(self, pairs: Int[Array, "pairs 2"]) -> Int[Array, "pairs 2"]:
         return pairs
 
-    def score(self, images: Chances, pairs: Int[Array, "pairs 2"]) -> Float[Array, "n pairs"]:
+    def score(self, images: Probabilities, pairs: Int[Array, "pairs 2"]) -> Float[Array, "n pairs"]:
         attributes, objects = images
         return attributes[:, pairs[:, 0]] * objects[:, pairs[:, 1]]

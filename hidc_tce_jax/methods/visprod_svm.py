@@ -27,17 +27,17 @@ class VisProdSVM(Method):
 
     @classmethod
     def fit(cls, settings: SVMSettings, task: Task, examples: Examples) -> dict[str, np.ndarray]:
-        parts = (
+        by_column = (
             fit_svms(examples.features, examples.attributes, task.num_attributes, settings),
             fit_svms(examples.features, examples.objects, task.num_objects, settings),
         )
         return {
-            "weights": np.concatenate([part.slopes[:, None] * part.weights for part in parts]),
-            "offsets": np.concatenate([part.offsets for part in parts]),
+            "weights": np.concatenate([svms.slopes[:, None] * svms.weights for svms in by_column]),
+            "offsets": np.concatenate([svms.offsets for svms in by_column]),
         }
 
     def loss(self, batch: Batch, draws: PRNGKeyArray) -> Loss:
-        """Only for the log: nothing is left to learn after `fit`."""
+        """Returns a loss for the log alone, since nothing is left to learn after `fit`."""
         truth = jax.nn.one_hot(batch.attributes, len(self.offsets))
         truth += jax.nn.one_hot(self.num_attributes + batch.objects, len(self.offsets))
         errors = sigmoid_binary_cross_entropy(self._logits(batch.features), truth)

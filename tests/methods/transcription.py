@@ -19,6 +19,7 @@ BATCH = Batch(
     *jnp.array(SEEN[ROWS].T),
     jnp.array(ROWS),
     jnp.ones(len(ROWS), bool),
+    jnp.array(SEEN[ROWS]),
 )
 # The first two attributes share a vector, as five of UT-Zappos's do.
 TASK = Task(
