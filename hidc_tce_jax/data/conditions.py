@@ -50,12 +50,12 @@ class CellFilter:
         """Returns a sentence for each named value that no cell had, since it may be misspelt."""
         seen = {value for cell in self._verdicts for value in self._values(cell)}
         folded, known = set(map(fold, seen)), sorted(map(shown, seen - {""}))[:_MOST_SUGGESTED]
-        sentences = []
-        for value in self._condition.wanted + self._condition.unwanted:
-            if fold(value) not in folded:
-                advice = f" {suggest(value, known)}" if known else ""
-                sentences.append(f"{self._condition.column} is never '{value}'.{advice}")
-        return sentences
+        column, named = self._condition.column, self._condition.wanted + self._condition.unwanted
+        return [
+            f"{column} is never '{value}'." + (f" {suggest(value, known)}" if known else "")
+            for value in named
+            if fold(value) not in folded
+        ]
 
     def _values(self, cell: str) -> list[str]:
         return split_cell(cell, self._separator) or [""]

@@ -122,7 +122,8 @@ def _members(archive: epath.Path) -> Iterator[_Member]:
     start = first_bytes(archive)
     if start.startswith(b"PK"):
         return _zip_members(archive)
-    if compression := compression_of(archive):
+    # bzip2 is left out, since it reports damage as a bare OSError, like a full disk.
+    if (compression := compression_of(archive)) in (gzip, lzma):
         return _tar_members(archive, compression.open)
     if start[257:262] == b"ustar":
         return _tar_members(archive, open)
