@@ -23,7 +23,7 @@ _BACKGROUND = 240
 
 
 def name_colour(pixels: UInt8[np.ndarray, "h w 3"]) -> str:
-    """The nearest to the median of what is not white background."""
+    """Returns the colour nearest to the median of what is not white background."""
     shoe = pixels[pixels.min(axis=2) < _BACKGROUND]
     median = np.median(shoe, axis=0) if len(shoe) else np.full(3, 255)
     return min(_COLOURS, key=lambda name: float(np.linalg.norm(median - ImageColor.getrgb(name))))

@@ -31,9 +31,9 @@ def measure(workdir: str) -> list[dict[str, object]]:
             features, labels, _ = run.held_out("test", seed_index)
             inputs = spec.scaled(features[rows]), labels[rows], candidates, 1
             summary = fitted.scorer.summarise(fitted.weights, *inputs)
-            figures = closed_world_protocols(summary, None) | open_world_protocols(summary, None)
-            areas.append([100 * figures[f"{w}standard"]["auc"].value for w in ("", "open_world.")])
-        closed, opened = (" ".join(f"{x:.1f}" for x in own) for own in zip(*areas, strict=True))
+            metrics = closed_world_protocols(summary, None) | open_world_protocols(summary, None)
+            areas.append([100 * metrics[f"{w}standard"]["auc"].value for w in ("", "open_world.")])
+        closed, opened = (" ".join(f"{x:.1f}" for x in aucs) for aucs in zip(*areas, strict=True))
         table.append({"Images": f"{name}, {rows.sum()}", "AUC by seed": closed, "Open": opened})
     return table
 

@@ -15,15 +15,16 @@ from hidc_tce_jax.reporting.reviewing import review_labels
 from hidc_tce_jax.settings import DataSettings
 
 
-def measure(data: str, features: str, share: float, seed: int) -> float:
-    """A changed row has another value, drawn evenly, in one of its two columns."""
+def measure(data: str, features: str, fraction: float, seed: int) -> float:
+    """Returns the fraction of the changed rows that is found. Each has one wrong value."""
     audited, draw = read_labels(DataSettings(root=data), []), random.Random(seed)
     columns = audited.labels.vocabulary.columns
     rows = {row.image: list(row.labels) for row in audited.rows}
-    changed = draw.sample(sorted(rows), round(share * len(rows)))
+    changed = draw.sample(sorted(rows), round(fraction * len(rows)))
     for image in changed:
-        side = draw.randrange(2)
-        rows[image][side] = draw.choice([v for v in columns[side].values if v != rows[image][side]])
+        column = draw.randrange(2)
+        others = [value for value in columns[column].values if value != rows[image][column]]
+        rows[image][column] = draw.choice(others)
     with tempfile.NamedTemporaryFile("w", suffix=".csv", newline="", encoding="utf-8") as file:
         table = ((image, *labels) for image, labels in rows.items())
         csv.writer(file).writerows([("image", "attribute", "object"), *table])
@@ -42,8 +43,8 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     options = parser.parse_args()
     hide_progress()
-    found = {s: measure(options.data, options.features, options.share, s) for s in options.seeds}
-    rows = [{"Seed": seed, "Changed": f"{100 * share:.1f}"} for seed, share in found.items()]
+    recalls = {s: measure(options.data, options.features, options.share, s) for s in options.seeds}
+    rows = [{"Seed": seed, "Changed": f"{100 * recall:.1f}"} for seed, recall in recalls.items()]
     print_table("Changed rows among the first suspects, in percent", rows)
 
 

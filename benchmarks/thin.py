@@ -1,4 +1,4 @@
-"""Writes a benchmark's natural split as a table, with a share of each pair's training images.
+"""Writes a benchmark's natural split as a table, with a fraction of each pair's training images.
 
 python -m benchmarks.thin --data=ut-zap50k --output=tenth.csv [--share=0.1]
 
@@ -17,7 +17,7 @@ from feature_extraction.common.folders import as_path
 from hidc_tce_jax.data.readers.benchmark import read_benchmark
 
 
-def write_table(data: str, output: str, share: float) -> None:
+def write_table(data: str, output: str, fraction: float) -> None:
     images, random = collections.defaultdict(list), np.random.RandomState(0)
     for row in read_benchmark(as_path(data), "natural").rows:
         images[*row.labels, row.split].append(row.image)
@@ -25,7 +25,7 @@ def write_table(data: str, output: str, share: float) -> None:
         table = csv.writer(file)
         table.writerow(["image", "attribute", "object", "split"])
         for labels, files in images.items():
-            kept = math.ceil(share * len(files)) if labels[-1] == "train" else None
+            kept = math.ceil(fraction * len(files)) if labels[-1] == "train" else None
             table.writerows([name, *labels] for name in random.permutation(files)[:kept])
 
 

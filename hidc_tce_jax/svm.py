@@ -2,12 +2,12 @@
 
 import concurrent.futures
 import dataclasses
-import os
 from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
+from feature_extraction.common.cores import usable_cores
 from feature_extraction.common.errors import InputError
 from feature_extraction.common.progress import progress_bar
 
@@ -47,8 +47,7 @@ def fit_svms(
     A class that has no image, or all of them, gets zero weights and a constant probability.
     """
     features = features.astype(np.float64)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    pool = concurrent.futures.ThreadPoolExecutor(min(cores or 1, _MOST_THREADS))
+    pool = concurrent.futures.ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS))
     fits = []
     try:
         with progress_bar(classes, 0, "SVM") as bar:
@@ -59,7 +58,7 @@ def fit_svms(
                 bar.update()
     finally:
         pool.shutdown(cancel_futures=True)  # Ctrl-C must not wait for every class.
-    return Classifiers(*(np.array(part, np.float32) for part in zip(*fits, strict=True)))
+    return Classifiers(*(np.array(field, np.float32) for field in zip(*fits, strict=True)))
 
 
 def _fit(

@@ -130,9 +130,10 @@ def _audited(
         listing = noting_unused(listing, settings, "sample", "min_count", "keep_split")
 
     def check_files(files: list[str]) -> dict[str, dict[str, str]]:
-        if isinstance(source, Extraction) or not source:
-            extraction = source if isinstance(source, Extraction) else None
-            return _bad_images(listing, files, extraction, bool(settings.images))
+        if isinstance(source, Extraction):
+            return _bad_images(listing, files, source, bool(settings.images))
+        if not source:
+            return _bad_images(listing, files, None, bool(settings.images))
         reasons = [_bad_features(stored, files) for stored in source]
         return {"bad_features": dict(collections.ChainMap(*reasons))}
 

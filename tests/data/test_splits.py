@@ -161,3 +161,10 @@ def test_the_split_takes_linear_time_where_every_combination_is_new():
 
     small, large = (many_rows(count, (10,) * 10) for count in (2000, 32_000))
     assert seconds(large) < 4 * 16 * min(map(seconds, itertools.repeat(small, 3)))
+
+
+def test_a_few_large_groups_are_tried_once_and_not_for_each_of_their_pairs():
+    rows = [row._replace(group=str(n % 3)) for n, row in enumerate(many_rows(12_000, (60, 60)))]
+    start = time.process_time()
+    assert "test" in make_split(rows, 0, 0.25, are_pairs=True)
+    assert time.process_time() - start < 15  # Trying every pair takes 40 seconds.

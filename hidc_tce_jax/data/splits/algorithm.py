@@ -103,10 +103,10 @@ class _Split:
     def __init__(self, table: _Table, held_out: Sequence[str]) -> None:
         self.table, self.held_out = table, held_out
         self.of_group: dict[Group, str] = {}  # The groups that are not here will train.
-        # How many rows have left training.
+        # These count the rows that have left training.
         self.lost_by_value: collections.Counter[Value] = collections.Counter()
         self.lost_by_combination: collections.Counter[Combination] = collections.Counter()
-        # By split.
+        # These count what each held-out split has that is unseen.
         self._unseen_rows: collections.Counter[str] = collections.Counter()
         self._unseen_pairs: collections.Counter[str] = collections.Counter()
         for group, members in table.members.items():
@@ -188,6 +188,12 @@ def _with_smallest_unseen(split: _Split, smallest_first: Sequence[Combination]) 
     One split's choice may leave none for the other, so it starts again with other choices.
     """
     table, most_lost = split.table, split.table.most_of_values
+    if table.are_pairs:
+        # Pairs that have the same groups are the same choice, and large groups are slow to try.
+        choices: dict[frozenset[Group], Combination] = {}
+        for pair in smallest_first:
+            choices.setdefault(frozenset(table.groups_with[pair]), pair)
+        smallest_first = list(choices.values())
 
     def completed(split: _Split) -> _Split:
         for name, has_unseen in zip(split.held_out, split.has_unseen(), strict=True):
@@ -234,7 +240,7 @@ def _hold_out_seen(split: _Split, seed: int, fraction: float) -> None:
 
 
 def _stratified(table: _Table, groups: Sequence[Group], seed: int) -> list[tuple[float, Group]]:
-    """Numbers each pair's groups at even steps from 0 to 1, so that every pair gives its part."""
+    """Numbers each pair's groups evenly from 0 to 1, so that each gives the same fraction."""
     by_pair = collections.defaultdict(list)
     for group in groups:
         by_pair[table.members[group][0].labels].append(group)
@@ -246,6 +252,7 @@ def _stratified(table: _Table, groups: Sequence[Group], seed: int) -> list[tuple
 
 
 def _fits(leaving: Mapping[K, int], lost: Mapping[K, int], most_lost: Mapping[K, int]) -> bool:
+    """Says whether so many more rows may leave training."""
     return all(lost[key] + count <= most_lost[key] for key, count in leaving.items())
 
 
