@@ -16,20 +16,22 @@ from feature_extraction.common.compiling import compiler_options, keep_compiled_
 from hidc_tce_jax import load_config
 from hidc_tce_jax.methods import check_settings, find_method, method_names
 from hidc_tce_jax.scoring.scorer import Scorer
-from hidc_tce_jax.training.epoch import TrainData, Trainer
+from hidc_tce_jax.training.trainer import TrainData, Trainer
 
 _IMAGES = {"symnet": 512, "taskmod": 256}  # Their steps are far slower.
 
 
-def steps(method: str, preset: str, seeds: int, **how: bool) -> Callable[[], object] | None:
-    """A short epoch for each seed. None for a method without gradients."""
+def short_epoch(
+    method: str, preset: str, seeds: int, together: bool, large_products: bool
+) -> Callable[[], object] | None:
+    """Returns a function that trains each seed for a short epoch, if the method has gradients."""
     settings = check_settings(load_config(f"{method}:{preset}"))
     problem = make_problem(SIZES[preset]._replace(images=_IMAGES.get(method, 4096)))
     trainer = Trainer.create(Scorer.create(settings, problem.task), settings)
-    trainer, numbers = dataclasses.replace(trainer, together=how["together"]), jnp.arange(seeds)
-    if not trainer.optimizer.rates:
+    trainer, numbers = dataclasses.replace(trainer, together=together), jnp.arange(seeds)
+    if not trainer.model.abstract_weights().params:
         return None
-    options = compiler_options(how["large_products"])
+    options = compiler_options(large_products)
     epoch = jax.jit(inspect.unwrap(Trainer.run_epochs), compiler_options=options)
     data = TrainData(jnp.asarray(problem.features), jnp.asarray(problem.seen_rows))
     call = functools.partial(epoch, trainer, trainer.start(numbers, {}), numbers, 0, 1, data)
@@ -47,15 +49,11 @@ def main() -> None:
     keep_compiled_programs()
     rows = []
     for method in options.methods:
-        contenders = {
-            f"{'YNNPACK' if large else 'XLA'}, {'together' if together else 'in turn'}": own
-            for together, large in itertools.product((False, True), repeat=2)
-            if (
-                own := steps(
-                    method, options.preset, options.seeds, together=together, large_products=large
-                )
-            )
-        }
+        contenders = {}
+        for together, large in itertools.product((False, True), repeat=2):
+            label = f"{'YNNPACK' if large else 'XLA'}, {'together' if together else 'in turn'}"
+            if epoch := short_epoch(method, options.preset, options.seeds, together, large):
+                contenders[label] = epoch
         if contenders:
             rows.append({"Method": method, **alternate(contenders, options.rounds)})
     print_table(f"Seconds for a short epoch of {options.seeds} seeds", rows)

@@ -13,7 +13,7 @@ from hidc_tce_jax.data.extraction import planned_passes
 from hidc_tce_jax.methods import check_settings
 from hidc_tce_jax.scoring.spec import ModelSpec
 from hidc_tce_jax.training.input_cache import InputCache
-from hidc_tce_jax.training.loaders import STEPS_A_CALL
+from hidc_tce_jax.training.input_pipeline import TUNING_STEPS_PER_CALL
 from hidc_tce_jax.training.runner import Runner
 
 
@@ -22,15 +22,15 @@ def measure(options: argparse.Namespace, scratch: pathlib.Path) -> None:
     changes |= {"finetune.frozen_epochs": 0, "train.epochs": 1000}
     settings = check_settings(load_config("finetuned", changes))
     # Without a validation set, a call of the runner is an epoch's steps and nothing else.
-    steps, size = STEPS_A_CALL, settings.train.batch_size
+    steps, size = TUNING_STEPS_PER_CALL, settings.train.batch_size
     files = sorted(draw_pictures(scratch / "images", steps * size).iterdir())
     rows = (f"{file},a{n % 16},o{n % 13},train\n" for n, file in enumerate(files))
     (scratch / "labels.csv").write_text("image,attribute,object,split\n" + "".join(rows))
     inputs = InputCache()
     spec = ModelSpec.plan(settings, dataset := inputs.dataset(settings))
-    runner = Runner(spec, dataset)
+    runner = Runner(spec, dataset, inputs)
     runner.start(inputs.fitted(spec))
-    first = min(int(path.split(".")[1]) for path in runner.abstract().tuned)
+    first = min(int(path.split(".")[1]) for path in runner.abstract().backbone)
     tensors = find_weights(options.weights).read()
     side = planned_passes(settings.data)[0][1].resolution
     theirs = stepper(tensors, first, side, size, len(spec.task.seen_pairs))
@@ -44,10 +44,10 @@ def measure(options: argparse.Namespace, scratch: pathlib.Path) -> None:
         [
             {
                 "Contender": name,
-                "Seconds": own,
-                "Images a second": f"{steps * size / own.median:.0f}",
+                "Seconds": timing,
+                "Images a second": f"{steps * size / timing.median:.0f}",
             }
-            for name, own in timings.items()
+            for name, timing in timings.items()
         ],
     )
 

@@ -60,7 +60,7 @@ def make_problem(size: Size) -> Problem:
 
 
 def write_benchmark(folder: pathlib.Path, size: Size, val: int, test: int) -> dict[str, str]:
-    """A folder in the field's layout, with that many held-out images. Gives its config keys."""
+    """Writes a benchmark with that many held-out images, and returns its config keys."""
     task, random = make_problem(size._replace(images=0)).task, np.random.default_rng(1)
     seen = task.seen_pairs
     unseen = np.array_split(task.listed_pairs[len(seen) :], 2)

@@ -11,7 +11,7 @@ _PAUSE_SECONDS = 0.25
 
 @dataclasses.dataclass(frozen=True)
 class Timing:
-    """In seconds. The first call warms up and compiles, and is not one of the `rounds`."""
+    """Times in seconds. The first call warms up and compiles, and is not one of the `rounds`."""
 
     first: float
     rounds: Sequence[float]
@@ -29,7 +29,7 @@ class Timing:
 
 
 def seconds(work: Callable[[], object]) -> float:
-    """`work` must return only when its devices have finished."""
+    """Times `work`, which must return only when its devices have finished."""
     time.sleep(_PAUSE_SECONDS)
     start = time.perf_counter()
     work()

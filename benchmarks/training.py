@@ -23,7 +23,7 @@ from hidc_tce_jax.methods import check_settings, method_of
 from hidc_tce_jax.methods.contract import Batch
 from hidc_tce_jax.scoring.scorer import Scorer, Weights
 from hidc_tce_jax.settings import RunSettings
-from hidc_tce_jax.training.epoch import TrainData, Trainer
+from hidc_tce_jax.training.trainer import TrainData, Trainer
 
 CASES = (
     "hidc:ut_zappos",
@@ -50,7 +50,7 @@ _TOLERANCE = 1e-4
 
 
 def product_peak(size: int) -> float:
-    """The best float32 rate, in FLOP/s, that either framework reaches on square matrices."""
+    """Returns the most float32 FLOP/s that either framework reaches on square matrices."""
     ours, theirs = jnp.ones((size, size)), torch.ones(size, size, device=DEVICE)
     contenders: dict[str, Callable[[], object]] = {
         "jax": lambda: jnp.matmul(ours, ours, precision="highest").block_until_ready(),
@@ -77,7 +77,7 @@ class Case:
         )
 
     def compare(self, form: str) -> tuple[float, float]:
-        """The larger relative error of loss and gradient norm, and the FLOPs for one example."""
+        """Returns the larger relative error of loss and gradient norm, and an example's FLOPs."""
         task, size = self.problem.task, self.settings.train.batch_size
         rows = jnp.asarray(self.problem.seen_rows[:size])
         a, o = jnp.asarray(task.seen_pairs)[rows].T
@@ -100,7 +100,7 @@ class Case:
         return error, counter.get_total_flops() / size
 
     def epochs(self) -> Callable[[], None]:
-        """A function that trains the project for one more epoch, as the training command does."""
+        """Returns a function that trains one more epoch, as the training command does."""
         trainer, seeds = Trainer.create(self.model, self.settings), jnp.array(self.settings.seeds)
         data = TrainData(jnp.asarray(self.problem.features), jnp.asarray(self.problem.seen_rows))
         states, numbers = [trainer.start(seeds, {})], itertools.count()

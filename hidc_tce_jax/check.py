@@ -15,7 +15,7 @@ def main() -> None:
 
     from hidc_tce_jax.checking import machine
     from hidc_tce_jax.checking.cases import all_cases
-    from hidc_tce_jax.checking.comparing import run_cases
+    from hidc_tce_jax.checking.comparison import run_cases
 
     began = time.monotonic()
     print(machine.describe())

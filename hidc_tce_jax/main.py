@@ -25,6 +25,7 @@ from feature_extraction.common.command import (
 )
 from feature_extraction.common.errors import InputError
 from hidc_tce_jax.data_flags import define_data_flags, given_data_flags
+from hidc_tce_jax.settings import RunSettings
 
 _LOG = logging.getLogger("hidc_tce_jax.main")
 _CONFIG = flags.DEFINE_string(
@@ -39,9 +40,8 @@ _REFIT = flags.DEFINE_bool(
 def main(overrides: dict[str, Any], data: Sequence[str] = ()) -> None:
     from feature_extraction.common import hosts
     from feature_extraction.common.folders import as_path
-    from hidc_tce_jax import evaluate_run, load_config
+    from hidc_tce_jax import evaluate_run
     from hidc_tce_jax.formats import RUN_FORMAT
-    from hidc_tce_jax.methods import check_settings
     from hidc_tce_jax.reporting.terminal.results import HEADLINES, format_results
     from hidc_tce_jax.runs.resuming import default_workdir
     from hidc_tce_jax.training.fitting import train_model
@@ -49,16 +49,7 @@ def main(overrides: dict[str, Any], data: Sequence[str] = ()) -> None:
 
     job = hosts.everyone()
     with job.in_step():
-        if swallowed := _after_switches(overrides):
-            data, overrides = (
-                [*data, *swallowed.values()],
-                overrides | dict.fromkeys(swallowed, True),
-            )
-        if root := one_argument(data, overrides.get("data.root", ""), "the data"):
-            overrides = overrides | {"data.root": root}
-        if not _CONFIG.value and "data.root" not in overrides:
-            raise InputError("Name the data, such as labels.csv. The demo is --config=hidc.")
-        settings = check_settings(load_config(_CONFIG.value or "recommended", overrides))
+        settings = _settings(overrides, data)
     workdir = _WORKDIR.value or default_workdir(settings)
     results = train_model(settings, as_path(workdir), InputCache(), _REFIT.value)
     if not job.is_first:
@@ -76,19 +67,24 @@ def main(overrides: dict[str, Any], data: Sequence[str] = ()) -> None:
         _LOG.info("\nThis split has no test set, so there are no test figures.")
 
 
-def _after_switches(overrides: dict[str, Any]) -> dict[str, str]:
-    """Returns the arguments that follow a key such as --config.finetune.augment, by that key."""
-    from hidc_tce_jax import load_config
+def _settings(overrides: dict[str, Any], data: Sequence[str]) -> RunSettings:
+    from hidc_tce_jax.methods import check_settings
     from hidc_tce_jax.presets import locate
+    from hidc_tce_jax.training.config_files import load_config, names_data, override
 
-    spaced = {key: value for key, value in overrides.items() if isinstance(value, NextArgument)}
-    config = load_config(_CONFIG.value or "recommended") if spaced else None
-    swallowed = {}
-    for key, value in spaced.items():
+    has_data = any(data) or names_data(overrides)
+    config = load_config(_CONFIG.value or "recommended", has_data=has_data)
+    for key, value in overrides.items():
         section, name = locate(config, key)
-        if isinstance(section.get(name), bool) and value.lower() not in ("true", "false"):
-            swallowed[key] = str(value)
-    return swallowed
+        follows_switch = isinstance(value, NextArgument) and isinstance(section.get(name), bool)
+        # In `--config.finetune.augment labels.csv`, the second word is the data and not a value.
+        if follows_switch and value.lower() not in ("true", "false"):
+            return _settings(overrides | {key: True}, [*data, str(value)])
+    if root := one_argument(data, overrides.get("data.root", ""), "the data"):
+        overrides = overrides | {"data.root": root}
+    if not _CONFIG.value and "data.root" not in overrides:
+        raise InputError("Name the data, such as labels.csv. The demo is --config=hidc.")
+    return check_settings(override(config, overrides))
 
 
 def _with_flags(overrides: dict[str, str]) -> dict[str, Any]:

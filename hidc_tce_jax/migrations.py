@@ -1,6 +1,6 @@
 """Lifts what earlier releases stored to the newest format, in memory.
 
-Other modules see only the newest, but for checkpoints and the files that a run may lack.
+Other modules see only the newest, but for the files that a run may lack.
 """
 
 import math
@@ -27,6 +27,18 @@ _LATER_KEYS: Manifest = {
     "is_refit": False,
 }
 _LATER_VOCABULARY = {"columns": (), "titles": ("attribute", "object")}
+# Before version 7: how the names of each checkpoint item's arrays began, and how they begin now.
+_CHECKPOINT_PREFIXES = {
+    "latest": {
+        "weights.params": "params.method",
+        "weights.buffers": "buffers.method",
+        "optimizer": "opt_state.method",
+        "tuned": "params.backbone",
+        "tuned_optimizer": "opt_state.backbone",
+    },
+    "best": {"params": "params.method", "buffers": "buffers.method", "tuned": "params.backbone"},
+}
+_TUNED_EPOCH = 10**9  # What an epoch added to the number of a fine-tuned run's checkpoint.
 
 
 def read_run_manifest(folder: epath.Path) -> Manifest:
@@ -38,6 +50,28 @@ def read_run_manifest(folder: epath.Path) -> Manifest:
             part = {"recipe": manifest["recipe"], "arrays": ["features"], "size": len(mean)}
             manifest["parts"] = [part]
         return _with_later_keys(manifest)
+
+
+def checkpoint_position(number: int, choices: Manifest) -> tuple[int, int]:
+    """Returns the epochs that a checkpoint of any version has done, and the steps of the next."""
+    # The checkpoint tells its own version: a run that resumes gets its new manifest first.
+    if "steps_per_epoch" in choices:
+        return divmod(number, choices["steps_per_epoch"])
+    # Before version 7 the number counted epochs. With fine-tuning it began at one epoch's worth.
+    return divmod(number - _TUNED_EPOCH, _TUNED_EPOCH) if number >= _TUNED_EPOCH else (number, 0)
+
+
+def lift_checkpoint(
+    choices: Manifest, items: dict[str, Arrays]
+) -> tuple[Manifest, dict[str, Arrays]]:
+    """Returns the JSON and the items of a checkpoint of any version as the newest."""
+    if "steps_per_epoch" in choices:
+        return choices, items
+    lifted: dict[str, Any] = {item: {} for item in items}
+    for item, arrays in items.items():
+        for old, new in _CHECKPOINT_PREFIXES[item].items():
+            lifted[item] |= _prefixed(f"{new}.", below(arrays, old))
+    return {"sums": {}} | choices, lifted
 
 
 def lift_model(manifest: Manifest, arrays: Arrays) -> tuple[Manifest, Arrays]:
@@ -82,7 +116,7 @@ def _with_later_keys(manifest: Manifest) -> Manifest:
 
 
 def _world_of_pairs(old: Arrays) -> Arrays:
-    """Versions 2 and 3 kept each side's best pair, with its share of each side's mass."""
+    """Lifts the calibration of versions 2 and 3, which kept the best seen and unseen pair."""
     labels, totals = old["labels"], old["sides.log_masses"]
     parts = (old["sides.pairs"] == labels[:, None]) & (old["sides.scores"] > -np.inf)[..., None]
     right = np.concatenate([parts.all(axis=2, keepdims=True), parts], axis=2)
@@ -100,7 +134,7 @@ def _world_of_pairs(old: Arrays) -> Arrays:
 
 
 def _world_of_columns(old: Arrays) -> Arrays:
-    """Versions 2 and 3 had one side, and kept each target's best answer."""
+    """Lifts the calibration of versions 2 and 3, which did not tell seen from unseen rows."""
     (of_values, of_cells), (has_value, is_cell) = old["probabilities"], old["right"]
     probabilities = np.hstack([np.exp(old["beam_scores"][:, :1]), of_values, of_cells, of_cells])
     right = np.hstack([old["beam_is_true"][:, :1], has_value, is_cell, is_cell])
@@ -120,7 +154,7 @@ def _world(
     labels: np.ndarray,
     is_new: np.ndarray,
 ) -> Arrays:
-    """Groups were not kept, so each image counts as one."""
+    """Returns a bias calibration's arrays. Groups were not kept, so each image counts as one."""
     has_label = labels != _BLANK
     combinations = np.unique(labels, axis=0, return_inverse=True)[1].ravel()
     return {

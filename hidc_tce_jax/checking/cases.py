@@ -1,4 +1,4 @@
-"""The work that is done on both sides. Each case gives its answers, and how fast it went."""
+"""The work that both the device and the CPU do. Each case returns its answers and its speed."""
 
 import dataclasses
 import itertools
@@ -18,7 +18,7 @@ from feature_extraction.recipes import follow_recipe, make_recipe
 from feature_extraction.walking import walk_images
 from feature_extraction.weights import find_weights
 from hidc_tce_jax.checking.inputs import made_up_dataset
-from hidc_tce_jax.methods import check_settings, method_of
+from hidc_tce_jax.methods import check_settings
 from hidc_tce_jax.model.model import load_model
 from hidc_tce_jax.runs.logs import read_records
 from hidc_tce_jax.scoring.scorer import Scorer, of_seed
@@ -26,6 +26,7 @@ from hidc_tce_jax.scoring.spec import ModelSpec
 from hidc_tce_jax.training.config_files import load_config
 from hidc_tce_jax.training.devices import why_no_bfloat16
 from hidc_tce_jax.training.fitting import train_and_evaluate
+from hidc_tce_jax.training.input_cache import InputCache
 from hidc_tce_jax.training.runner import Runner
 
 _METHODS = ("hidc", "tce", "recommended")
@@ -54,7 +55,7 @@ def all_cases() -> list[Case]:
     # Adam magnifies rounding, most in HiDC. A product that is secretly in bfloat16 gives 1e-2.
     precisions = {"float32": (3e-3, ""), "bfloat16": (1e-1, why_no_bfloat16())}
     for method, precision, seeds in itertools.product(_METHODS, precisions, (1, several)):
-        # A GPU's way on a CPU too, and on the other side the plainest way.
+        # The device trains as a GPU would, even if it is a CPU. The reference is the plainest way.
         split = "batches" if seeds == 1 else "seeds"
         run = Training(method, seeds, precision, "together", split)
         name = f"{method}, {precision}, {seeds} {'seed' if seeds == 1 else 'seeds'}"
@@ -70,7 +71,7 @@ def all_cases() -> list[Case]:
 
 @dataclasses.dataclass(frozen=True)
 class Training:
-    """The benchmark's preset for a few steps: each epoch's losses, and then the scores."""
+    """Trains the benchmark's preset for a few steps, and returns its losses and its scores."""
 
     method: str
     seeds: int
@@ -85,27 +86,24 @@ class Training:
             changes[f"train.{key}"] = getattr(self, key)
         settings = check_settings(load_config(f"configs/{self.method}.py:ut_zappos", changes))
         dataset = made_up_dataset()
-        run = ModelSpec.plan(settings, dataset)
-        kind, model_settings = method_of(settings)
-        runner = Runner(run, dataset)
-        runner.start(kind.fit(model_settings, run.task, run.examples(dataset)))
+        spec = ModelSpec.plan(settings, dataset)
+        runner = Runner(spec, dataset)
+        runner.start(InputCache(dataset=dataset).fitted(spec))
         losses = [[record["train"]["loss"] for record in runner.advance()] for _ in range(_EPOCHS)]
         checkpoint = runner.checkpoint()
         if runner.fault or not checkpoint:
             raise FloatingPointError(runner.fault)
-        model, features = Scorer.create(settings, run.task), run.scaled(dataset.features["train"])
+        scorer, pairs = Scorer.create(settings, spec.task), spec.task.seen_pairs
+        features = spec.scaled(dataset.features["train"][:64])
         scores = [
-            next(
-                model.score_chunks(of_seed(checkpoint.best, n), features[:64], run.task.seen_pairs)
-            )
-            for n in range(self.seeds)
+            next(scorer.score_chunks(of_seed(checkpoint.best, index), features, pairs))
+            for index in range(self.seeds)
         ]
         times = [runner.seconds]
         while sum(times) < _SECONDS_TIMED:
             runner.advance()
             times.append(runner.seconds)
-        steps = -(-len(features) // settings.train.batch_size) * self.seeds
-        speed = f"{steps / np.median(times):,.0f} steps/s"
+        speed = f"{runner.steps_per_epoch * self.seeds / np.median(times):,.0f} steps/s"
         if runner.layout.devices:
             speed += f", split by {runner.layout.split}"
         return Outcome({"loss": np.transpose(losses), "scores": np.stack(scores)}, speed)
@@ -113,21 +111,29 @@ class Training:
 
 @dataclasses.dataclass(frozen=True)
 class _OnImages:
-    """These follow one another, each on what the one before left in its side's folder."""
+    """These cases follow one another. Each uses what the one before left in `folder / where`."""
 
-    side: Literal["device", "cpu"]
+    where: Literal["device", "cpu"]
+
+    def train(self, folder: epath.Path, config: str, name: str, changes: dict[str, Any]) -> Outcome:
+        """Trains or resumes the run `name` on the extracted features, and returns its losses."""
+        workdir = folder / self.where / name
+        data = {
+            "data.root": folder / "images/labels.csv",
+            "data.features": workdir.parent / "store",
+        }
+        train_and_evaluate(load_config(f"configs/{config}.py:custom", data | changes), workdir)
+        records = read_records(workdir, changes["train.epochs"])
+        return Outcome({"loss": np.array([[record["train"]["loss"] for record in records]])})
 
 
 class Extraction(_OnImages):
     def __call__(self, folder: epath.Path) -> Outcome:
-        store, weights = (
-            folder / self.side / "store",
-            find_weights(str(folder / "weights.safetensors")),
-        )
-        files = walk_images(folder / "images").images
+        weights = find_weights(str(folder / "weights.safetensors"))
+        store, files = folder / self.where / "store", walk_images(folder / "images").images
         extract_features(folder / "images", store, weights=weights.path, files=files)
         answers = {"features": load_features(store, array="all").features}
-        if self.side == "cpu":
+        if self.where == "cpu":
             return Outcome(answers)
         encoder = follow_recipe(make_recipe(weights), weights)
         count = 4 * choose_batch_size(None, len(files), encoder.preprocessing.crop)
@@ -138,35 +144,24 @@ class Extraction(_OnImages):
 
 
 class Resuming(_OnImages):
-    """The CPU's run is unbroken."""
+    """The device stops after one epoch and resumes. The CPU's run is unbroken."""
 
     def __call__(self, folder: epath.Path) -> Outcome:
-        workdir = folder / self.side / "run"
-        data = {
-            "data.root": folder / "images/labels.csv",
-            "data.features": workdir.parent / "store",
-            "train.calibration_folds": 0,  # They would add time, and nothing that is compared.
-        }
-        for epochs in [_EPOCHS] if self.side == "cpu" else [1, _EPOCHS]:
-            config = load_config("configs/recommended.py:custom", {**data, "train.epochs": epochs})
-            train_and_evaluate(config, workdir)
-        losses = [record["train"]["loss"] for record in read_records(workdir, _EPOCHS)]
-        return Outcome({"loss": np.array([losses])})
+        changes = {"train.calibration_folds": 0}  # They would add time, and nothing to compare.
+        if self.where == "device":
+            self.train(folder, "recommended", "run", changes | {"train.epochs": 1})
+        return self.train(folder, "recommended", "run", changes | {"train.epochs": _EPOCHS})
 
 
 class Finetuning(_OnImages):
     def __call__(self, folder: epath.Path) -> Outcome:
-        workdir = folder / self.side / "tuned"
-        changes = {"data.root": folder / "images/labels.csv", "train.epochs": 2}
-        changes |= {"data.features": workdir.parent / "store", "finetune.frozen_epochs": 0}
+        changes: dict[str, Any] = {"train.epochs": 2, "finetune.frozen_epochs": 0}
         changes |= {"finetune.rates": "stages.3.1=1e-5", "finetune.cache": False}
-        train_and_evaluate(load_config("configs/finetuned.py:custom", changes), workdir)
-        losses = [record["train"]["loss"] for record in read_records(workdir, 2)]
-        return Outcome({"loss": np.array([losses])})
+        return self.train(folder, "finetuned", "tuned", changes)
 
 
 class Predicting(_OnImages):
-    """Both sides open the CPU's run, since rounding may have chosen another epoch on the other."""
+    """Both open the CPU's run, since rounding may have chosen another epoch on the device."""
 
     def __call__(self, folder: epath.Path) -> Outcome:
         model = load_model(folder / "cpu/run")

@@ -28,7 +28,7 @@ def made_up_dataset() -> Dataset:
 
 
 def write_images(folder: epath.Path) -> None:
-    """`images/`, with `labels.csv` for some of them, and a backbone in `weights.safetensors`."""
+    """Writes `images/` with a `labels.csv`, and a backbone as `weights.safetensors`."""
     labels = draw_demo(folder / "images", _ONE_PICTURE_IN)
     attributes, objects = labels.vocabulary.attributes, labels.vocabulary.objects
     rows = [
@@ -41,7 +41,7 @@ def write_images(folder: epath.Path) -> None:
 
 
 def random_resnet18(seed: int) -> dict[str, np.ndarray]:
-    """A state dict with torchvision's names and shapes."""
+    """Returns a state dict with torchvision's names and shapes."""
     random = np.random.RandomState(seed)
     tensors = {"fc.weight": np.zeros((10, 512)), "fc.bias": np.zeros(10)}
 

@@ -1,4 +1,4 @@
-"""What figures were measured on."""
+"""Describes the machine and the library versions, to go with a measurement."""
 
 import contextlib
 import importlib.metadata

@@ -13,22 +13,27 @@ from typing import Any
 from etils import epath
 
 from feature_extraction.common.buckets import BucketPath
+from feature_extraction.common.folders import list_folder
 
 MARKER = "commit_success.txt"  # Orbax writes it last, in a local folder too.
 
 
-def whole_epochs(folder: BucketPath) -> list[int]:
-    names = (path.parent.name for path in folder.files() if _is_marker(path, folder))
+def whole_checkpoints(folder: epath.Path) -> list[int]:
+    """Returns the numbers of the checkpoints that have their marker, in a bucket or locally."""
+    if isinstance(folder, BucketPath):
+        names = [path.parent.name for path in folder.files() if _is_marker(path, folder)]
+    else:  # A copy of a bucket's run may hold a broken upload too.
+        names = [path.name for path in list_folder(folder) if (path / MARKER).exists()]
     return [int(name) for name in names if name.isdecimal()]
 
 
 def _is_marker(path: epath.Path, folder: epath.Path) -> bool:
-    """Each item has a file of the same name, one level down."""
+    # Each item of a checkpoint has a file of the same name, one level down.
     return path.name == MARKER and path.parent.parent == folder
 
 
 def upload(staged: pathlib.Path, folder: BucketPath) -> None:
-    """Wherever this stops, each marker in `folder` stands for a whole checkpoint."""
+    """Replaces the checkpoints. Wherever this stops, each marker stands for a whole one."""
     target, before = folder / staged.name, folder.files()
 
     def delete(paths: list[BucketPath]) -> None:
@@ -48,6 +53,7 @@ def upload(staged: pathlib.Path, folder: BucketPath) -> None:
 
 @contextlib.contextmanager
 def local_copy(source: epath.Path) -> Iterator[epath.Path]:
+    """Yields the checkpoint itself if it is local, and otherwise a temporary copy."""
     if not isinstance(source, BucketPath):
         yield source
         return
@@ -58,13 +64,13 @@ def local_copy(source: epath.Path) -> Iterator[epath.Path]:
             local.parent.mkdir(parents=True, exist_ok=True)
             local.write_bytes(path.read_bytes())
 
-        # The marker last: it is deleted first, so if it is still there, no file was missed.
+        # The marker is deleted first, so if it is still there at the end, no file was missed.
         _for_each(fetch, source.files())
         fetch(source / MARKER)
         yield epath.Path(staging)
 
 
 def _for_each(request: Callable[[Any], None], items: Iterable[Any]) -> None:
-    """Several at a time, because the files are small and the time goes in waiting."""
+    """Makes several requests at a time, because the files are small and most time is waiting."""
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(request, items))

@@ -6,7 +6,7 @@ It holds the held-out features too, so a run can be evaluated alone. See docs/re
 import contextlib
 import re
 from collections.abc import Callable, Collection, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors.numpy
@@ -36,49 +36,51 @@ REFIT = "refit"  # The run folder, inside a run's, of the same model trained on 
 MODEL = "model"  # The saved model, inside a finished run, that answers for it.
 _FOLDS = "folds"  # Their run folders, until the calibration is made.
 _CALIBRATIONS, _GROUPS = "calibration.safetensors", "data/groups.npz"
+_INPUTS = "data/inputs.npz"
 _SAMPLE, _MOST_SAMPLED = "data/train_sample.npz", 4096
 _NEW_WORDS, _TUNED = "data/new_words.npz", "data/tuned"
 
 
-def write_manifest(workdir: epath.Path, run: ModelSpec, tuned: Arrays | None = None) -> None:
-    """`tuned` has the backbone's arrays that learn, with a first axis of seeds."""
-    shapes = {path: array.shape for path, array in (tuned or {}).items()}
-    RUN_FORMAT.write(workdir, run.to_json() | {"seeds": list(run.settings.seeds), "tuned": shapes})
+def write_manifest(workdir: epath.Path, spec: ModelSpec, tuned: Arrays) -> None:
+    """Writes `run.json`. `tuned` has the backbone's arrays that train, with an axis of seeds."""
+    shapes = {path: array.shape for path, array in tuned.items()}
+    seeds = list(spec.settings.seeds)
+    RUN_FORMAT.write(workdir, spec.to_json() | {"seeds": seeds, "tuned": shapes})
 
 
-def read_tuned_shapes(workdir: epath.Path) -> Arrays | None:
+def read_tuned_shapes(workdir: epath.Path) -> Arrays:
+    """Returns a stand-in of the right shape for each of the backbone's arrays that train."""
     shapes = read_run_manifest(workdir)["tuned"]
-    return {path: np.broadcast_to(np.float32(0), shape) for path, shape in shapes.items()} or None
+    return {path: np.broadcast_to(np.float32(0), shape) for path, shape in shapes.items()}
 
 
-def write_data(workdir: epath.Path, run: ModelSpec, dataset: Dataset) -> None:
-    (workdir / "data").mkdir(exist_ok=True)
-    write_arrays(workdir / "data/inputs.npz", {name: getattr(run, name) for name in SPEC_ARRAYS})
-    for name, split in dataset.labels.splits.items():
-        arrays = {"labels": split.labels, "files": split.files}
-        held_out = {} if name == "train" else {"features": dataset.features[name]}
-        write_arrays(workdir / f"data/{name}.npz", held_out | arrays)
+def write_data(workdir: epath.Path, spec: ModelSpec, dataset: Dataset) -> None:
+    """Writes those files of `data/` that the run does not have yet."""
+    splits = dataset.labels.splits
+    files: dict[str, Any] = {_INPUTS: {name: getattr(spec, name) for name in SPEC_ARRAYS}}
+    for name, split in splits.items():
+        features = {} if name == "train" else {"features": dataset.features[name]}
+        files[f"data/{name}.npz"] = features | {"labels": split.labels, "files": split.files}
     if dataset.groups:
-        splits = dataset.labels.splits.items()
-        write_arrays(workdir / _GROUPS, {name: dataset.groups_of(s.files) for name, s in splits})
+        files[_GROUPS] = {name: dataset.groups_of(split.files) for name, split in splits.items()}
     if dataset.new_words:
-        write_arrays(workdir / _NEW_WORDS, dataset.new_words._asdict())
+        files[_NEW_WORDS] = dataset.new_words._asdict()
+    if not _is_fold(workdir):  # A fold only answers for its held-out rows.
+        rows = sample_rows(spec.seen_rows(dataset))
+        files[_SAMPLE] = {"features": dataset.features["train"][rows]}
+    (workdir / "data").mkdir(exist_ok=True)
+    for name, arrays in files.items():
+        if not (workdir / name).exists():
+            write_arrays(workdir / name, arrays)
 
 
 def sample_rows(seen_rows: Int[np.ndarray, " images"]) -> Int[np.ndarray, " sampled"]:
-    """Training images at even steps, pair by pair, for calibration."""
+    """Returns the training images that calibration uses, evenly spread over the pairs."""
     return np.argsort(seen_rows, kind="stable")[evenly(len(seen_rows), _MOST_SAMPLED)]
 
 
-def write_sample(workdir: epath.Path, run: ModelSpec, dataset: Dataset) -> None:
-    """Writes the sample unless the run has one."""
-    if not (workdir / _SAMPLE).exists():
-        rows = sample_rows(run.seen_rows(dataset))
-        write_arrays(workdir / _SAMPLE, {"features": dataset.features["train"][rows]})
-
-
 def read_sample(workdir: epath.Path, tuned: str = "") -> Float[np.ndarray, "images size"] | None:
-    """`tuned` is the digest of a fine-tuned backbone."""
+    """Returns the sample's features, if it has any. `tuned` is a fine-tuned backbone's digest."""
     if tuned:
         return _read_tuned(workdir, tuned, "train")
     path = workdir / _SAMPLE
@@ -86,7 +88,7 @@ def read_sample(workdir: epath.Path, tuned: str = "") -> Float[np.ndarray, "imag
 
 
 def write_tuned(workdir: epath.Path, digest: str, by_split: Callable[[], Arrays]) -> None:
-    """The held-out splits' features and the sample's, as a fine-tuned backbone gives them."""
+    """Computes and stores a fine-tuned backbone's features, unless the run has them."""
     if not (path := workdir / _TUNED / f"{digest}.npz").exists():
         path.parent.mkdir(exist_ok=True)
         write_arrays(path, by_split())
@@ -104,7 +106,7 @@ def _read_tuned(workdir: epath.Path, digest: str, split: str) -> Float[np.ndarra
 
 def read_run(workdir: epath.Path) -> ModelSpec:
     manifest = read_run_manifest(workdir)
-    arrays = read_arrays(workdir / "data/inputs.npz", SPEC_ARRAYS)
+    arrays = read_arrays(workdir / _INPUTS, SPEC_ARRAYS)
     with RUN_FORMAT.using(workdir):
         return ModelSpec.from_json(manifest, arrays)
 
@@ -112,6 +114,10 @@ def read_run(workdir: epath.Path) -> ModelSpec:
 def write_calibrations(workdir: epath.Path, by_seed: Sequence[Calibration]) -> None:
     arrays = by_name([calibration.to_arrays() for calibration in by_seed])
     write_whole(workdir / _CALIBRATIONS, safetensors.numpy.save(arrays))
+
+
+def has_calibrations(workdir: epath.Path) -> bool:
+    return (workdir / _CALIBRATIONS).exists()
 
 
 def read_calibrations(workdir: epath.Path) -> list[Calibration]:
@@ -127,21 +133,21 @@ def read_calibrations(workdir: epath.Path) -> list[Calibration]:
 
 
 def _has_inner_model(workdir: epath.Path) -> bool:
-    """Tells it from a model that the user saved in that place, which has no local paths."""
+    """Says whether training wrote `model/`. One that the user saved there has no local paths."""
     with contextlib.suppress(InputError, FileNotFoundError):
         return bool(MODEL_FORMAT.read(workdir / MODEL).get("images"))
     return False
 
 
 def read_inner_model(workdir: epath.Path) -> SavedModel | None:
-    """Returns None unless it is whole. The same model can then be made from the checkpoints."""
+    """Returns `model/` if it is whole. Otherwise the checkpoint can give the same model."""
     with contextlib.suppress(InputError, FileNotFoundError):
         return read_model(workdir / MODEL) if _has_inner_model(workdir) else None
     return None
 
 
 def write_inner_model(workdir: epath.Path, model: SavedModel) -> None:
-    """Writes nothing where the user keeps something else under that name."""
+    """Writes `model/`, unless the user keeps something else under that name."""
     if _has_inner_model(workdir) or not MODEL_FORMAT.is_at(workdir / MODEL):
         with contextlib.suppress(InputError):
             write_model(workdir / MODEL, model)
@@ -158,10 +164,13 @@ def fold_folder(workdir: epath.Path, number: int, count: int) -> epath.Path:
     return workdir / _FOLDS / f"{number}-of-{count}"
 
 
+def _is_fold(folder: epath.Path) -> bool:
+    return folder.parent.name == _FOLDS and bool(re.fullmatch(r"\d+-of-\d+", folder.name))
+
+
 def remove_folds(workdir: epath.Path) -> None:
-    for folder in list_folder(workdir / _FOLDS):
-        if re.fullmatch(r"\d+-of-\d+", folder.name):
-            remove_folder(folder)
+    for folder in filter(_is_fold, list_folder(workdir / _FOLDS)):
+        remove_folder(folder)
     remove_if_empty(workdir / _FOLDS)
 
 
@@ -179,10 +188,11 @@ class HeldOut(NamedTuple):
 
 
 def read_held_out(workdir: epath.Path, split: str, tuned: str = "") -> HeldOut:
+    """Returns a split's images. `tuned` is the digest of the backbone, if it was fine-tuned."""
     features, labels, files = read_arrays(workdir / f"data/{split}.npz", HeldOut._fields).values()
-    return HeldOut(
-        _read_tuned(workdir, tuned, split) if tuned else features, labels, files.tolist()
-    )
+    if tuned:
+        features = _read_tuned(workdir, tuned, split)
+    return HeldOut(features, labels, files.tolist())
 
 
 def read_groups(workdir: epath.Path, split: str) -> Shaped[np.ndarray, " images"] | None:

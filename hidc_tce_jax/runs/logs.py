@@ -19,7 +19,7 @@ _RECORDS = "metrics.jsonl"
 
 
 class Log:
-    """It keeps nothing unless it is opened, as only one process of a job may do.
+    """A run's log. It writes nothing unless it is opened, which one process of a job does.
 
     A bucket's files cannot be appended to, so there the log grows in a local folder, and `upload`
     copies it.
@@ -28,14 +28,14 @@ class Log:
     def __init__(self, workdir: epath.Path, seeds: Sequence[int]) -> None:
         self._workdir, self._seeds = workdir, seeds
         self._local = pathlib.Path()
-        self._boards: dict[int, Any] = {}
+        self._event_writers: dict[int, Any] = {}
         self._uploaded: dict[pathlib.Path, int] = {}
 
     @contextlib.contextmanager
     def opened(self, epoch: int) -> Iterator[None]:
-        """What a killed run logged after `epoch` is dropped."""
-        # Not at the top: it imports PyTorch where that is installed, which takes seconds.
-        # Not its SummaryWriter: on a full disk that one's thread dies, and training waits for ever.
+        """Opens the log to go on after `epoch`. What a killed run logged later is dropped."""
+        # It is imported late because it imports PyTorch where that is installed, in seconds.
+        # Its SummaryWriter would not do: on a full disk its thread dies, and training hangs.
         from tensorboardX.event_file_writer import EventsWriter
 
         kept = read_records(self._workdir, epoch)
@@ -56,24 +56,24 @@ class Log:
             stack.callback(self.upload)  # After the writers are closed, so that all is there.
             for seed, folder in folders.items():
                 (self._local / folder).mkdir(parents=True, exist_ok=True)
-                board = EventsWriter(str(self._local / folder / "events"))
-                self._boards[seed] = stack.enter_context(contextlib.closing(board))
-            stack.callback(self._boards.clear)
-            self._draw(kept)
+                writer = EventsWriter(str(self._local / folder / "events"))
+                self._event_writers[seed] = stack.enter_context(contextlib.closing(writer))
+            stack.callback(self._event_writers.clear)
+            self._write_events(kept)
             yield
 
     def add(self, records: Sequence[Record]) -> None:
-        if self._boards:
+        if self._event_writers:
             with (self._local / _RECORDS).open("a") as file:
                 file.writelines(map(_as_line, records))
-            self._draw(records)
+            self._write_events(records)
 
     def tracing(self, is_wanted: bool) -> contextlib.AbstractContextManager[Any]:
-        if not (is_wanted and self._boards):
+        if not (is_wanted and self._event_writers):
             return contextlib.nullcontext()
         return jax.profiler.trace(self._local / "tensorboard/profile")
 
-    def _draw(self, records: Iterable[Record]) -> None:
+    def _write_events(self, records: Iterable[Record]) -> None:
         from tensorboardX.proto.event_pb2 import Event
 
         for record in records:
@@ -82,12 +82,12 @@ class Log:
                 for name, value in record[section].items():
                     if value is not None:
                         event.summary.value.add(tag=f"{section}/{name}", simple_value=value)
-            self._boards[record["seed"]].write_event(event)
-        for board in self._boards.values():
-            board.flush()
+            self._event_writers[record["seed"]].write_event(event)
+        for writer in self._event_writers.values():
+            writer.flush()
 
     def upload(self) -> None:
-        """Called before each checkpoint, so that a bucket's log is never behind it."""
+        """Copies the log to its bucket. Before each checkpoint, this keeps it from lagging."""
         if not is_remote(self._workdir):
             return
         for path in self._local.rglob("*"):
@@ -102,7 +102,7 @@ def _as_line(record: Record) -> str:
 
 
 def read_records(workdir: epath.Path, epoch: int) -> list[Record]:
-    """Up to a checkpoint's epoch, which the log may be ahead of."""
+    """Returns the records up to a checkpoint's epoch, which the log may be ahead of."""
     path, records = workdir / _RECORDS, []
     for line in path.read_bytes().splitlines() if path.exists() else []:
         with contextlib.suppress(ValueError):  # A kill can cut a line short.

@@ -1,1 +1,1 @@
-"""The compiled epoch, the loop around it, and the run folder."""
+"""Training: from a config, through the compiled steps, to a run folder that answers."""

@@ -34,22 +34,28 @@ def load_config(
     """
     overrides = overrides or {}
     if pathlib.PurePath(name).name == RUN_FORMAT.manifest:
-        saved = check_settings(RUN_FORMAT.read(as_path(name).parent)["config"])
-        return override(ConfigDict(dataclasses.asdict(saved)), overrides)
-    has_data = has_data or any(map(overrides.get, ("data.root", "data.features")))
-    return override(_from_file(name, has_data), overrides)
+        return _as_config(RUN_FORMAT.read(as_path(name).parent)["config"], overrides)
+    return override(_from_file(name, has_data or names_data(overrides)), overrides)
+
+
+def names_data(overrides: Mapping[str, Any]) -> bool:
+    return bool(overrides.get("data.root") or overrides.get("data.features"))
 
 
 def settings_of(config: Any, overrides: Mapping[str, Any]) -> RunSettings:
-    """For one's own data, from a config's name or from what `load_config` gives."""
+    """Returns the settings for one's own data, from a config's name or from a loaded config."""
     if isinstance(config, str | os.PathLike):
         return check_settings(load_config(os.fspath(config), overrides, has_data=True))
-    return check_settings(
-        override(ConfigDict(dataclasses.asdict(check_settings(config))), overrides)
-    )
+    return check_settings(_as_config(config, overrides))
+
+
+def _as_config(config: Any, overrides: Mapping[str, Any]) -> ConfigDict:
+    """Returns a copy that has every key, with the overrides applied."""
+    return override(ConfigDict(dataclasses.asdict(check_settings(config))), overrides)
 
 
 def override(config: ConfigDict, overrides: Mapping[str, Any]) -> ConfigDict:
+    """Sets dotted keys in `config`, and returns it. Text is converted as on the command line."""
     apply_changes(config, {key: _convert(config, key, value) for key, value in overrides.items()})
     return config
 
@@ -70,7 +76,7 @@ def _from_file(name: str, has_data: bool) -> ConfigDict:
 
 
 def parse_values(config: ConfigDict, key: str, text: str) -> list[Any]:
-    """A sweep's values for one key: a Python list, or single values between commas."""
+    """Returns a sweep's values for one key, from a Python list or from text with commas."""
     if text.lstrip().startswith("["):
         with contextlib.suppress(ValueError, SyntaxError):
             return list(ast.literal_eval(text.strip()))
@@ -93,7 +99,7 @@ def _find(name: str) -> pathlib.Path:
 
 
 def _convert(config: ConfigDict, key: str, value: Any) -> Any:
-    """Text stays text where the setting is text; elsewhere it is read as a Python literal."""
+    """Reads text as a Python literal, unless the setting itself is text."""
     section, name = locate(config, key)
     if not isinstance(value, str):
         return value

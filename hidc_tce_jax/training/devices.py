@@ -31,9 +31,10 @@ class Layout:
         split, seeds, devices = settings.train.across_devices, settings.num_seeds, jax.devices()
         has_hosts = jax.process_count() > 1
         if split == "auto":
-            # A backbone's step is long enough to repay the exchange of its gradients.
-            shares_well = has_hosts or settings.finetune.rates
-            split = "batches" if shares_well and seeds % len(devices) else "seeds"
+            # Split batches exchange their gradients at every step. A backbone's step is long
+            # enough to repay that, and a job of several hosts must use all its devices.
+            may_split_batches = has_hosts or settings.finetune.rates
+            split = "batches" if may_split_batches and seeds % len(devices) else "seeds"
         if has_hosts and split == "none":
             raise InputError(
                 f"A job of several processes must use all its {len(devices)} devices, so "
@@ -49,34 +50,29 @@ class Layout:
         return f"{len(self.devices)} x {kind}, split by {self.split}" if self.devices else kind
 
     def explain(self, settings: RunSettings) -> str:
-        """How many of several devices it uses, and why."""
-        seeds, wanted = settings.num_seeds, settings.train.across_devices
-        used, each = len(self.devices) or 1, self.seeds_a_device(seeds)
+        """Returns a sentence that says how many of several devices it uses, and why."""
+        seeds = settings.num_seeds
+        used, each = len(self.devices) or 1, self.seeds_per_device(seeds)
         if self.split == "batches":
             why = "each takes a part of every batch"
-        elif wanted == "none":
+        elif settings.train.across_devices == "none":
             why = "config.train.across_devices is none"
+        elif seeds == 1:
+            why = "there is one seed. config.train.across_devices=batches would use all"
         else:
-            why = "there is one seed" if seeds == 1 else f"each takes up to {each} of {seeds} seeds"
+            why = f"each takes up to {each} of {seeds} seeds"
             if used < jax.device_count() and each > 1:
                 why += ", as the busiest would with all devices"
-        if self.has_rival(settings):
-            why += ". A long run also times the batches split over all, and keeps the faster way"
         return f"Using {used} of {jax.device_count()} devices: {why}."
 
-    def has_rival(self, settings: RunSettings) -> bool:
-        """Whether the seeds leave room on the devices, which split batches might make use of."""
-        is_free = settings.train.across_devices == "auto" and self.split != "batches"
-        return is_free and settings.num_seeds % jax.device_count() > 0
-
-    def seeds_a_device(self, seeds: int) -> int:
+    def seeds_per_device(self, seeds: int) -> int:
         return math.ceil(seeds / len(self.devices)) if self.split == "seeds" else seeds
 
     def put_seeds(self, tree: Any) -> Any:
         """Places arrays whose first axis is seeds. The last seed repeats to fill the devices."""
         seeds = len(jax.tree.leaves(tree)[0])
         if self.split == "seeds" and seeds % len(self.devices):
-            rows = np.arange(self.seeds_a_device(seeds) * len(self.devices)).clip(max=seeds - 1)
+            rows = np.arange(self.seeds_per_device(seeds) * len(self.devices)).clip(max=seeds - 1)
             tree = jax.tree.map(lambda x: np.asarray(x)[rows], tree)
         return self.put(tree, seeded=True)
 
@@ -95,13 +91,13 @@ class Layout:
         )
 
     def collect(self, tree: Any) -> Any:
-        """The whole of placed arrays, for this process's own use. All processes must call it."""
+        """Returns placed arrays whole, for this process's own use. All processes must call it."""
         if jax.process_count() > 1:
             return multihost_utils.process_allgather(tree, tiled=True)
         return jax.device_get(tree) if self.devices else tree
 
     def over_seeds(self, function: Callable[..., Any], *seeded: Any, **shared: Any) -> Any:
-        """function(*seeded, **shared), where `seeded` and the results have a first axis of seeds.
+        """Returns function(*seeded, **shared). `seeded` and the results have an axis of seeds.
 
         Placed arrays come as `shared`, because inside `shard_map` a closure's cannot be indexed.
         """
@@ -138,9 +134,9 @@ def has_accelerator() -> bool:
 
 
 def why_no_bfloat16() -> str:
-    """Empty where it works. XLA would fail in compiling, with a page of its own terms."""
+    """Returns why this device cannot multiply in bfloat16, or nothing if it can."""
     device = jax.local_devices()[0]
-    # NVIDIA's is a version, such as 7.5; AMD's is a name.
+    # NVIDIA's compute capability is a version, such as 7.5; AMD's is a name.
     major = str(getattr(device, "compute_capability", "")).partition(".")[0]
     if device.platform == "gpu" and major.isdecimal() and int(major) < _AMPERE:
         return f"a {device.device_kind} has no bfloat16 products, which came with Ampere"
@@ -155,7 +151,7 @@ def check_devices(settings: RunSettings) -> None:
 
 
 def room_for_features(settings: RunSettings) -> int:
-    """How many bytes of features a device may hold."""
+    """Returns how many bytes of features a device may hold."""
     if settings.train.feature_gigabytes:
         return int(settings.train.feature_gigabytes * 1e9)
     limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")

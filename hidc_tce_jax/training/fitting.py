@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,7 @@ from hidc_tce_jax.runs.evaluate import Run, validation_figures
 from hidc_tce_jax.runs.folder import (
     REFIT,
     fold_folder,
-    read_calibrations,
+    has_calibrations,
     read_inner_model,
     remove_folds,
     remove_inner_model,
@@ -63,7 +63,7 @@ def fit_run(
     workdir: epath.Path,
     refit: bool | None,
 ) -> dict[str, Any] | None:
-    """The validation figures, as `train_and_evaluate` gives them."""
+    """Trains on any data that `Model.fit` takes, and returns the validation metrics."""
     is_path = isinstance(data, str | os.PathLike) and labels is None
     if labels is None and not is_path and not is_dataframe(data):
         raise InputError(
@@ -82,19 +82,19 @@ def fit_run(
 def train_model(
     settings: RunSettings, workdir: epath.Path, inputs: InputCache, refit: bool | None
 ) -> dict[str, Any] | None:
-    """Returns the validation figures. By default it refits if the split is our own."""
+    """Returns the validation metrics. By default it refits if the data came without a split."""
     train_run(settings, workdir, inputs)
     job, dataset = hosts.everyone(), inputs.dataset(settings)
     with job.claim(RUN_FORMAT, workdir):
         with job.in_step():
             run = Run.open(workdir)
-            is_calibrated = bool(read_calibrations(workdir))
+            is_calibrated = has_calibrations(workdir)
         if not is_calibrated:
             _cross_fit(run, settings, dataset)
-        if dataset.split_by == "us" if refit is None else refit:
+        if refit or (refit is None and dataset.split_by == "us"):
             _refit(run, settings, dataset)
         with job.in_step():
-            run = dataclasses.replace(run)  # It forgets that it had no refit.
+            run = dataclasses.replace(run)  # The copy looks for the refit again.
             if job.is_first and not read_inner_model(workdir):
                 write_inner_model(workdir, run.deployed_model(run.best_seed_index))
             return validation_figures(run)
@@ -118,9 +118,9 @@ def _cross_fit(run: Run, settings: RunSettings, dataset: Dataset) -> None:
     masks = held_out_rows(columns, ids[rows], groups, count, settings.data.split_seed)
     masks = masks[masks.any(axis=1)]  # A tiny table may have nothing to spare.
     folders = [fold_folder(run.folder, n, count) for n in range(1, len(masks) + 1)]
-    for number, (folder, is_held) in enumerate(zip(folders, masks, strict=True), start=1):
+    for number, (folder, is_held_out) in enumerate(zip(folders, masks, strict=True), start=1):
         _LOG.info("Calibrating: model %d of %d, without some pairs and groups.", number, len(masks))
-        fold = dataset.resplit({"train": rows[~is_held], "test": rows[is_held]})
+        fold = dataset.resplit({"train": rows[~is_held_out], "test": rows[is_held_out]})
         _train_like(run, settings, folder, fold)
     with job.in_step():
         if job.is_first and folders:
@@ -153,9 +153,7 @@ def _refit(run: Run, settings: RunSettings, dataset: Dataset) -> None:
 
 
 def _train_like(run: Run, settings: RunSettings, folder: epath.Path, dataset: Dataset) -> None:
-    """Each seed stops at the run's best epoch, so that one calibration suits both."""
-    epochs: Sequence[int] = run.best_epochs
-    train = dataclasses.replace(settings.train, epochs=max(epochs))
-    train_run(
-        dataclasses.replace(settings, train=train), folder, InputCache(dataset=dataset), epochs
-    )
+    """Trains each seed up to its best epoch in `run`, so that one calibration suits both."""
+    train = dataclasses.replace(settings.train, epochs=max(run.best_epochs))
+    settings = dataclasses.replace(settings, train=train)
+    train_run(settings, folder, InputCache(dataset=dataset), run.best_epochs)

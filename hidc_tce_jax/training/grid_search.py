@@ -1,11 +1,13 @@
 """Trains a run for each combination of some settings' values, and ranks them on validation."""
 
 import dataclasses
+import functools
 import itertools
 import json
 import logging
+import operator
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from etils import epath
@@ -13,6 +15,7 @@ from ml_collections import ConfigDict
 
 from feature_extraction.common.errors import InputError
 from feature_extraction.common.folders import FolderFormat, PathLike, as_path
+from hidc_tce_jax.data.labels import Labels
 from hidc_tce_jax.evaluation.selection import selection_figure
 from hidc_tce_jax.methods import check_settings
 from hidc_tce_jax.presets import apply_changes
@@ -27,8 +30,7 @@ _LOG = logging.getLogger(__name__)
 SWEEP_FORMAT = FolderFormat("sweep folder", "sweep.json", version=1)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Point:
+class _Point(NamedTuple):
     values: dict[str, Any]
     settings: RunSettings
 
@@ -50,13 +52,13 @@ def run_sweep(config: Any, grid: Mapping[str, Sequence[Any]], workdir: PathLike)
         raise InputError("A sweep runs in one process. Give each host a sweep of its own.")
     points, folder, inputs = _expand(config, grid), as_path(workdir), InputCache()
     SWEEP_FORMAT.check_usable(folder)
-    _check_validation(points[0].settings, inputs)
-    labels = inputs.dataset(points[0].settings).labels
+    labels = _labels_with_validation(points[0].settings, inputs)
     wanted, splits = check_settings(config).train.select_by, labels.splits
     ranked_by = selection_figure(
         wanted, labels.vocabulary, splits["train"].pairs, splits["val"].labels
     )
-    named = _by_name(points)
+    # A name follows the settings, not the place in the grid, so a changed grid finds its runs.
+    named = {run_name(point.settings, also=point.values, digits=10): point for point in points}
     runs: list[dict[str, Any]] = []
     ranking = {"ranked_by": ranked_by, "runs": runs}
     with SWEEP_FORMAT.claim(folder):
@@ -65,7 +67,7 @@ def run_sweep(config: Any, grid: Mapping[str, Sequence[Any]], workdir: PathLike)
         for number, (name, point) in enumerate(named.items(), start=1):
             values = json.dumps(point.values, ensure_ascii=False)
             _LOG.info("\nRun %d of %d: %s", number, len(named), values)
-            _check_validation(point.settings, inputs)
+            _labels_with_validation(point.settings, inputs)
             runs.append(_train(point, folder / name, inputs, ranked_by))
             runs.sort(key=lambda run: 1.0 if run["score"] is None else -run["score"])
             SWEEP_FORMAT.write(folder, ranking)
@@ -75,7 +77,7 @@ def run_sweep(config: Any, grid: Mapping[str, Sequence[Any]], workdir: PathLike)
 
 
 def _expand(config: Any, grid: Mapping[str, Sequence[Any]]) -> list[_Point]:
-    """Checks every combination, so that a mistake in the last shows before the first is trained."""
+    """Returns every combination, checked, so that a mistake shows before any is trained."""
     if not grid:
         raise InputError("Name a key to sweep, such as --sweep.optimizer.learning_rate=1e-4,3e-4.")
     if "preset" in grid:
@@ -90,27 +92,20 @@ def _expand(config: Any, grid: Mapping[str, Sequence[Any]]) -> list[_Point]:
         apply_changes(changed, dict(zip(grid, values, strict=True)))
         settings = check_settings(changed)
         checked = dataclasses.asdict(settings)
-        points.append(_Point({key: _look_up(checked, key) for key in grid}, settings))
+        # The checked values have their settings' types, which JSON can hold.
+        typed = {key: functools.reduce(operator.getitem, key.split("."), checked) for key in grid}
+        points.append(_Point(typed, settings))
     return points
 
 
-def _look_up(tree: Any, key: str) -> Any:
-    for part in key.split("."):
-        tree = tree[part]
-    return tree
-
-
-def _by_name(points: Sequence[_Point]) -> dict[str, _Point]:
-    """A name follows the settings, not the place in the grid, so a changed grid finds its runs."""
-    return {run_name(point.settings, also=point.values, digits=10): point for point in points}
-
-
-def _check_validation(settings: RunSettings, inputs: InputCache) -> None:
-    if "val" not in inputs.dataset(settings).labels.splits:
+def _labels_with_validation(settings: RunSettings, inputs: InputCache) -> Labels:
+    labels = inputs.dataset(settings).labels
+    if "val" not in labels.splits:
         raise InputError(
             "A sweep ranks on validation, and this split has no validation set. "
             "Hold out training pairs with --config.data.holdout=0.25."
         )
+    return labels
 
 
 def _train(point: _Point, folder: epath.Path, inputs: InputCache, ranked_by: str) -> dict[str, Any]:

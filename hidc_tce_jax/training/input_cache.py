@@ -1,11 +1,13 @@
 """The slow inputs of a run, kept for the next one: a sweep's runs mostly share them."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
 
+from feature_extraction.backbones.tower import ImageTower
+from feature_extraction.recipes import load_tower, recorded_weights
 from hidc_tce_jax.data.dataset import Dataset, EarlierRun, load_dataset
 from hidc_tce_jax.data.listing import Listing
 from hidc_tce_jax.methods import method_of
@@ -20,37 +22,42 @@ class InputCache:
     def __init__(self, listing: Listing | None = None, dataset: Dataset | None = None) -> None:
         self._listing = listing  # In place of `data.root`.
         self._dataset = dataset  # In place of all `data` settings.
-        self._latest: dict[str, tuple[Any, Any]] = {}
+        self._latest: dict[str, tuple[Any, Any]] = {}  # Each input, after its key.
 
     def dataset(self, settings: RunSettings, earlier: EarlierRun | None = None) -> Dataset:
+        """Returns the data. `earlier` describes what the run was trained on, if it resumes."""
         if self._dataset:
             return self._dataset
-        kind, model_settings = method_of(settings)
-        source, needs_pairs = (
-            (settings.data, kind.needs_word_vectors(model_settings)),
-            not kind.for_columns,
-        )
-        _, latest = self._latest.get("dataset", (None, None))
-        if earlier and latest and latest.fingerprints != earlier.fingerprints:
+        method, model_settings = method_of(settings)
+        needs_words, needs_pairs = method.needs_word_vectors(model_settings), not method.for_columns
+        loaded = self._latest["dataset"][1].fingerprints if "dataset" in self._latest else None
+        if earlier and loaded and loaded != earlier.fingerprints:
             self._latest.clear()  # This run may go on from another revision or split.
-        del latest
         return self._reuse(
             "dataset",
-            (source, needs_pairs),
-            lambda: load_dataset(*source, earlier, self._listing, needs_pairs),
+            (settings.data, needs_words, needs_pairs),
+            lambda: load_dataset(settings.data, needs_words, earlier, self._listing, needs_pairs),
         )
 
-    def fitted(self, run: ModelSpec) -> dict[str, np.ndarray]:
-        kind, model_settings = method_of(run.settings, run.task)
-        if inspect.getattr_static(kind, "fit") is inspect.getattr_static(Method, "fit"):
+    def fitted(self, spec: ModelSpec) -> dict[str, np.ndarray]:
+        """Returns the first values that the method works out on the host."""
+        method, model_settings = method_of(spec.settings, spec.task)
+        if inspect.getattr_static(method, "fit") is inspect.getattr_static(Method, "fit"):
             return {}  # It fits nothing, so a scaled copy of the features is spared.
-        source, dataset = (kind, model_settings, run.settings.data), self.dataset(run.settings)
+        dataset = self.dataset(spec.settings)
         return self._reuse(
-            "fitted", source, lambda: kind.fit(model_settings, run.task, run.examples(dataset))
+            "fitted",
+            (method, model_settings, spec.settings.data),
+            lambda: method.fit(model_settings, spec.task, spec.examples(dataset)),
         )
 
-    def _reuse(self, name: str, source: Any, make: Callable[[], T]) -> T:
-        if name not in self._latest or self._latest[name][0] != source:
-            self._latest.pop(name, None)  # Freed first: two data sets may not fit in memory.
-            self._latest[name] = source, make()
+    def image_tower(self, recipe: Mapping[str, Any]) -> ImageTower:
+        """Returns the network that a recipe names, for fine-tuning."""
+        key = recipe["weights_sha256"], recipe.get("network"), recipe["preprocessing"]["crop"]
+        return self._reuse("tower", key, lambda: load_tower(recipe, recorded_weights(recipe))[0])
+
+    def _reuse(self, name: str, key: Any, make: Callable[[], T]) -> T:
+        if name not in self._latest or self._latest[name][0] != key:
+            self._latest.pop(name, None)  # It is freed first, since two may not fit in memory.
+            self._latest[name] = key, make()
         return self._latest[name][1]

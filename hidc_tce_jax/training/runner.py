@@ -1,4 +1,4 @@
-"""Takes a run from one checkpoint's worth of state to the next: a compiled call, and validation."""
+"""Advances a run in memory, one call to the devices at a time, and validates it."""
 
 import dataclasses
 import functools
@@ -13,200 +13,165 @@ from etils import epath
 
 from feature_extraction.common.accelerators import is_out_of_memory
 from feature_extraction.common.errors import InputError
-from feature_extraction.tuning import digest_of
 from hidc_tce_jax.data.dataset import Dataset
 from hidc_tce_jax.evaluation.summary import NonFiniteScoresError
 from hidc_tce_jax.runs import checkpoints
-from hidc_tce_jax.runs.checkpoints import Checkpoint, TrainState
-from hidc_tce_jax.runs.folder import write_tuned
+from hidc_tce_jax.runs.checkpoints import Checkpoint
 from hidc_tce_jax.runs.logs import Record
-from hidc_tce_jax.scoring.scorer import Scorer, of_seed
+from hidc_tce_jax.runs.train_state import TrainState
+from hidc_tce_jax.scoring.scorer import Scorer
 from hidc_tce_jax.scoring.spec import ModelSpec
 from hidc_tce_jax.scoring.trained_model import BestEpoch
 from hidc_tce_jax.training.devices import Layout, room_for_features
-from hidc_tce_jax.training.epoch import Trainer, all_finite
-from hidc_tce_jax.training.layout_trial import LayoutTrial
-from hidc_tce_jax.training.loaders import (
-    STEPS_A_CALL,
-    DeviceLoader,
-    HostData,
-    HostLoader,
-    Outcome,
-    TuningLoader,
+from hidc_tce_jax.training.input_cache import InputCache
+from hidc_tce_jax.training.input_pipeline import (
+    TUNING_STEPS_PER_CALL,
+    DevicePipeline,
+    HostPipeline,
+    TrainingSet,
 )
-from hidc_tce_jax.training.tuning_data import TuningData
-from hidc_tce_jax.training.validation import Scores, Validator
+from hidc_tce_jax.training.trainer import Logs, Trainer, all_finite
+from hidc_tce_jax.training.tuned_backbone import TunedBackbone
+from hidc_tce_jax.training.validation import Metrics, Validator
 
 _LOG = logging.getLogger(__name__)
+# The run after a call, or None if it is lost; and the logs of each epoch that the call finished.
+_Outcome = tuple[Checkpoint | None, list[Logs]]
 
 
 class Runner:
-    def __init__(self, run: ModelSpec, dataset: Dataset, last_epochs: Sequence[int] = ()) -> None:
-        seen_rows, train = run.seen_rows(dataset), run.settings.train
-        train = dataclasses.replace(train, batch_size=train.batch_size_for(len(seen_rows)))
-        self._settings = settings = dataclasses.replace(run.settings, train=train)
-        run = dataclasses.replace(run, settings=settings)
-        model = Scorer.create(settings, run.task)
-        self._trainer = Trainer.create(model, settings).balanced(seen_rows, settings.train.balance)
-        self._texts = (
-            run.prompter().encoder.reader() if model.network.kind.uses_text_tower else None
+    """Call `start` or `resume`, and then `advance` until the epochs are done or it has a `fault`.
+
+    Without a validation set, `last_epochs` may say which epoch each seed keeps.
+    """
+
+    def __init__(
+        self,
+        spec: ModelSpec,
+        dataset: Dataset,
+        inputs: InputCache | None = None,
+        last_epochs: Sequence[int] = (),
+    ) -> None:
+        self._settings = settings = spec.settings
+        seen_rows, scorer = spec.seen_rows(dataset), Scorer.create(settings, spec.task)
+        batch_size = settings.train.batch_size_for(len(seen_rows))
+        examples = TrainingSet(dataset.features["train"], seen_rows, spec.scaled, batch_size)
+        self._images, self.steps_per_epoch = len(seen_rows), examples.steps_per_epoch
+
+        trainer = Trainer.create(scorer, settings).balanced(seen_rows, settings.train.balance)
+        texts = spec.prompter().encoder.reader() if scorer.network.kind.uses_text_tower else None
+        trainer = dataclasses.replace(trainer, batch_size=batch_size, texts=texts)
+        self.backbone = None
+        if settings.finetune.rates:
+            self.backbone = TunedBackbone(spec, dataset, inputs or InputCache())
+            blocks, read_inputs = self.backbone.blocks, self.backbone.read_inputs
+            optimizer = trainer.optimizer.with_backbone(
+                dict(blocks.paths.rates), settings.finetune, self.steps_per_epoch
+            )
+            trainer = dataclasses.replace(trainer, optimizer=optimizer, blocks=blocks)
+            self._image_pipeline = HostPipeline(examples, TUNING_STEPS_PER_CALL, read_inputs)
+
+        # Each process makes or restores the state alone. Only training spans the devices.
+        self.layout = layout = Layout.choose(settings)
+        self._local_trainer, self._local_seeds = trainer, jnp.array(settings.seeds)
+        texts, placed_blocks = layout.put((trainer.texts, trainer.blocks), seeded=False)
+        self._trainer = dataclasses.replace(
+            trainer, layout=layout, texts=texts, blocks=placed_blocks
         )
-        self._tuning = TuningData(run, dataset) if settings.finetune.rates else None
-        self._tuner = self._tuning.tuner if self._tuning else None
-        self._local_trainer = dataclasses.replace(self._trainer, tuner=self._tuner)
-        self.steps_an_epoch = -(-len(seen_rows) // settings.train.batch_size)
-        self._seeds = jnp.array(settings.seeds)
+        self._seeds = layout.put_seeds(self._local_seeds)
+
         room = room_for_features(settings)
-        self._validator = Validator(model, run, dataset, room, last_epochs)
-        self.select_by = self._validator.select_by
-        self._room = room - self._validator.placed_bytes
-        self._data = HostData(dataset.features["train"], seen_rows, run.scaled)
-        self.is_streamed = self._data.features.nbytes > self._room
-        self._feed: DeviceLoader | HostLoader | None = None
-        self._take(Layout.choose(settings))
-        self._trial = None
-        if self.layout.has_rival(settings):
-            self._trial = LayoutTrial(self.layout, settings.num_seeds, tuple(jax.devices()))
+        self.validator = Validator(scorer, spec, dataset, room, last_epochs)
+        room -= self.validator.placed_bytes
+        self.is_streamed = examples.features.nbytes > room
+        self._pipeline: DevicePipeline | HostPipeline
+        if self.is_streamed:
+            room_per_seed = room // layout.seeds_per_device(settings.num_seeds)
+            self._pipeline = HostPipeline(examples, examples.steps_within(room_per_seed))
+        else:
+            self._pipeline = DevicePipeline(examples, layout)
+
         self._current: Checkpoint | None = None
         self.epoch = self.steps = 0  # The epochs that are done, and the steps of the next.
         self.fault = ""  # What became non-finite, and when.
-        self.seconds = 0.0  # Of the latest call, without its validation.
-
-    def _take(self, layout: Layout) -> None:
-        self.layout, self._feed = layout, None  # Freed first: the features may fit only once.
-        texts, self._placed_tuner = layout.put((self._texts, self._tuner), seeded=False)
-        self._trainer = dataclasses.replace(self._trainer, layout=layout, texts=texts)
-        self._placed_seeds = layout.put_seeds(self._seeds)
-        data = self._data
-        self._feed = (
-            HostLoader(data, self._room) if self.is_streamed else DeviceLoader(data, layout)
-        )
-        self._tuning_feed = TuningLoader(data, self._tuning) if self._tuning else None
+        self.seconds = 0.0  # How long the latest call took, without its validation.
 
     def start(self, fitted: dict[str, np.ndarray]) -> None:
-        def fresh() -> Checkpoint:
-            state = self._local_trainer.start(self._seeds, fitted)
-            # A copy: the state will be donated.
-            best, tuned = jax.tree.map(np.array, (state.weights, state.tuned))
-            return Checkpoint(0, state, best, list(map(BestEpoch, self._settings.seeds)), tuned)
+        """Starts from new weights. `fitted` is what the method's `fit` returned."""
 
-        self._begin(fresh)
+        def initialize() -> Checkpoint:
+            state = self._local_trainer.start(self._local_seeds, fitted)
+            # It is copied, because the first call uses the state up.
+            best = jax.tree.map(np.array, state.without_optimizer())
+            return Checkpoint(state, best, list(map(BestEpoch, self._settings.seeds)))
+
+        self._begin(initialize)
 
     def resume(self, workdir: epath.Path) -> None:
         self._begin(lambda: checkpoints.restore(workdir, self.abstract()))
 
-    def _begin(self, load: Callable[[], Checkpoint]) -> None:
-        self._load, loaded = load, load()
-        latest = self.layout.put_seeds(loaded.latest)
-        self._current = dataclasses.replace(loaded, latest=latest)
-        self.epoch, self.steps = self._first = loaded.epoch, loaded.steps
+    def abstract(self) -> TrainState:
+        """Returns the state with shapes in place of arrays."""
+        return self._local_trainer.abstract(self._local_seeds)
 
     def checkpoint(self) -> Checkpoint | None:
-        """None if a call failed after it had taken the state. All processes must ask."""
+        """Returns None if a call has used the state up and failed. All processes must ask."""
         if self._current is None:
             return None
-        latest = self.layout.collect_seeds(self._current.latest, len(self._seeds))
-        return dataclasses.replace(self._current, latest=latest)
+        return dataclasses.replace(self._current, latest=self._collect(self._current.latest))
 
-    def write_tuned_features(self, workdir: epath.Path, checkpoint: Checkpoint) -> set[str]:
-        """Those of each seed's best backbone, so that the run can be evaluated alone."""
-        digests = set()
-        for index, choice in enumerate(checkpoint.choices):
-            if self._tuning and choice.epoch > self._settings.finetune.frozen_epochs:
-                arrays = jax.device_get(of_seed(checkpoint.best_tuned, index))
-                digests.add(digest := digest_of(arrays))
-                write_tuned(workdir, digest, functools.partial(self._tuning.by_split, arrays))
-        return digests
+    def advance(self) -> list[Record]:
+        """Trains up to the next validation, and returns a record for each epoch and seed.
 
-    def abstract(self) -> TrainState:
-        return self._local_trainer.abstract(self._seeds)
+        While the backbone trains it takes a few steps, and has records only if they end an epoch.
+        """
+        first, began = self.epoch, time.perf_counter()
+        after, epoch_logs = self._call()
+        self.seconds = time.perf_counter() - began
+        if after is None:
+            return []
+        metrics: list[Metrics] = []
+        if epoch_logs:
+            try:
+                after, metrics = self._validate(after)
+            except NonFiniteScoresError:
+                self.fault = f"The validation scores became non-finite in epoch {after.epoch}"
+                return []
+        self._current, self.epoch, self.steps = after, after.epoch, after.steps
+        return [
+            {
+                "epoch": epoch,
+                "seed": seed,
+                "train": {name: float(values[index]) for name, values in logs.items()},
+                "val": metrics[index] if epoch == after.epoch else {},
+            }
+            for epoch, logs in enumerate(epoch_logs, start=first + 1)
+            for index, seed in enumerate(self._settings.seeds)
+        ]
+
+    def _begin(self, load: Callable[[], Checkpoint]) -> None:
+        self._load, loaded = load, load()
+        self._current = dataclasses.replace(loaded, latest=self.layout.put_seeds(loaded.latest))
+        self.epoch, self.steps = self._first_position = loaded.epoch, loaded.steps
+
+    def _collect(self, state: TrainState) -> TrainState:
+        return self.layout.collect_seeds(state, self._settings.num_seeds)
 
     @property
     def _is_tuning(self) -> bool:
-        return bool(self._tuning) and self.epoch >= self._settings.finetune.frozen_epochs
+        return self.backbone is not None and self.epoch >= self._settings.finetune.frozen_epochs
 
-    def advance(self) -> list[Record]:
-        """Trains up to the next validation, and gives a record for each epoch and seed.
-
-        In fine-tuning it takes a few steps, and gives records only if they end an epoch.
-        """
-        train, first, frozen = (
-            self._settings.train,
-            self.epoch,
-            self._settings.finetune.frozen_epochs,
-        )
-        last = min(frozen, train.epochs) if self._tuning else train.epochs
-        count = (
-            1
-            if self._is_tuning
-            else min(train.validate_every - first % train.validate_every, last - first)
-        )
-        began = time.perf_counter()
-        before, (state, done, logs) = self._train(count)
-        self.seconds = time.perf_counter() - began
-        if self._is_tuning and not logs:
-            self._current, self.steps = before, before.steps
-            return []
-        if done < count:
-            what = "The weights" if np.isfinite(logs["loss"][done]).all() else "The loss"
-            self.fault = f"{what} became non-finite in epoch {first + done + 1}"
-        if not done:
-            # Fine-tuning cannot undo its steps, so the last checkpoint stays.
-            self._current = None if self._is_tuning else dataclasses.replace(before, latest=state)
-            return []
-        try:
-            current, scores = self._validate(before, first + done, state)
-        except NonFiniteScoresError:
-            self.fault = f"The validation scores became non-finite in epoch {first + done}"
-            return []
-        self._current, self.epoch, self.steps = current, current.epoch, 0
-        if self._trial and not self._trial.is_over and self.epoch < train.epochs:
-            self._move_to(self._trial.next_layout(self.seconds, done, train.epochs - self.epoch))
-        return [
-            {
-                "epoch": first + row + 1,
-                "seed": seed,
-                "train": {name: float(values[row, seed_index]) for name, values in logs.items()},
-                "val": scores[seed_index] if row == done - 1 else {},
-            }
-            for row in range(done)
-            for seed_index, seed in enumerate(self._settings.seeds)
-        ]
-
-    def _validate(
-        self, before: Checkpoint, epoch: int, state: TrainState
-    ) -> tuple[Checkpoint, list[Scores]]:
-        weights, tuned = self.layout.collect_seeds((state.weights, state.tuned), len(self._seeds))
-        before, features = dataclasses.replace(before, latest=state), None
-        if self._tuning and self._is_tuning:
-            features = functools.partial(self._tuning.features, split="val")
-            if before.epoch == self._settings.finetune.frozen_epochs:
-                # Those were only a start. The best of many would win by luck.
-                unscored = [dataclasses.replace(one, score=None) for one in before.choices]
-                before = dataclasses.replace(before, choices=unscored)
-        return self._validator.advance(before, epoch, weights, tuned, features)
-
-    def _move_to(self, layout: Layout) -> None:
-        if layout != self.layout and (current := self.checkpoint()):
-            # On the host, so that it outlasts a call that takes the state and then fails.
-            saved = dataclasses.replace(current, latest=jax.tree.map(np.array, current.latest))
-            self._take(layout)
-            self._begin(lambda: saved)
-
-    def _train(self, count: int) -> tuple[Checkpoint, Outcome]:
+    def _call(self) -> _Outcome:
+        """Makes one call, and a second with the seeds in turn if they do not fit together."""
         before, self._current = self._current, None
         assert before is not None
         try:
-            return (
-                self._tune(before)
-                if self._is_tuning
-                else (before, self._call(before.latest, count))
-            )
+            return self._take_steps(before) if self._is_tuning else self._run_epochs(before)
         except jax.errors.JaxRuntimeError as error:
             if not is_out_of_memory(error):
                 raise
-            can_separate = self._trainer.together and len(self._seeds) > 1
-            is_first_call = (self.epoch, self.steps) == self._first
+            can_separate = self._trainer.together and self._settings.num_seeds > 1
+            is_first_call = (self.epoch, self.steps) == self._first_position
             if not (can_separate and is_first_call and self._settings.train.seed_mode == "auto"):
                 hint = "Lower config.train.batch_size in a new workdir"
                 if can_separate:
@@ -218,34 +183,57 @@ class Runner:
                 ) from error
         _LOG.info("The seeds do not fit in the device's memory together, so they take turns.")
         self._trainer = dataclasses.replace(self._trainer, together=False)
-        self._take(self.layout)
         self._begin(self._load)
-        return self._train(count)
+        return self._call()
 
-    def _call(self, state: TrainState, count: int) -> Outcome:
-        assert self._feed is not None
-        trainer, seeds = self._trainer, self._placed_seeds
-        # The backbone rests, so its arrays need not go through the compiled epochs.
-        head, done, logs = self._feed.run_epochs(
-            trainer, TrainState(*state[:2]), seeds, self.epoch, count
+    def _run_epochs(self, before: Checkpoint) -> _Outcome:
+        """Trains the method on stored features, up to the next validation."""
+        train, first = self._settings.train, before.epoch
+        last = self._settings.finetune.frozen_epochs if self.backbone else train.epochs
+        count = min(train.validate_every - first % train.validate_every, last - first)
+        state, done, table = self._pipeline.run_epochs(
+            self._trainer, before.latest, self._seeds, first, count
         )
-        return self._settled(TrainState(*head[:2], *state[2:])), done, logs
+        if done < count:
+            self._note_divergence(table["loss"][done], first + done + 1)
+        epoch_logs = [{name: rows[row] for name, rows in table.items()} for row in range(done)]
+        return dataclasses.replace(before, latest=state, epoch=first + done), epoch_logs
 
-    def _tune(self, before: Checkpoint) -> tuple[Checkpoint, Outcome]:
-        """There are no logs while the epoch goes on."""
-        assert self._tuning_feed
-        trainer = dataclasses.replace(self._trainer, tuner=self._placed_tuner)
-        count = min(STEPS_A_CALL, self.steps_an_epoch - before.steps)
-        after = self._tuning_feed.take_steps(trainer, before, self._placed_seeds, count)
-        is_sound = (
-            bool(jax.device_get(all_finite((after.latest.weights, after.latest.tuned))))
-            and np.isfinite(after.sums["loss"]).all()
+    def _take_steps(self, before: Checkpoint) -> _Outcome:
+        """Trains the backbone and the method for a few steps, so that the run can be saved soon."""
+        steps = range(before.steps, self.steps_per_epoch)[:TUNING_STEPS_PER_CALL]
+        state, logs = self._image_pipeline.take_steps(
+            self._trainer, before.latest, self._seeds, before.epoch, steps
         )
-        if is_sound and after.steps < self.steps_an_epoch:
-            return after, (after.latest, 0, {})
-        images = len(self._data.features)
-        logs = {name: np.array([sums]) / images for name, sums in after.sums.items()}
-        return after, (self._settled(after.latest), int(is_sound), logs)
+        sums = {
+            name: np.array(before.sums.get(name, 0), np.float32)
+            + values[: self._settings.num_seeds]
+            for name, values in logs.items()
+        }
+        if not all_finite((state, sums)):
+            # No copy of so large a state is kept, so the steps cannot be undone.
+            self._note_divergence(sums["loss"], before.epoch + 1)
+            return None, []
+        if steps.stop < self.steps_per_epoch:
+            listed = {name: values.tolist() for name, values in sums.items()}
+            return dataclasses.replace(before, latest=state, steps=steps.stop, sums=listed), []
+        after = Checkpoint(state, before.best_state, before.choices, before.epoch + 1)
+        return after, [{name: values / self._images for name, values in sums.items()}]
 
-    def _settled(self, state: TrainState) -> TrainState:
-        return self._trainer.before_scoring(state) if self._texts else state
+    def _note_divergence(self, losses: np.ndarray, epoch: int) -> None:
+        what = "The weights" if np.isfinite(losses).all() else "The loss"
+        self.fault = f"{what} became non-finite in epoch {epoch}"
+
+    def _validate(self, run: Checkpoint) -> tuple[Checkpoint, list[Metrics]]:
+        if self._trainer.texts:
+            run = dataclasses.replace(run, latest=self._trainer.before_scoring(run.latest))
+        features = None
+        if self.backbone and self._is_tuning:
+            features = functools.partial(self.backbone.features, split="val")
+            if self.epoch == self._settings.finetune.frozen_epochs:
+                # The frozen epochs were only a start, and the best of many would win by luck.
+                unscored = [dataclasses.replace(choice, score=None) for choice in run.choices]
+                run = dataclasses.replace(run, choices=unscored)
+        return self.validator.keep_best(
+            run, self._collect(run.latest.without_optimizer()), features
+        )

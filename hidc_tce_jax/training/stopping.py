@@ -1,4 +1,4 @@
-"""Lets SIGTERM and Ctrl-C wait until the epoch is finished and saved."""
+"""Lets SIGTERM and Ctrl-C wait until the call to the devices has ended and the run is saved."""
 
 import contextlib
 import signal
@@ -12,7 +12,7 @@ _SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 @contextlib.contextmanager
 def deferred_signals() -> Iterator[list[int]]:
-    """A list that gains the signal when one arrives. A second signal acts at once.
+    """Yields a list that gains the signal when one arrives. A second signal acts at once.
 
     Leaving the block after a signal exits the process, with the status that a shell expects.
     """

@@ -10,7 +10,7 @@ import pytest
 from hidc_tce_jax import check
 from hidc_tce_jax.checking import cases
 from hidc_tce_jax.checking.cases import Outcome
-from hidc_tce_jax.checking.comparing import largest_difference
+from hidc_tce_jax.checking.comparison import largest_difference
 from hidc_tce_jax.training.optimizer import Optimizer
 
 
@@ -19,8 +19,8 @@ def test_a_device_that_trains_wrongly_or_crashes_fails_the_check(monkeypatch, ca
     def with_a_lost_update(folder):
         step = Optimizer.step
 
-        def wrong(self, params, gradients, state, epoch):
-            changed, state = step(self, params, gradients, state, epoch)
+        def wrong(self, params, gradients, state, epoch, number):
+            changed, state = step(self, params, gradients, state, epoch, number)
             return jax.tree.map(lambda a, b: jnp.where(epoch == 1, a, b), params, changed), state
 
         with monkeypatch.context() as patch:
@@ -31,7 +31,7 @@ def test_a_device_that_trains_wrongly_or_crashes_fails_the_check(monkeypatch, ca
         raise RuntimeError("No kernel for this card")
 
     by_name = {case.name: case for case in cases.all_cases()}
-    sound, faulty = (by_name[f"recommended, {own}, 1 seed"] for own in ("float32", "bfloat16"))
+    sound, faulty = (by_name[f"recommended, {kind}, 1 seed"] for kind in ("float32", "bfloat16"))
     chosen = [
         sound,
         faulty._replace(run=with_a_lost_update),

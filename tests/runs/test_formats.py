@@ -18,7 +18,7 @@ from hidc_tce_jax.methods import check_settings
 from hidc_tce_jax.runs.resuming import earlier_run
 from hidc_tce_jax.scoring.scorer import Scorer, by_name
 from hidc_tce_jax.settings import flatten
-from hidc_tce_jax.training.epoch import Trainer
+from hidc_tce_jax.training.trainer import Trainer
 
 from ..feature_extraction.backbones.backbone_cases import write_model
 from ..image_text import CASES

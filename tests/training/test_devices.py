@@ -12,8 +12,8 @@ import pytest
 
 from hidc_tce_jax import InputError, evaluate_run, train_and_evaluate
 from hidc_tce_jax.methods import check_settings
-from hidc_tce_jax.training import layout_trial, loaders
 from hidc_tce_jax.training.devices import Layout
+from hidc_tce_jax.training.trainer import Trainer
 
 from ..support import read_log, run, toy_config, train_arguments
 
@@ -66,32 +66,12 @@ def test_four_devices_match_one(on_four_devices, plain, how):
 
 
 @pytest.mark.slow
-def test_five_seeds_share_the_devices_and_the_faster_way_is_kept(on_four_devices, toy, tmp_path):
+def test_five_seeds_share_the_devices(on_four_devices, toy, tmp_path):
     folder, lines = on_four_devices
     assert f"Training in {folder / 'five'}, on 3 x cpu, split by seeds" in lines
-    assert any(own.startswith("Using 3 of 4 devices: each takes up to 2 of 5") for own in lines)
-    assert any(own.endswith("goes on with 3 x cpu, split by seeds.") for own in lines)
+    assert any(line.startswith("Using 3 of 4 devices: each takes up to 2 of 5") for line in lines)
     assert_same_run(read_log(folder / "five"), train(toy, tmp_path, FIVE_SEEDS))
     assert len(evaluate_run(folder / "five")["seeds"]) == 5
-
-
-@pytest.mark.parametrize(
-    ("seconds", "epochs_left", "splits", "verdict"),
-    [
-        ([9, 1, 1, 9, 0.4, 0.5], 100, "none none batches batches batches batches", "4 x cpu"),
-        ([9, 1, 1, 9, 0.95, 2], 100, "none none batches batches batches none", "on with cpu"),
-        ([9, 1, 1], 10, "none none none", "too short"),
-        ([99, 1, 1], 100, "none none none", "too short"),
-    ],
-)
-def test_one_seed_gets_all_devices_where_that_is_faster(
-    caplog, seconds, epochs_left, splits, verdict
-):
-    caplog.set_level("INFO", "hidc_tce_jax")
-    trial = layout_trial.LayoutTrial(Layout(), 1, tuple("abcd"))
-    assert [trial.next_layout(own, 1, epochs_left).split for own in seconds] == splits.split()
-    assert trial.is_over
-    assert verdict in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -145,10 +125,13 @@ def test_the_choice_among_four_devices(toy, monkeypatch, processes, seeds, wante
 
 
 def test_streamed_features_keep_within_their_room(toy, tmp_path, plain, monkeypatch):
-    take_steps, sizes = loaders._take_steps, []
-    monkeypatch.setattr(
-        loaders, "_take_steps", lambda *a: sizes.append(a[4].features.nbytes) or take_steps(*a)
-    )
+    take_steps, sizes = Trainer.take_steps, []
+
+    def measured(trainer, state, seeds, epoch, count, batches):
+        sizes.append(batches[0].features.nbytes)
+        return take_steps(trainer, state, seeds, epoch, count, batches)
+
+    monkeypatch.setattr(Trainer, "take_steps", measured)
     changes = {
         "num_seeds": 2,
         "train.across_devices": "none",
@@ -156,6 +139,25 @@ def test_streamed_features_keep_within_their_room(toy, tmp_path, plain, monkeypa
     }
     assert_same_run(train(toy, tmp_path, changes), [r for r in plain if r["seed"] < 2])
     assert 0 < 2 * max(sizes) <= ROOM  # One part is in use while the next arrives.
+
+
+def test_a_streamed_run_that_diverges_keeps_its_last_good_epoch(toy, tmp_path, plain, monkeypatch):
+    take_steps = Trainer.take_steps
+
+    def spoil_the_third(trainer, state, seeds, epoch, count, batches):
+        examples, steps = batches
+        if epoch == 2:
+            examples = examples._replace(features=examples.features * np.nan)
+        return take_steps(trainer, state, seeds, epoch, count, (examples, steps))
+
+    changes = {"num_seeds": 2, "train.feature_gigabytes": ROOM / 1e9, "train.validate_every": 4}
+    with monkeypatch.context() as patch:
+        patch.setattr(Trainer, "take_steps", spoil_the_third)
+        with pytest.raises(
+            InputError, match=r"loss became non-finite in epoch 3\. Epoch 2 is kept"
+        ):
+            train(toy, tmp_path, changes)
+    assert_same_run(train(toy, tmp_path, changes), [r for r in plain if r["seed"] < 2])
 
 
 def test_validation_may_be_seldom_and_a_call_may_be_traced(toy, tmp_path, plain):
@@ -193,8 +195,6 @@ def _train_on_four_devices(toy, folder):
     logging.getLogger("hidc_tce_jax").setLevel(logging.INFO)
     for how, changes in ON_FOUR_DEVICES.items():
         train(toy, folder / how, changes)
-    # A trial in spite of the short run, which the batches then lose.
-    layout_trial._CLEAR_GAIN, layout_trial.LayoutTrial._is_worthwhile = 0, lambda *_: True
     train(toy, folder / "five", FIVE_SEEDS)
     whole, devices = np.zeros((8, 12), np.float32), tuple(jax.devices())
     placed = {name: Layout(name, devices).put(whole, seeded=True) for name in ("seeds", "batches")}

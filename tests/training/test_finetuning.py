@@ -27,8 +27,9 @@ from hidc_tce_jax import (
 from hidc_tce_jax.methods.contract import Batch
 from hidc_tce_jax.runs.evaluate import Run
 from hidc_tce_jax.scoring.scorer import of_seed
-from hidc_tce_jax.training.epoch import Trainer
 from hidc_tce_jax.training.input_cache import InputCache
+from hidc_tce_jax.training.input_pipeline import TUNING_STEPS_PER_CALL
+from hidc_tce_jax.training.trainer import Trainer
 
 from ..image_text import Made
 from ..support import read_log, run, small_sizes, start, wait_for
@@ -194,8 +195,10 @@ def test_after_a_kill_within_an_epoch_it_resumes_bit_for_bit(made, tmp_path):
     changes = {"finetune.augment": True, "train.batch_size": 2, "train.checkpoint_seconds": 0}
     changes["num_seeds"] = 1
     run(*command(made, tmp_path / "unbroken", changes))
+    (last,) = (tmp_path / "unbroken/checkpoints").iterdir()
+    step = int(last.name) // 3 * 2 + TUNING_STEPS_PER_CALL  # One call into the last epoch.
     with start(*command(made, tmp_path / "killed", changes), **CPU) as process:
-        wait_for(lambda: any(tmp_path.glob("killed/checkpoints/300000000[48]")), process)
+        wait_for(lambda: (tmp_path / f"killed/checkpoints/{step}").exists(), process)
         process.send_signal(signal.SIGKILL)
     _, log = run(*command(made, tmp_path / "killed", changes))
     assert "Resuming" in log

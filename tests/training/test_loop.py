@@ -190,8 +190,8 @@ def test_a_non_finite_loss_stops_the_run_and_keeps_the_last_good_epoch(
 
     def spoil_the_fourth(self):
         if self.epoch == 3:
-            data = self._feed.data
-            self._feed.data = data._replace(features=data.features.at[5].set(np.nan))
+            data = self._pipeline.data
+            self._pipeline.data = data._replace(features=data.features.at[5].set(np.nan))
         return advance(self)
 
     config = toy_config(toy, changes=TWO_SEEDS)
@@ -237,7 +237,8 @@ def test_standardising_uses_the_training_images_alone(toy, tmp_path):
 
 
 def test_a_newer_format_and_a_damaged_checkpoint_are_explained(copy):
-    shutil.rmtree(copy / "checkpoints/12/best")
+    (best,) = copy.glob("checkpoints/*/best")
+    shutil.rmtree(best)
     with pytest.raises(InputError, match=r"checkpoint .* cannot be read"):
         evaluate_run(copy)
     manifest = json.loads((copy / "run.json").read_text())

@@ -6,6 +6,9 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
+from etils import epath
+
+from hidc_tce_jax.runs import checkpoints
 
 from ..support import read_log, run, start, train_arguments, wait_for
 
@@ -63,7 +66,7 @@ def test_a_resumed_run_equals_an_unbroken_one(toy, tmp_path, unbroken, number, s
         with (tmp_path / "metrics.jsonl").open("a") as file:
             file.write('{"epoch": 9, "se')
     else:
-        assert (tmp_path / f"checkpoints/{read_log(tmp_path)[-1]['epoch']}").is_dir()
+        assert checkpoints.latest_epoch(epath.Path(tmp_path)) == read_log(tmp_path)[-1]["epoch"]
     _, log = run(*command(toy, tmp_path), **CPU)
     assert "Resuming" in log
     assert outcome(tmp_path) == unbroken

@@ -1,0 +1,71 @@
+"""The part of the backbone that runs inside a training step, so that a method sees features."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, PRNGKeyArray, Shaped
+
+from feature_extraction.encoder import normalised
+from feature_extraction.images import Preprocessing
+from feature_extraction.pooling import pool
+from feature_extraction.tuning import Arrays, TrainablePaths, first_arrays, with_arrays
+
+_STATIC = {"static": True}
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class TrainableBlocks:
+    graph: Any = dataclasses.field(metadata=_STATIC)
+    pretrained: Any  # The image tower's state, which goes with its graph.
+    paths: TrainablePaths = dataclasses.field(metadata=_STATIC)
+    first_block: int | None = dataclasses.field(metadata=_STATIC)  # None if it takes pixels.
+    preprocessing: Preprocessing = dataclasses.field(metadata=_STATIC)
+    poolings: tuple[str, ...] = dataclasses.field(metadata=_STATIC)
+    # The name and width of each of the tower's outputs that the features begin with.
+    outputs: tuple[tuple[str, int], ...] = dataclasses.field(metadata=_STATIC)
+    micro_batches: int = dataclasses.field(metadata=_STATIC)
+    remat: bool = dataclasses.field(metadata=_STATIC)
+    feature_mean: Any
+    feature_scale: Any
+
+    def first_arrays(self, key: PRNGKeyArray) -> dict[str, Array]:
+        return first_arrays(nnx.merge(self.graph, self.pretrained), self.paths, key)
+
+    def features(
+        self,
+        arrays: Arrays,
+        inputs: Shaped[Array, "batch ..."],
+        stored: Float[Array, "batch size"],
+        key: PRNGKeyArray | None = None,
+    ) -> Float[Array, "batch size"]:
+        """Returns the stored features, with new values in the columns that these blocks give."""
+        pooled, columns, start = self._pooled(arrays, inputs, key), [], 0
+        for name, width in self.outputs:
+            columns.append(pooled.get(name, stored[:, start : start + width]))
+            start += width
+        return jnp.concatenate([*columns, stored[:, start:]], axis=1)
+
+    def scaled(self, features: Float[Array, "batch size"]) -> Float[Array, "batch size"]:
+        return (features - self.feature_mean[None]) / self.feature_scale[None]
+
+    def _pooled(
+        self, arrays: Arrays, inputs: Shaped[Array, "batch ..."], key: PRNGKeyArray | None
+    ) -> Mapping[str, Array]:
+        def run(x: Array, number: int | Array) -> Mapping[str, Array]:
+            x = normalised(x, self.preprocessing) if self.first_block is None else jnp.float32(x)
+            dropout_key = None if key is None else jax.random.fold_in(key, number)
+            tower = with_arrays(nnx.merge(self.graph, self.pretrained), arrays)
+            return pool(tower(x, self.first_block, dropout_key, self.remat), self.poolings)
+
+        size = len(inputs)
+        if (count := min(self.micro_batches, size)) == 1:
+            return run(inputs, 0)
+        # The loss sees the whole batch, so the gradient is exact whatever the method compares.
+        rows = jnp.arange(count * -(-size // count)).reshape(count, -1) % size
+        pooled = jax.lax.map(jax.checkpoint(lambda x: run(*x)), (inputs[rows], jnp.arange(count)))
+        return {name: jnp.concatenate(parts)[:size] for name, parts in pooled.items()}

@@ -1,0 +1,161 @@
+"""The host's side of fine-tuning: it checks the settings, and reads the backbone's inputs."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+from jaxtyping import Float, Int, Shaped
+
+from feature_extraction.backbones.convolution import with_fast_gradients
+from feature_extraction.backbones.tower import ImageTower
+from feature_extraction.common.compiling import jit_for_backend
+from feature_extraction.common.errors import InputError, name_some
+from feature_extraction.common.folders import as_path, is_remote
+from feature_extraction.common.lists import split_paths
+from feature_extraction.encoder import Encoder, choose_batch_size
+from feature_extraction.frozen_blocks import cached_blocks
+from feature_extraction.images import decode, decode_random_crop
+from feature_extraction.recipes import make_recipe, read_preprocessing
+from feature_extraction.store import STORE_FORMAT
+from feature_extraction.tuning import Arrays, TrainablePaths, plan_tuning
+from feature_extraction.weights import find_weights
+from hidc_tce_jax.data.dataset import Dataset
+from hidc_tce_jax.data.extraction import planned_passes
+from hidc_tce_jax.runs.folder import sample_rows
+from hidc_tce_jax.scoring.spec import ModelSpec
+from hidc_tce_jax.settings import FinetuneSettings, RunSettings
+from hidc_tce_jax.training.input_cache import InputCache
+from hidc_tce_jax.training.input_pipeline import read_ahead
+from hidc_tce_jax.training.trainable_blocks import TrainableBlocks
+
+_LOG = logging.getLogger(__name__)
+_LEAST_BATCH = 32  # Without gradients. The top blocks' maps are small, and their weights large.
+
+
+def check_finetune(settings: RunSettings, inputs: InputCache) -> None:
+    """Refuses what cannot be tuned, before any features are extracted."""
+    finetune, data = settings.finetune, settings.data
+    if not finetune.rates:
+        if changed := [k for k, v in vars(finetune).items() if v != getattr(FinetuneSettings, k)]:
+            _LOG.warning("Without config.finetune.rates, finetune.%s has no effect.", changed[0])
+        return
+    if finetune.frozen_epochs >= settings.train.epochs:
+        raise InputError(
+            f"config.train.epochs counts the {finetune.frozen_epochs} of finetune.frozen_epochs "
+            f"too, so {settings.train.epochs} leaves none for fine-tuning."
+        )
+    if data.holdout_words:
+        raise InputError("New words need a frozen backbone. Leave out data.holdout_words.")
+    if data.features:
+        store = as_path(split_paths(data.features)[0])
+        if not STORE_FORMAT.is_at(store):
+            raise InputError(
+                f"Fine-tuning must know the backbone, and {store} is no feature store."
+            )
+        recipe = STORE_FORMAT.read(store)["recipe"]
+    else:
+        weights, options = planned_passes(data)[0]
+        recipe = make_recipe(find_weights(weights), options)
+    if "tuned" in recipe or recipe["preprocessing"].get("flip"):
+        raise InputError(
+            "Fine-tuning needs a frozen backbone's features without data.flip. "
+            "finetune.augment mirrors the training images."
+        )
+    _trainable_paths(inputs.image_tower(recipe), finetune)
+
+
+class TunedBackbone:
+    """The backbone that made the first of a run's features, with the images of every split."""
+
+    def __init__(self, spec: ModelSpec, dataset: Dataset, inputs: InputCache) -> None:
+        finetune, (recipe, outputs, _) = spec.settings.finetune, spec.parts[0]
+        assert recipe  # `check_finetune` has refused features without one.
+        # The files are sorted, so that every split of these images finds the same cache.
+        files = sorted(dataset.labels.files())
+        _require_images(dataset, files)
+        self._paths = [dataset.images / name for name in files]
+        self._file_indices = {
+            name: np.searchsorted(files, split.files)
+            for name, split in dataset.labels.splits.items()
+        }
+        self._stored, self._sample = dataset.features, sample_rows(spec.seen_rows(dataset))
+        self._smallest_crop = finetune.smallest_crop if finetune.augment else None
+
+        tower, preprocessing = inputs.image_tower(recipe), read_preprocessing(recipe)
+        paths, poolings = _trainable_paths(tower, finetune), tuple(recipe.get("poolings", ()))
+        first_block = paths.start if finetune.cache and not finetune.augment else None
+        self._read_cached = None
+        if first_block is not None:
+            batch_size = spec.settings.data.extraction_batch_size or None
+            self._read_cached = cached_blocks(
+                recipe, tower, preprocessing, first_block, self._paths, batch_size
+            )
+        widths = Encoder(tower, preprocessing, poolings).sizes
+        graph, pretrained = nnx.split(with_fast_gradients(tower))
+        self.blocks = TrainableBlocks(
+            graph,
+            pretrained,
+            paths,
+            first_block,
+            preprocessing,
+            poolings,
+            tuple((name, widths[name]) for name in outputs),
+            finetune.micro_batches,
+            finetune.remat,
+            spec.feature_mean,
+            spec.feature_scale,
+        )
+
+    def read_inputs(
+        self, rows: Int[np.ndarray, " n"], draw: Sequence[int] = (), split: str = "train"
+    ) -> Shaped[np.ndarray, "n ..."]:
+        """Returns the frozen blocks' output, or pixels. `draw` seeds any augmentation."""
+        indices, preprocessing = self._file_indices[split][rows], self.blocks.preprocessing
+        if self._read_cached:
+            return self._read_cached(indices)
+        files = [(self._paths[n].read_bytes(), preprocessing, str(self._paths[n])) for n in indices]
+        if draw and self._smallest_crop:
+            random = np.random.RandomState(draw)
+            return np.stack([decode_random_crop(*x, self._smallest_crop, random) for x in files])
+        return np.stack([decode(*file) for file in files])
+
+    def features(self, arrays: Arrays, split: str) -> Float[np.ndarray, "images size"]:
+        """Returns a split's features under these arrays; of training, only the run's sample."""
+        rows = self._sample if split == "train" else np.arange(len(self._stored[split]))
+        size = choose_batch_size(None, len(rows), self.blocks.preprocessing.crop)
+        # They are computed on this process's first device alone.
+        size, arrays = max(size // jax.local_device_count(), _LEAST_BATCH), jax.device_put(arrays)
+
+        def load(start: int) -> tuple[np.ndarray, np.ndarray]:
+            batch = rows.take(np.arange(start, start + size), mode="wrap")
+            return self.read_inputs(batch, split=split), self._stored[split][batch]
+
+        batches = read_ahead(load, range(0, len(rows), size))
+        features = [np.asarray(_features(self.blocks, arrays, *batch)) for batch in batches]
+        return np.concatenate(features)[: len(rows)]
+
+    def features_by_split(self, arrays: Arrays) -> dict[str, np.ndarray]:
+        return {split: self.features(arrays, split) for split in self._stored}
+
+
+def _trainable_paths(tower: ImageTower, settings: FinetuneSettings) -> TrainablePaths:
+    sizes = {"adapters": settings.adapter_size, "lora": settings.lora_rank}
+    return plan_tuning(tower, settings.patterns, sizes)
+
+
+def _require_images(dataset: Dataset, files: Sequence[str]) -> None:
+    if is_remote(dataset.images):
+        raise InputError(f"Fine-tuning needs local images. Copy or mount {dataset.images}.")
+    if absent := [name for name in files if not (dataset.images / name).exists()]:
+        raise InputError(
+            f"Fine-tuning needs the images, and {dataset.images} lacks {name_some(absent)}."
+        )
+
+
+@jit_for_backend(large_products=True)
+def _features(blocks: TrainableBlocks, arrays: Arrays, inputs: Any, stored: Any) -> Any:
+    with jax.default_matmul_precision("highest"):
+        return blocks.features(arrays, inputs, stored)

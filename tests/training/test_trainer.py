@@ -1,0 +1,157 @@
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+from hidc_tce_jax.layers import BFLOAT16, linear
+from hidc_tce_jax.methods import check_settings
+from hidc_tce_jax.methods.contract import Loss, Method
+from hidc_tce_jax.scoring.scorer import Scorer
+from hidc_tce_jax.settings import FinetuneSettings, OptimizerSettings
+from hidc_tce_jax.training.optimizer import Optimizer
+from hidc_tce_jax.training.trainer import TrainData, Trainer
+
+from ..methods.transcription import TASK, small_config
+
+DATA = TrainData(jnp.arange(70.0).reshape(10, 7) / 70, jnp.arange(10) % 8)
+ZERO, TWO = jnp.int32(0), jnp.int32(2)
+
+
+class Probe(Method):
+    """A method named by its dotted path, which reports what the trainer hands it."""
+
+    @dataclasses.dataclass(frozen=True)
+    class Settings:
+        pass
+
+    def __init__(self, settings, task, rngs):
+        self.weight = nnx.Param(rngs.normal(()))
+        self.examples = nnx.BatchStat(jnp.zeros(()))
+
+    def sampler(self, task):
+        return lambda key, batch: jax.random.uniform(key)
+
+    def loss(self, batch, draws):
+        self.examples[...] += batch.mask.sum()
+        statistics = {"feature": batch.features[:, 0], "object": batch.objects, "draw": draws}
+        terms = {"square": self.weight[...] ** 2, "row": 1.0 * batch.seen_rows, "one": jnp.ones(())}
+        return Loss(terms, statistics)
+
+    def embed_images(self, features):
+        return features
+
+    def embed_pairs(self, pairs):
+        return pairs
+
+
+def trainer(name, **train):
+    config = {"method": name, "train": {}} if "." in name else small_config(f"{name}.py").to_dict()
+    config["train"] |= {"batch_size": 4, "validate_every": 3, **train}
+    settings = check_settings(config)
+    return Trainer.create(Scorer.create(settings, TASK), settings)
+
+
+def test_each_example_counts_once_and_each_seed_and_epoch_draws_anew():
+    probe, seeds = trainer(__name__), jnp.array([0, 1])
+    state, done, logs = probe.run_epochs(probe.start(seeds, {}), seeds, ZERO, TWO, DATA)
+    assert done == 2
+    assert state.weights.buffers["examples"].tolist() == [20, 20]
+    np.testing.assert_allclose(logs["feature"][:2], DATA.features[:, 0].mean(), rtol=1e-6)
+    objects = TASK.seen_pairs[DATA.seen_rows, 1]
+    np.testing.assert_allclose(logs["object"][:2], objects.mean(), rtol=1e-6)
+    assert len(np.unique(logs["draw"][:2])) == 4
+
+
+@pytest.mark.parametrize(("power", "of_a_common_pair"), [(0.0, 2), (0.5, 2**0.5), (1.0, 1)])
+def test_balance_weighs_the_images_terms_by_their_pairs_counts(power, of_a_common_pair):
+    probe, seeds = trainer(__name__).balanced(np.asarray(DATA.seen_rows), power), jnp.array([0])
+    _, _, logs = probe.run_epochs(probe.start(seeds, {}), seeds, ZERO, TWO, DATA)
+    expected = np.average(range(8), weights=[of_a_common_pair] * 2 + [1] * 6)
+    np.testing.assert_allclose(logs["loss.row"][:2], expected, rtol=1e-6)
+    np.testing.assert_allclose(logs["loss.one"][:2], 1, rtol=1e-6)
+    np.testing.assert_allclose(logs["feature"][:2], DATA.features[:, 0].mean(), rtol=1e-6)
+
+
+@pytest.mark.parametrize("method", ["hidc", "tce"])
+def test_epochs_take_the_state_over_and_need_no_host_transfer(method):
+    seeds, own = jnp.array([3, 4]), trainer(method)
+    state = own.start(seeds, {})
+    with jax.transfer_guard("disallow"):
+        _, _, logs = own.run_epochs(state, seeds, ZERO, TWO, DATA)
+    assert len(np.unique(logs["loss"][:2])) == 4
+    assert all(leaf.is_deleted() for leaf in jax.tree.leaves(state))
+
+
+@pytest.mark.parametrize(("method", "precision"), [("hidc", "bfloat16"), ("tce", "float32")])
+def test_training_lowers_for_gpu_and_tpu(method, precision, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
+    seeds, own = jnp.array([3, 4]), trainer(method, precision=precision, seed_mode="together")
+    run_epochs = Trainer.run_epochs.__wrapped__
+    call = jax.jit(lambda state, data: run_epochs(own, state, seeds, ZERO, TWO, data))
+    exported = jax.export.export(call, platforms=["cuda", "tpu"])(own.abstract(seeds), DATA)
+    assert exported.platforms == ("cuda", "tpu")
+    text = exported.mlir_module()
+    assert "custom_call" not in text  # No callback to the host, and no kernel of a CPU's.
+    products = [line for line in text.splitlines() if "dot_general" in line and " = stable" in line]
+    rounded = [line for line in products if "lhs_precision_type = bf16" in line]
+    assert bool(rounded) == (precision == "bfloat16")
+    assert all("HIGHEST" in line for line in set(products) - set(rounded))
+
+
+def test_bfloat16_rounds_the_inputs_of_a_layers_three_products():
+    def rounded(values):
+        return np.float32(np.asarray(values).astype(jnp.bfloat16))
+
+    layer, random = linear(5, 3, nnx.Rngs(0), bias=False), np.random.RandomState(0)
+    x, pull = jnp.float32(random.randn(4, 5)), jnp.float32(random.randn(4, 3))
+
+    @jax.jit
+    def products(layer, x):
+        y, backward = jax.vjp(lambda layer, x: layer(x), layer, x)
+        return y, *jax.tree.leaves(backward(pull))
+
+    with jax.default_matmul_precision(BFLOAT16):
+        found = products(layer, x)
+    x, kernel, pull = map(rounded, (x, layer.kernel[...], pull))
+    for own, expected in zip(found, (x @ kernel, x.T @ pull, pull @ kernel.T), strict=True):
+        assert own.dtype == np.float32
+        np.testing.assert_allclose(own, expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("kind", ["adam", "adamw", "sgd"])
+def test_the_optimizers_are_pytorchs_with_a_decaying_rate_for_each_group(kind):
+    settings = OptimizerSettings(0.1, 0.5, {"slow": 0.001}, kind, 0.8, 0.25, 2)
+    params = {"fast": {"kernel": jnp.array(2.0)}, "slow": jnp.array(2.0)}
+    optimizer, params = Optimizer.create(settings, params), {"method": params}
+    state = optimizer.init(params)
+    expected, mean, square, velocity = np.array([2.0, 2.0]), 0, 0, 0
+    for step, (gradient, factor) in enumerate([(-3.0, 1), (0.2, 1), (-1.5, 0.25)], start=1):
+        gradients = jax.tree.map(lambda _, g=gradient: jnp.array(g), params)
+        params, state = optimizer.step(params, gradients, state, *[jnp.int32(step - 1)] * 2)
+        decayed = gradient + (0 if kind == "adamw" else 0.5 * expected)
+        mean, square = 0.9 * mean + 0.1 * decayed, 0.999 * square + 0.001 * decayed**2
+        adam = mean / (1 - 0.9**step) / (np.sqrt(square / (1 - 0.999**step)) + 1e-8)
+        velocity = 0.8 * velocity + decayed
+        direction = {"adam": adam, "adamw": adam + 0.5 * expected, "sgd": velocity}[kind]
+        expected = expected - factor * np.array([0.1, 0.001]) * direction
+    np.testing.assert_allclose(jax.tree.leaves(params), expected, rtol=1e-5)
+
+
+def test_the_backbone_rests_in_frozen_epochs_and_then_starts_its_own_schedule():
+    settings = OptimizerSettings(learning_rate=0.1, rate_decay=0.5)
+    finetune = FinetuneSettings(frozen_epochs=1, smooth_decay=0.01)
+    optimizer = Optimizer.create(settings, ["head"]).with_backbone({"block": 0.3}, finetune, 2)
+    params = {"method": {"head": jnp.zeros(())}, "backbone": {"block": jnp.zeros(())}}
+    state, moves = optimizer.init(params), []
+    for step in range(5):
+        # A constant gradient makes each of Adam's steps as long as its rate.
+        trained = params if step >= 2 else {"method": params["method"]}
+        gradients, before = jax.tree.map(jnp.ones_like, trained), params
+        params, state = optimizer.step(params, gradients, state, *jnp.array([step // 2, step]))
+        moves.append(jax.tree.leaves(jax.tree.map(jnp.subtract, before, params)))
+    expected = [[0, 0.1], [0, 0.1], [0.3, 0.05], [0.03, 0.005], [0.0015, 0.00025]]
+    np.testing.assert_allclose(moves, expected, rtol=1e-3)
+    assert (state["method"]["adam"].count, state["backbone"]["adam"].count) == (5, 3)
