@@ -34,15 +34,15 @@ class _Below(nnx.Module):
 def cached_blocks(
     recipe: Mapping[str, Any],
     tower: ImageTower,
-    steps: Preprocessing,
+    preprocessing: Preprocessing,
     stop: int,
     paths: Sequence[epath.Path],
     batch_size: int | None = None,
 ) -> Callable[[Int[np.ndarray, " n"]], Float[np.ndarray, "n ..."]]:
     """Returns a function from positions in `paths` to block `stop`'s input, in half precision."""
-    one = jax.ShapeDtypeStruct((1, steps.crop, steps.crop, 3), np.float32)
-    shape = jax.eval_shape(lambda x: tower.below(x, stop), one).shape[1:]
-    encoder = functools.cache(lambda: Encoder(_Below(tower, stop), steps, ()))
+    image = jax.ShapeDtypeStruct((1, preprocessing.crop, preprocessing.crop, 3), np.float32)
+    shape = jax.eval_shape(lambda x: tower.below(x, stop), image).shape[1:]
+    encoder = functools.cache(lambda: Encoder(_Below(tower, stop), preprocessing, ()))
     cache = FeatureCache({**recipe, "blocks": stop}, encoder, dtype=np.float16)
     images = Images.of(paths)
     if lacking := cache.lacks(images):

@@ -31,7 +31,10 @@ class TrainablePaths(NamedTuple):
 def plan_tuning(
     tower: ImageTower, patterns: Sequence[tuple[str, float]], sizes: Mapping[str, int]
 ) -> TrainablePaths:
-    """The first pattern that matches an array gives its rate. `sizes` is by kind of addition."""
+    """Returns what trains. The first pattern that matches an array gives its rate.
+
+    `sizes` has the width of each kind of addition, such as adapters.
+    """
     additions = tuple(
         (f"{path}.{kind}", sizes[kind])
         for path, block in tower.layers.items()
@@ -39,7 +42,7 @@ def plan_tuning(
         if hasattr(block, kind)
         and any(p.endswith(kind) and _matches(p, f"{path}.{kind}") for p, _ in patterns)
     )
-    paths = list(jax.eval_shape(lambda key: arrays_of(_added(tower, additions, key)), _any_key()))
+    paths = list(jax.eval_shape(lambda: arrays_of(_added(tower, additions, jax.random.key(0)))))
     chosen = {
         path: next((n for n, (pattern, _) in enumerate(patterns) if _matches(pattern, path)), None)
         for path in paths
@@ -47,21 +50,21 @@ def plan_tuning(
     if idle := [pattern for n, (pattern, _) in enumerate(patterns) if n not in chosen.values()]:
         raise InputError(
             f"The pattern {shown(idle[0])} matches no array of this backbone, or only those of an "
-            f"earlier pattern. The backbone has {_parts(tower)}."
+            f"earlier pattern. The backbone has {_describe(tower)}."
         )
     rates = {path: patterns[n][1] for path, n in chosen.items() if n is not None and patterns[n][1]}
     if not rates:
         raise InputError("Every pattern has a rate of 0, so there is nothing to fine-tune.")
     is_tuned = [any(_matches(block, path) for path in rates) for block in tower.layers]
     start = None if any(map(tower.is_stem, rates)) else [*is_tuned, True].index(True)
-    used = tuple(one for one in additions if any(_matches(one[0], path) for path in rates))
+    used = tuple((a, size) for a, size in additions if any(_matches(a, path) for path in rates))
     if partly := [p for p in paths if p not in rates and any(_matches(a, p) for a, _ in used)]:
         raise InputError(f"Adapters and LoRA are trained whole, but {partly[0]} has a rate of 0.")
     return TrainablePaths(used, tuple(rates.items()), start)
 
 
 def _matches(pattern: str, path: str) -> bool:
-    """Part by part. A pattern takes in all below it, and a part may be a range, as in 9-11."""
+    """Says whether a pattern names the path or one above it. A part may be a range, as in 9-11."""
 
     def fits(wanted: str, part: str) -> bool:
         if (ends := re.fullmatch(r"(\d+)-(\d+)", wanted)) and part.isdecimal():
@@ -72,7 +75,7 @@ def _matches(pattern: str, path: str) -> bool:
     return len(wanted) <= len(parts) and all(map(fits, wanted, parts))
 
 
-def _parts(tower: ImageTower) -> str:
+def _describe(tower: ImageTower) -> str:
     first, *_, last = list(tower.layers) * 2
     others = {path.split(".")[0] for path in arrays_of(tower)} - {first.split(".")[0]}
     return f"{first} to {last}, and {', '.join(sorted(others))}"
@@ -84,19 +87,20 @@ def arrays_of(tower: ImageTower) -> dict[str, Any]:
 
 
 def first_arrays(tower: ImageTower, plan: TrainablePaths, key: PRNGKeyArray) -> dict[str, Any]:
+    """Returns the first values of the arrays that train: pretrained, or drawn for additions."""
     every = arrays_of(_added(tower, plan.additions, key))
     return {path: every[path] for path, _ in plan.rates}
 
 
 def with_arrays(tower: ImageTower, arrays: Arrays) -> ImageTower:
-    """A copy. The arrays' paths and shapes show which additions it needs."""
+    """Returns a copy with these arrays. Their paths and shapes show which additions it needs."""
     additions = [
         (path.removesuffix(f".{end}"), array.shape[-1])
         for path, array in arrays.items()
         for end in _WIDEST
         if path.endswith(end)
     ]
-    tuned = _added(tower, additions, _any_key())
+    tuned = _added(tower, additions, jax.random.key(0))
     for path, variable in nnx.to_flat_state(nnx.state(tuned)):
         if (name := ".".join(map(str, path))) in arrays:
             variable.set_value(arrays[name])
@@ -111,12 +115,8 @@ def _added(tower: Any, additions: Iterable[tuple[str, int]], key: PRNGKeyArray) 
     return copy
 
 
-def _any_key() -> PRNGKeyArray:
-    return jax.random.key(0)
-
-
 def digest_of(arrays: Arrays) -> str:
-    """It enters the recipe, so that no cache takes a tuned backbone's features for another's."""
+    """Returns a short hash. In a recipe, it tells one tuned backbone's features from another's."""
     digest = hashlib.sha256()
     for path in sorted(arrays):
         digest.update(path.encode())

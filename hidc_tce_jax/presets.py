@@ -86,7 +86,7 @@ _DATA_PRESETS: dict[str, Changes] = {
 
 
 def in_large_steps(changes: Changes) -> dict[str, Changes]:
-    """For every preset of a method whose text tower is nearly all of a step's cost."""
+    """Returns presets for a method whose text tower is nearly all of a step's cost."""
     large = {
         **changes,
         "optimizer.learning_rate": 0.05,
@@ -104,7 +104,7 @@ def for_mit_states(changes: Changes) -> dict[str, Changes]:
 
 
 def for_own_data(changes: Changes) -> dict[str, Changes]:
-    """The presets `custom` and `demo`. The demo is so small that it needs small batches."""
+    """Returns the presets `custom` and `demo`. The demo is so small that it needs small batches."""
     custom = {"data.standardize": True, **changes}
     return {"custom": custom, "demo": {**custom, "train.batch_size": 64}}
 
@@ -119,7 +119,7 @@ def make_config(
     tuned: Mapping[str, Changes] | None = None,
     variants: Mapping[str, Changes | Callable[[str], Changes]] | None = None,
 ) -> ConfigDict:
-    """The config for `names`: a data preset, then any variants, joined by commas.
+    """Returns the config for `names`: a data preset, then any variants, joined by commas.
 
     Args:
         names: Such as "ut_zappos,table2_row3". Without a data preset it is the demo.
@@ -127,7 +127,7 @@ def make_config(
         model: The method's default settings, a dataclass.
         common: Changes for every preset, by dotted key.
         presets: Further changes for each data preset.
-        tuned: Still further changes for each data preset, which the variant `paper` leaves out.
+        tuned: Changes that a search found for each data preset. The variant `paper` omits them.
         variants: Named changes that apply last, in the order given. One that depends on the data
             is a function of the data preset's name.
     """
@@ -163,7 +163,7 @@ def apply_changes(config: ConfigDict, changes: Changes) -> None:
 
 
 def locate(config: ConfigDict, key: str) -> tuple[ConfigDict, str]:
-    """The section that holds a dotted key, and the key's last part."""
+    """Returns the section that holds a dotted key, and the key's last part."""
     *parents, name = key.split(".")
     section, path = config, "config"
     for part in parents:

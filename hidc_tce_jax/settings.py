@@ -1,5 +1,6 @@
 """A config as checked, typed and frozen settings. Every default is written here or in a method."""
 
+import contextlib
 import copy
 import dataclasses
 import math
@@ -15,7 +16,7 @@ from feature_extraction.common.lists import split_names
 T = TypeVar("T")
 # The data settings in which a new table may differ from the one that a model was trained on.
 READING_KEYS = ("images", "image_column", "separator", "blank_values", "sheet", "encoding")
-_SMALLEST_BATCH = 8  # That `train.fewest_steps` leads to.
+_SMALLEST_BATCH = 8  # `train.fewest_steps` halves no batch below this.
 _DESCRIPTIONS = {
     int: "a whole number",
     float: "a number",
@@ -26,15 +27,15 @@ _DESCRIPTIONS = {
 
 
 def at_least(lowest: float, *, default: Any, below: float = math.inf) -> Any:
-    """A field whose value must lie in [lowest, below).
+    """Returns a dataclass field whose value must lie in [lowest, below).
 
-    With a float default it is one of the `hyperparameters` its settings.
+    With a float default, it is one of the `hyperparameters`.
     """
     return dataclasses.field(default=default, metadata={"range": (lowest, below)})
 
 
 def hyperparameters(settings: Any) -> dict[str, float]:
-    """The settings that a compiled program takes as arguments, so that it serves all values."""
+    """Returns the settings that a compiled program takes as arguments, to serve all values."""
     return {
         field.name: getattr(settings, field.name)
         for field in dataclasses.fields(settings)
@@ -43,7 +44,7 @@ def hyperparameters(settings: Any) -> dict[str, float]:
 
 
 def with_hyperparameters(settings: T, numbers: Mapping[str, Any]) -> T:
-    """A copy with traced values, or placeholders, where the fields' types say float."""
+    """Returns a copy with traced values, or placeholders, where the fields' types say float."""
     changed = copy.copy(settings)
     vars(changed).update(numbers)
     return changed
@@ -134,6 +135,7 @@ class TrainSettings:
             raise InputError("config.train.calibration_folds must be auto, 0, or at least 2.")
 
     def batch_size_for(self, images: int) -> int:
+        """Returns the batch size, halved until this many images make `fewest_steps`."""
         size = self.batch_size
         while images < size * self.fewest_steps and size >= 2 * _SMALLEST_BATCH:
             size //= 2
@@ -155,27 +157,26 @@ class FinetuneSettings:
     remat: bool = False
 
     def __post_init__(self) -> None:
-        self.patterns  # noqa: B018
+        _ = self.patterns  # This refuses a mistake at once.
 
     @property
     def patterns(self) -> list[tuple[str, float]]:
-        found = []
-        for entry in split_names(self.rates):
-            pattern, _, rate = map(str.strip, entry.partition("="))
-            try:
-                found.append((pattern, float(rate)))
-            except ValueError:
-                found.append((pattern, math.nan))
-            if not (pattern and 0 <= found[-1][1] < math.inf):
-                raise InputError(
-                    f"config.finetune.rates needs PATTERN=RATE, as in stages.3=1e-4, not {entry!r}."
-                )
-        return found
+        return [_pattern_and_rate(entry) for entry in split_names(self.rates)]
+
+
+def _pattern_and_rate(entry: str) -> tuple[str, float]:
+    pattern, _, rate = map(str.strip, entry.partition("="))
+    with contextlib.suppress(ValueError):
+        if pattern and 0 <= float(rate) < math.inf:
+            return pattern, float(rate)
+    raise InputError(
+        f"config.finetune.rates needs PATTERN=RATE, as in stages.3=1e-4, not {entry!r}."
+    )
 
 
 @dataclasses.dataclass(frozen=True)
 class RunSettings:
-    """`model` stays a mapping here: the method named by `method` knows its keys."""
+    """All settings of a run. `model` stays a mapping, because only the method knows its keys."""
 
     method: str = ""
     preset: str = ""
@@ -244,7 +245,7 @@ def _parse_value(hint: Any, value: Any, key: str) -> Any:
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested mappings as one mapping with dotted keys."""
+    """Returns nested mappings as one mapping with dotted keys."""
     flat = {}
     for name, value in tree.items():
         is_branch = isinstance(value, Mapping)
