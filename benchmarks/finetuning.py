@@ -27,9 +27,9 @@ def measure(options: argparse.Namespace, scratch: pathlib.Path) -> None:
     rows = (f"{file},a{n % 16},o{n % 13},train\n" for n, file in enumerate(files))
     (scratch / "labels.csv").write_text("image,attribute,object,split\n" + "".join(rows))
     inputs = InputCache()
-    spec = ModelSpec.plan(settings, dataset := inputs.dataset(settings))
-    runner = Runner(spec, dataset, inputs)
-    runner.start(inputs.fitted(spec))
+    spec = ModelSpec.plan(settings, inputs.dataset(settings))
+    runner = Runner(spec, inputs)
+    runner.start()
     first = min(int(path.split(".")[1]) for path in runner.abstract().backbone)
     tensors = find_weights(options.weights).read()
     side = planned_passes(settings.data)[0][1].resolution

@@ -21,9 +21,9 @@ _HELD_OUT = (3214, 2914)
 
 def _started(keys: dict[str, str]) -> Runner:
     settings = check_settings(load_config(_CONFIG, keys))
-    dataset = InputCache().dataset(settings)
-    runner = Runner(ModelSpec.plan(settings, dataset), dataset)
-    runner.start({})
+    inputs = InputCache()
+    runner = Runner(ModelSpec.plan(settings, inputs.dataset(settings)), inputs)
+    runner.start()
     return runner
 
 

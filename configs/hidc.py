@@ -65,7 +65,7 @@ _TUNED: dict[str, Changes] = {
         "optimizer.rate_decay": 0.88,
         "train.epochs": 16,
     },
-    # Untried. Its 28,175 compositions make every negative dear, so one is drawn.
+    # This is untried. With 28,175 compositions, all negatives cost too much, so one is drawn.
     "mit_states_old": _OLD_MODEL,
 }
 

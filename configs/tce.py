@@ -22,7 +22,7 @@ _PRESETS: dict[str, Changes] = {
     "demo": {"train.batch_size": 64},
     **for_mit_states({"model.cls_weight": 1000.0}),
 }
-# Chosen on UT-Zappos's natural validation set, by the paper's main figure, the all-HM.
+# Chosen on UT-Zappos's natural validation set, by the paper's main metric, the all-HM.
 _BENCHMARKS: Changes = {
     "data.standardize": True,
     "model.negatives": "root_frequency",

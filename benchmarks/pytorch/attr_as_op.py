@@ -32,7 +32,7 @@ class Plain(Baseline):
         self.objects = parameter(params["object_embeddings"])
         self.encoder = linear(params["image_encoder"])
         self.h_a, self.h_o = (linear(params["classifiers"][p]) for p in ("attribute", "object"))
-        # Nearly never drawn, unless the object has no other attribute.
+        # These are hardly ever drawn, unless the object has no other attribute.
         listed = torch.full((task.num_objects, task.num_attributes), 1e-9)
         listed[self.seen_pairs[:, 1], self.seen_pairs[:, 0]] = 1
         self.register_buffer("listed", listed)
@@ -65,7 +65,7 @@ class Plain(Baseline):
     def compose(
         self, a: Indices, o: Indices, not_a: Indices, not_o: Indices, c: Indices
     ) -> tuple[Points, ...]:
-        """A(o), A'(o'), A(C(o)) and C(A(o))."""
+        """Returns A(o), A'(o'), A(C(o)) and C(A(o))."""
 
         def apply(matrices: Float[Tensor, "batch size size"], x: Points) -> Points:
             return relu(torch.bmm(matrices, x[:, :, None])[:, :, 0])

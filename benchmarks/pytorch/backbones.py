@@ -14,7 +14,7 @@ from torchvision.transforms import v2
 def reference_features(
     weights: str, files: Sequence[pathlib.Path], resolution: int = 0
 ) -> dict[str, np.ndarray]:
-    """By their names in a feature store. `resolution` is for ResNets and SigLIP."""
+    """Returns the arrays by their names in a store. `resolution` is for ResNets and SigLIP."""
     pictures = [Image.open(path).convert("RGB") for path in files]
     with torch.inference_mode():
         if weights.startswith("timm/"):
@@ -35,7 +35,7 @@ def reference_features(
 
 
 def reference_texts(weights: str, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
-    """The token ids, and the vectors at unit length."""
+    """Returns the token ids, and the vectors at unit length."""
     model = transformers.AutoModel.from_pretrained(weights).eval()
     ids = transformers.AutoTokenizer.from_pretrained(weights)(
         [text.lower() for text in texts],

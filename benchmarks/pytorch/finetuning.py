@@ -15,7 +15,7 @@ _WIDTHS = (64, 128, 256, 512)
 def stepper(
     tensors: Mapping[str, np.ndarray], first_stage: int, side: int, batch: int, pairs: int
 ) -> Callable[[], float]:
-    """Its inputs are on the device already, and its loss is one cross-entropy."""
+    """Returns a function that takes a step of cross-entropy, on inputs that are on the device."""
     blocks = ResNet18(tensors).blocks[2 * first_stage :].requires_grad_()
     layers = nn.Linear(sum(_WIDTHS), 512), nn.LayerNorm(512), nn.ReLU(), nn.Dropout()
     head = nn.Sequential(*layers, nn.Linear(512, pairs)).to(DEVICE)

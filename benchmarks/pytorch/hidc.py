@@ -77,7 +77,7 @@ class Plain(Baseline):
     def subspace(
         self, part: str, x: Points, right: Indices, wrong: Indices
     ) -> tuple[Tensor, tuple[Points, ...]]:
-        """How much nearer x is to the wrong word, and the three points as `compose` takes them."""
+        """Returns how much nearer x is to the wrong word, and three points for `compose`."""
         project, table = (self.word_a, self.e_a) if part == "a" else (self.word_o, self.e_o)
         word, negative = project(embedding(right, table)), project(embedding(wrong, table))
         return distance(x, word) - distance(x, negative), (x, word, negative)

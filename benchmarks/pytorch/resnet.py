@@ -99,7 +99,7 @@ def in_onnx_runtime(model: ResNet18, file: pathlib.Path) -> Network:
 def extractor(
     network: Network, paths: Sequence[pathlib.Path], batch_size: int, workers: int
 ) -> functools.partial[None]:
-    """A function that writes the pictures' features to the `.npy` file that it is given."""
+    """Returns a function that writes the pictures' features to the `.npy` file that it is given."""
     loader = DataLoader(
         _Pictures(paths),
         batch_size,

@@ -80,14 +80,14 @@ class Plain(Baseline):
         return self.translate(concepts // self.num_objects, prototypes)
 
     def translate(self, a: Tensor, prototypes: Tensor) -> Tensor:
-        """Eqs. 5 and 6"""
+        """Follows Eqs. 5 and 6."""
         hidden = self.g_a_hidden(torch.cat([embedding(a, self.e_a), prototypes], dim=-1))
         return prototypes + self.g_a_output(relu(hidden))
 
     def total(
         self, cls: Scalar, gap: Tensor, rec: Scalar, op: Scalar, pairs: Tensor, sampled: Tensor
     ) -> Scalar:
-        """Eqs. 8 and 10 to 13"""
+        """Follows Eqs. 8 and 10 to 13."""
         settings = self.settings
         words = self.words_a[sampled // self.num_objects] + self.words_o[sampled % self.num_objects]
         variance = (distance(*pairs) / distance(*words)).var(correction=0)

@@ -30,7 +30,7 @@ class Baseline(nn.Module):
         self.register_buffer("seen_pairs", torch.tensor(task.seen_pairs).long())
 
     def draw(self, seen_rows: Indices) -> tuple[Tensor, ...]:
-        """The same fields as the project's sampler gives."""
+        """Returns the same fields as the project's sampler does."""
         raise NotImplementedError
 
 
@@ -39,7 +39,7 @@ def parameter(values: Any) -> nn.Parameter:
 
 
 def linear(*parts: Mapping[str, Any]) -> nn.Linear:
-    """A Flax layer, or an MLP of one, as PyTorch's. Several make one layer on a concatenation."""
+    """Converts a Flax layer, or a one-layer MLP. Several become one layer on a concatenation."""
     layers = [part["layers"][0] if "layers" in part else part for part in parts]
     kernel = np.concatenate([layer["kernel"] for layer in layers])
     joined = nn.Linear(len(kernel), kernel.shape[1], bias="bias" in layers[0])
@@ -54,7 +54,7 @@ def distance(x: Points, y: Points) -> Float[Tensor, " batch"]:
 
 
 def distances_to_rows(x: Points, table: Tensor, *wanted: Indices) -> list[Tensor]:
-    """As the project's function of that name."""
+    """Does what the project's function of that name does."""
     if len(table) > 100 * len(wanted):
         return [distance(x, nn.functional.embedding(rows, table)) for rows in wanted]
     squares = torch.addmm(table.square().sum(1), x, table.T, alpha=-2)

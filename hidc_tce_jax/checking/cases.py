@@ -87,8 +87,8 @@ class Training:
         settings = check_settings(load_config(f"configs/{self.method}.py:ut_zappos", changes))
         dataset = made_up_dataset()
         spec = ModelSpec.plan(settings, dataset)
-        runner = Runner(spec, dataset)
-        runner.start(InputCache(dataset=dataset).fitted(spec))
+        runner = Runner(spec, InputCache(dataset=dataset))
+        runner.start()
         losses = [[record["train"]["loss"] for record in runner.advance()] for _ in range(_EPOCHS)]
         checkpoint = runner.checkpoint()
         if runner.fault or not checkpoint:
@@ -103,7 +103,8 @@ class Training:
         while sum(times) < _SECONDS_TIMED:
             runner.advance()
             times.append(runner.seconds)
-        speed = f"{runner.steps_per_epoch * self.seeds / np.median(times):,.0f} steps/s"
+        steps = runner.examples.steps_per_epoch * self.seeds
+        speed = f"{steps / np.median(times):,.0f} steps/s"
         if runner.layout.devices:
             speed += f", split by {runner.layout.split}"
         return Outcome({"loss": np.transpose(losses), "scores": np.stack(scores)}, speed)

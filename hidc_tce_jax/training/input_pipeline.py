@@ -39,13 +39,6 @@ class TrainingSet:
     def steps_per_epoch(self) -> int:
         return math.ceil(len(self.features) / self.batch_size)
 
-    def steps_within(self, room: int) -> int:
-        """Returns how many batches a call may take, if one seed has this many bytes for them."""
-        # One call's batches are in use while the next call's arrive.
-        allowed = min(room // 2, _MOST_BYTES_PER_CALL) // self.features[: self.batch_size].nbytes
-        calls = math.ceil(self.steps_per_epoch / max(allowed, 1))
-        return math.ceil(self.steps_per_epoch / calls)
-
 
 class DevicePipeline:
     """Every device holds all the features, and the host has no part in an epoch."""
@@ -145,6 +138,20 @@ class HostPipeline:
             return np.stack(list(map(self._read_inputs, plan.rows[:, step], draws)))
 
         return read_ahead(load, range(first, self._examples.steps_per_epoch))
+
+
+def feature_pipeline(
+    examples: TrainingSet, layout: Layout, seeds: int, room: int
+) -> DevicePipeline | HostPipeline:
+    """Returns a pipeline that keeps at most `room` bytes of features on a device."""
+    if examples.features.nbytes <= room:
+        return DevicePipeline(examples, layout)
+    # One call's batches are in use while the next call's arrive.
+    room_per_seed = min(room // 2 // layout.seeds_per_device(seeds), _MOST_BYTES_PER_CALL)
+    most_steps = max(room_per_seed // examples.features[: examples.batch_size].nbytes, 1)
+    # Calls of even length leave the last one little to fill up.
+    calls = math.ceil(examples.steps_per_epoch / most_steps)
+    return HostPipeline(examples, math.ceil(examples.steps_per_epoch / calls))
 
 
 def read_ahead(load: Callable[[int], T], indices: range) -> Iterator[T]:

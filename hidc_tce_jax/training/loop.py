@@ -23,6 +23,7 @@ from hidc_tce_jax.scoring.spec import ModelSpec
 from hidc_tce_jax.settings import RunSettings
 from hidc_tce_jax.training.devices import check_devices
 from hidc_tce_jax.training.input_cache import InputCache
+from hidc_tce_jax.training.input_pipeline import HostPipeline
 from hidc_tce_jax.training.runner import Runner
 from hidc_tce_jax.training.stopping import agree_to_stop, deferred_signals
 from hidc_tce_jax.training.tuned_backbone import check_finetune
@@ -66,26 +67,27 @@ def _train(
     last_epochs: Sequence[int],
     resumes: bool,
 ) -> None:
-    job, settings, dataset = hosts.everyone(), spec.settings, inputs.dataset(spec.settings)
-    log = Log(workdir, settings.seeds)
+    job, settings, log = hosts.everyone(), spec.settings, Log(workdir, spec.settings.seeds)
     with contextlib.ExitStack() as stack:
         with job.in_step():
-            runner = Runner(spec, dataset, inputs, last_epochs)
+            runner = Runner(spec, inputs, last_epochs)
             if resumes:
                 runner.resume(workdir)
                 start = f"Resuming {workdir} after {_position(runner.epoch, runner.steps)}"
             else:
-                runner.start(inputs.fitted(spec))
+                runner.start()
                 start = f"Training in {workdir}"
             # Nothing is written until every input has been checked.
             if job.is_first:
                 folder.remove_finished_parts(workdir)
                 tuned = runner.abstract().backbone if runner.backbone else {}
                 folder.write_manifest(workdir, spec, tuned)
-                folder.write_data(workdir, spec, dataset)
+                folder.write_data(workdir, spec, inputs.dataset(settings))
                 stack.enter_context(log.opened(runner.epoch))
         job.require_shared(RUN_FORMAT, workdir)
-        streamed = ", with the features streamed" if runner.is_streamed else ""
+        streamed = (
+            ", with the features streamed" if isinstance(runner.pipeline, HostPipeline) else ""
+        )
         _LOG.info("%s, on %s%s", start, runner.layout.describe(), streamed)
         if jax.device_count() > 1:
             _LOG.info("%s", runner.layout.explain(settings))
@@ -150,7 +152,8 @@ class _Loop:
         """Returns the progress bar's count. Beside a tuned epoch, a frozen one takes no time."""
         if not self._runner.backbone:
             return epochs
-        return max(epochs - self._settings.finetune.frozen_epochs, 0) * self._runner.steps_per_epoch
+        tuned_epochs = max(epochs - self._settings.finetune.frozen_epochs, 0)
+        return tuned_epochs * self._runner.examples.steps_per_epoch
 
     def _work_done(self) -> int:
         return self._work(self._runner.epoch) + self._runner.steps
@@ -164,7 +167,7 @@ class _Loop:
             if self._job.is_first:
                 self._log.upload()
                 digests = self._write_tuned_features(checkpoint)
-                steps_per_epoch = runner.steps_per_epoch if runner.backbone else 1
+                steps_per_epoch = runner.examples.steps_per_epoch if runner.backbone else 1
                 checkpoints.save(self._workdir, checkpoint, steps_per_epoch)
                 if digests:
                     folder.remove_other_tuned(self._workdir, digests)

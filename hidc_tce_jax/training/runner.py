@@ -13,7 +13,6 @@ from etils import epath
 
 from feature_extraction.common.accelerators import is_out_of_memory
 from feature_extraction.common.errors import InputError
-from hidc_tce_jax.data.dataset import Dataset
 from hidc_tce_jax.evaluation.summary import NonFiniteScoresError
 from hidc_tce_jax.runs import checkpoints
 from hidc_tce_jax.runs.checkpoints import Checkpoint
@@ -26,9 +25,9 @@ from hidc_tce_jax.training.devices import Layout, room_for_features
 from hidc_tce_jax.training.input_cache import InputCache
 from hidc_tce_jax.training.input_pipeline import (
     TUNING_STEPS_PER_CALL,
-    DevicePipeline,
     HostPipeline,
     TrainingSet,
+    feature_pipeline,
 )
 from hidc_tce_jax.training.trainer import Logs, Trainer, all_finite
 from hidc_tce_jax.training.tuned_backbone import TunedBackbone
@@ -46,58 +45,53 @@ class Runner:
     """
 
     def __init__(
-        self,
-        spec: ModelSpec,
-        dataset: Dataset,
-        inputs: InputCache | None = None,
-        last_epochs: Sequence[int] = (),
+        self, spec: ModelSpec, inputs: InputCache, last_epochs: Sequence[int] = ()
     ) -> None:
-        self._settings = settings = spec.settings
-        seen_rows, scorer = spec.seen_rows(dataset), Scorer.create(settings, spec.task)
+        self._spec, self._settings, self._inputs = spec, spec.settings, inputs
+        settings, dataset = spec.settings, inputs.dataset(spec.settings)
+        seen_rows = spec.seen_rows(dataset)
         batch_size = settings.train.batch_size_for(len(seen_rows))
-        examples = TrainingSet(dataset.features["train"], seen_rows, spec.scaled, batch_size)
-        self._images, self.steps_per_epoch = len(seen_rows), examples.steps_per_epoch
-
-        trainer = Trainer.create(scorer, settings).balanced(seen_rows, settings.train.balance)
-        texts = spec.prompter().encoder.reader() if scorer.network.kind.uses_text_tower else None
-        trainer = dataclasses.replace(trainer, batch_size=batch_size, texts=texts)
+        self.examples = TrainingSet(dataset.features["train"], seen_rows, spec.scaled, batch_size)
         self.backbone = None
         if settings.finetune.rates:
-            self.backbone = TunedBackbone(spec, dataset, inputs or InputCache())
-            blocks, read_inputs = self.backbone.blocks, self.backbone.read_inputs
-            optimizer = trainer.optimizer.with_backbone(
-                dict(blocks.paths.rates), settings.finetune, self.steps_per_epoch
+            self.backbone = TunedBackbone(spec, inputs)
+            self._image_pipeline = HostPipeline(
+                self.examples, TUNING_STEPS_PER_CALL, self.backbone.read_inputs
             )
-            trainer = dataclasses.replace(trainer, optimizer=optimizer, blocks=blocks)
-            self._image_pipeline = HostPipeline(examples, TUNING_STEPS_PER_CALL, read_inputs)
 
         # Each process makes or restores the state alone. Only training spans the devices.
-        self.layout = layout = Layout.choose(settings)
-        self._local_trainer, self._local_seeds = trainer, jnp.array(settings.seeds)
-        texts, placed_blocks = layout.put((trainer.texts, trainer.blocks), seeded=False)
-        self._trainer = dataclasses.replace(
-            trainer, layout=layout, texts=texts, blocks=placed_blocks
-        )
-        self._seeds = layout.put_seeds(self._local_seeds)
+        self._local_trainer, self._local_seeds = self._make_trainer(), jnp.array(settings.seeds)
+        self.layout = Layout.choose(settings)
+        self._trainer = self._local_trainer.placed(self.layout)
+        self._seeds = self.layout.put_seeds(self._local_seeds)
 
         room = room_for_features(settings)
-        self.validator = Validator(scorer, spec, dataset, room, last_epochs)
+        self.validator = Validator(self._trainer.model, spec, dataset, room, last_epochs)
         room -= self.validator.placed_bytes
-        self.is_streamed = examples.features.nbytes > room
-        self._pipeline: DevicePipeline | HostPipeline
-        if self.is_streamed:
-            room_per_seed = room // layout.seeds_per_device(settings.num_seeds)
-            self._pipeline = HostPipeline(examples, examples.steps_within(room_per_seed))
-        else:
-            self._pipeline = DevicePipeline(examples, layout)
+        self.pipeline = feature_pipeline(self.examples, self.layout, settings.num_seeds, room)
 
         self._current: Checkpoint | None = None
         self.epoch = self.steps = 0  # The epochs that are done, and the steps of the next.
         self.fault = ""  # What became non-finite, and when.
         self.seconds = 0.0  # How long the latest call took, without its validation.
 
-    def start(self, fitted: dict[str, np.ndarray]) -> None:
-        """Starts from new weights. `fitted` is what the method's `fit` returned."""
+    def _make_trainer(self) -> Trainer:
+        spec, settings, examples = self._spec, self._settings, self.examples
+        trainer = Trainer.create(Scorer.create(settings, spec.task), settings)
+        trainer = trainer.balanced(examples.seen_rows, settings.train.balance)
+        trainer = dataclasses.replace(trainer, batch_size=examples.batch_size)
+        if trainer.model.network.kind.uses_text_tower:
+            trainer = dataclasses.replace(trainer, texts=spec.prompter().encoder.reader())
+        if not self.backbone:
+            return trainer
+        blocks = self.backbone.blocks
+        optimizer = trainer.optimizer.with_backbone(
+            dict(blocks.paths.rates), settings.finetune, examples.steps_per_epoch
+        )
+        return dataclasses.replace(trainer, optimizer=optimizer, blocks=blocks)
+
+    def start(self) -> None:
+        fitted = self._inputs.fitted(self._spec)
 
         def initialize() -> Checkpoint:
             state = self._local_trainer.start(self._local_seeds, fitted)
@@ -191,7 +185,7 @@ class Runner:
         train, first = self._settings.train, before.epoch
         last = self._settings.finetune.frozen_epochs if self.backbone else train.epochs
         count = min(train.validate_every - first % train.validate_every, last - first)
-        state, done, table = self._pipeline.run_epochs(
+        state, done, table = self.pipeline.run_epochs(
             self._trainer, before.latest, self._seeds, first, count
         )
         if done < count:
@@ -201,7 +195,7 @@ class Runner:
 
     def _take_steps(self, before: Checkpoint) -> _Outcome:
         """Trains the backbone and the method for a few steps, so that the run can be saved soon."""
-        steps = range(before.steps, self.steps_per_epoch)[:TUNING_STEPS_PER_CALL]
+        steps = range(before.steps, self.examples.steps_per_epoch)[:TUNING_STEPS_PER_CALL]
         state, logs = self._image_pipeline.take_steps(
             self._trainer, before.latest, self._seeds, before.epoch, steps
         )
@@ -214,11 +208,11 @@ class Runner:
             # No copy of so large a state is kept, so the steps cannot be undone.
             self._note_divergence(sums["loss"], before.epoch + 1)
             return None, []
-        if steps.stop < self.steps_per_epoch:
+        if steps.stop < self.examples.steps_per_epoch:
             listed = {name: values.tolist() for name, values in sums.items()}
             return dataclasses.replace(before, latest=state, steps=steps.stop, sums=listed), []
-        after = Checkpoint(state, before.best_state, before.choices, before.epoch + 1)
-        return after, [{name: values / self._images for name, values in sums.items()}]
+        means = {name: values / len(self.examples.features) for name, values in sums.items()}
+        return Checkpoint(state, before.best_state, before.choices, before.epoch + 1), [means]
 
     def _note_divergence(self, losses: np.ndarray, epoch: int) -> None:
         what = "The weights" if np.isfinite(losses).all() else "The loss"

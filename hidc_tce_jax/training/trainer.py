@@ -98,6 +98,11 @@ class Trainer:
         weights /= weights[seen_rows].mean()
         return dataclasses.replace(self, pair_weights=weights.astype(np.float32))
 
+    def placed(self, layout: Layout) -> "Trainer":
+        """Returns a trainer that runs on the layout's devices, which get its pretrained weights."""
+        texts, blocks = layout.put((self.texts, self.blocks), seeded=False)
+        return dataclasses.replace(self, layout=layout, texts=texts, blocks=blocks)
+
     def has_large_products(self) -> bool:
         return bool(self.texts) or self.model.network.kind.has_large_products
 

@@ -70,7 +70,8 @@ def check_finetune(settings: RunSettings, inputs: InputCache) -> None:
 class TunedBackbone:
     """The backbone that made the first of a run's features, with the images of every split."""
 
-    def __init__(self, spec: ModelSpec, dataset: Dataset, inputs: InputCache) -> None:
+    def __init__(self, spec: ModelSpec, inputs: InputCache) -> None:
+        dataset = inputs.dataset(spec.settings)
         finetune, (recipe, outputs, _) = spec.settings.finetune, spec.parts[0]
         assert recipe  # `check_finetune` has refused features without one.
         # The files are sorted, so that every split of these images finds the same cache.

@@ -59,6 +59,8 @@ def test_a_run_that_stopped_within_a_tuned_epoch_answers_and_goes_on(version, tm
     assert [answer["predictions"][0][k] for k in ("attribute", "object")] == expected["answer"]
     assert contents(workdir) == before
 
+    if version < 7:  # A kill may leave a newer checkpoint beside one with an old, larger number.
+        shutil.copytree(SAMPLES / "run-7-stopped/checkpoints/36", workdir / "checkpoints/42")
     caplog.set_level("INFO", "hidc_tce_jax")
     train_and_evaluate(load_config(f"{workdir}/run.json", keys), workdir)
     assert "after step 8 of epoch 3" in caplog.text

@@ -3,6 +3,7 @@
 import contextlib
 import signal
 import socket
+from unittest import mock
 
 import jax
 import jax.export
@@ -73,11 +74,14 @@ def tuned(made):
     return workdir
 
 
-def test_a_step_is_gradient_descent_through_the_whole_backbone(made, tmp_path):
+def test_a_step_is_gradient_descent_through_the_whole_backbone(made, tmp_path, monkeypatch):
+    loads = mock.Mock(wraps=load_tower)
+    monkeypatch.setattr("hidc_tce_jax.training.input_cache.load_tower", loads)
     changes = {"finetune.rates": "blocks.3.fc1=0.5,blocks.1.out=0.25", "finetune.frozen_epochs": 0}
     changes |= {"optimizer.kind": "sgd", "train.epochs": 1, "train.batch_size": 99, "num_seeds": 1}
     changes |= {"model.dropout": 0.0, "finetune.cache": False, "finetune.micro_batches": 3}
     train(made.shop.parent, tmp_path, changes | {"finetune.remat": True})
+    assert loads.call_count == 1  # The check of the settings and the training share the tower.
     (fitted,), inputs = (trained := Run.open(tmp_path)).seeds, InputCache()
     spec, recipe = trained.spec, trained.spec.parts[0].recipe
     dataset, (tower, steps, _) = (

@@ -190,8 +190,8 @@ def test_a_non_finite_loss_stops_the_run_and_keeps_the_last_good_epoch(
 
     def spoil_the_fourth(self):
         if self.epoch == 3:
-            data = self._pipeline.data
-            self._pipeline.data = data._replace(features=data.features.at[5].set(np.nan))
+            data = self.pipeline.data
+            self.pipeline.data = data._replace(features=data.features.at[5].set(np.nan))
         return advance(self)
 
     config = toy_config(toy, changes=TWO_SEEDS)
