@@ -56,10 +56,6 @@ class Checkpoint:
         """These are the method's weights at each seed's best epoch."""
         return self.best_state.weights
 
-    @property
-    def best_tuned(self) -> Arrays:
-        return self.best_state.backbone
-
 
 def latest_number(workdir: epath.Path) -> int:
     """Returns the number that names the newest whole checkpoint, or 0 if there is none."""

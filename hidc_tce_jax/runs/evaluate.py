@@ -76,11 +76,11 @@ class Run:
             scorer.abstract_weights(),
         )
         saved = checkpoints.restore_best(folder, stacked, read_tuned_shapes(folder))
-        seeds = []
+        seeds, tuned = [], saved.best_state.backbone
         for n, best in enumerate(saved.choices):
             seeds.append(TrainedModel(spec, scorer, of_seed(saved.best, n), best))
-            if saved.best_tuned and best.epoch > spec.settings.finetune.frozen_epochs:
-                seeds[n] = seeds[n].with_tuned({k: v[n] for k, v in saved.best_tuned.items()})
+            if tuned and best.epoch > spec.settings.finetune.frozen_epochs:
+                seeds[n] = seeds[n].with_tuned({k: v[n] for k, v in tuned.items()})
         return cls(folder, spec, saved.epoch, seeds)
 
     @property

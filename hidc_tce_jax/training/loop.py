@@ -167,8 +167,7 @@ class _Loop:
             if self._job.is_first:
                 self._log.upload()
                 digests = self._write_tuned_features(checkpoint)
-                steps_per_epoch = runner.examples.steps_per_epoch if runner.backbone else 1
-                checkpoints.save(self._workdir, checkpoint, steps_per_epoch)
+                checkpoints.save(self._workdir, checkpoint, runner.examples.steps_per_epoch)
                 if digests:
                     folder.remove_other_tuned(self._workdir, digests)
         self._next_save = time.monotonic() + self._settings.train.checkpoint_seconds

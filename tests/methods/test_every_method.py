@@ -25,9 +25,9 @@ from hidc_tce_jax.scoring.predictor import Predictor
 from hidc_tce_jax.scoring.retrieval import retrieval_scores
 from hidc_tce_jax.scoring.scorer import Scorer
 from hidc_tce_jax.settings import OptimizerSettings
-from hidc_tce_jax.training.epoch import TrainData, Trainer
 from hidc_tce_jax.training.input_cache import InputCache
 from hidc_tce_jax.training.optimizer import Optimizer
+from hidc_tce_jax.training.trainer import TrainData, Trainer
 
 from ..support import read_log, slow_retrieval_scores, small_sizes, toy_config, write_toy_benchmark
 from .transcription import BATCH, TASK, build

@@ -19,8 +19,8 @@ from hidc_tce_jax.runs import checkpoints
 from hidc_tce_jax.runs.evaluate import Run
 from hidc_tce_jax.scoring.scorer import Scorer, by_name
 from hidc_tce_jax.scoring.spec import ModelSpec
-from hidc_tce_jax.training.epoch import Trainer
 from hidc_tce_jax.training.input_cache import InputCache
+from hidc_tce_jax.training.trainer import Trainer
 
 from ..feature_extraction.backbones.backbone_cases import WORDS
 from ..image_text import Made

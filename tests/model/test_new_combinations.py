@@ -22,6 +22,7 @@ from hidc_tce_jax import (
     load_config,
     train_and_evaluate,
 )
+from hidc_tce_jax.runs.evaluate import Run
 from hidc_tce_jax.runs.folder import read_calibrations
 from hidc_tce_jax.training import fitting
 
@@ -259,7 +260,7 @@ def test_training_on_calibrates_again_and_a_stopped_calibration_resumes(tmp_path
         with pytest.raises(TypeError):
             train("run", 2)
     assert not (tmp_path / "run/model").exists()
-    assert len(list(tmp_path.glob("run/folds/*/checkpoints/2"))) == 2
+    assert [Run.open(fold).epochs for fold in tmp_path.glob("run/folds/*")] == [2, 2]
     assert short != train("run", 2) == train("in one go", 2)
 
 

@@ -83,7 +83,7 @@ class Cloud(http.server.HTTPServer):
             (local / name).write_bytes(content)
         return local
 
-    def epochs(self, folder):
+    def checkpoints(self, folder):
         return {name.split("/")[0] for name in self.files(f"{folder}/checkpoints")}
 
 
@@ -126,6 +126,7 @@ def cloud(monkeypatch, tmp_path):
 
 
 def config(toy, epochs, **changes):
+    """An epoch has six steps, and a checkpoint is named by its step."""
     return toy_config(toy, "visprod_mlp.py:custom", {"train.epochs": epochs, **changes})
 
 
@@ -146,16 +147,16 @@ def test_a_run_survives_a_stop_and_a_broken_upload(cloud, toy, unbroken, tmp_pat
     with monkeypatch.context() as patch, contextlib.suppress(KeyboardInterrupt):
         patch.setattr(Log, "add", stop_after_two)
         train_and_evaluate(config(toy, 4), RUN)
-    assert cloud.epochs(RUN) == {"2"}
+    assert cloud.checkpoints(RUN) == {"12"}
 
-    cloud.refusal = lambda request: "POST" in request and "3/latest/_METADATA" in request and 403
-    with pytest.raises(PermissionError, match="checkpoints/3/latest/_METADATA was refused"):
+    cloud.refusal = lambda request: "POST" in request and "18/latest/_METADATA" in request and 403
+    with pytest.raises(PermissionError, match="checkpoints/18/latest/_METADATA was refused"):
         train_and_evaluate(config(toy, 4), RUN)
     del cloud.refusal
-    assert cloud.epochs(RUN) == {"2", "3"}
+    assert cloud.checkpoints(RUN) == {"12", "18"}
     assert evaluate_run(RUN)["epochs"] == 2
     left = {
-        name for name in cloud.files(RUN) if name.startswith("checkpoints/3/") and "/d/" in name
+        name for name in cloud.files(RUN) if name.startswith("checkpoints/18/") and "/d/" in name
     }
     copy = cloud.download(RUN, tmp_path / AWKWARD_NAME)
 
@@ -165,7 +166,7 @@ def test_a_run_survives_a_stop_and_a_broken_upload(cloud, toy, unbroken, tmp_pat
     train_and_evaluate(config(toy, 4), RUN)
     final = cloud.download(RUN, tmp_path / "final")
     assert (read_log(final), evaluate_run(RUN)) == unbroken
-    assert cloud.epochs(RUN) == {"4"}
+    assert cloud.checkpoints(RUN) == {"24"}
     (events,) = final.glob("tensorboard/seed_0/*")
     assert events.read_bytes().count(b"train/loss") >= 4
 
@@ -176,14 +177,14 @@ def test_a_run_survives_a_stop_and_a_broken_upload(cloud, toy, unbroken, tmp_pat
 
 def test_evaluation_follows_a_checkpoint_that_is_replaced_as_it_reads(cloud, toy):
     train_and_evaluate(config(toy, 1), RUN)
-    folder, saved = f"{AWKWARD_NAME}/checkpoints", cloud.files(f"{RUN}/checkpoints/1")
+    folder, saved = f"{AWKWARD_NAME}/checkpoints", cloud.files(f"{RUN}/checkpoints/6")
 
     def replace(request):
-        if "/download/" in request and "checkpoints/1/" in request:
+        if "/download/" in request and "checkpoints/6/" in request:
             del cloud.refusal
             for name, content in saved.items():
-                cloud.put(f"{folder}/2/{name}", content)
-                cloud.storage.delete_file(BUCKET, f"{folder}/1/{name}")
+                cloud.put(f"{folder}/12/{name}", content)
+                cloud.storage.delete_file(BUCKET, f"{folder}/6/{name}")
 
     cloud.refusal = replace
     assert evaluate_run(RUN)["epochs"] == 2
@@ -192,7 +193,7 @@ def test_evaluation_follows_a_checkpoint_that_is_replaced_as_it_reads(cloud, toy
 def test_a_sweep_finds_its_runs_again(cloud, toy, monkeypatch):
     grid = {"seed": [0, 1]}
     ranking = run_sweep(config(toy, 1), grid, RUN)
-    assert [cloud.epochs(run["workdir"]) for run in ranking["runs"]] == [{"1"}, {"1"}]
+    assert [cloud.checkpoints(run["workdir"]) for run in ranking["runs"]] == [{"6"}, {"6"}]
     assert json.loads(cloud.files(RUN)["sweep.json"])["runs"] == ranking["runs"]
     monkeypatch.delattr(checkpoints, "save")
     assert run_sweep(config(toy, 1), grid, RUN) == ranking
