@@ -27,7 +27,8 @@ from hidc_tce_jax.arrays import softmax
 from hidc_tce_jax.data.dataset import Dataset, load_dataset
 from hidc_tce_jax.data.labels import BLANK, Column, kinds_of
 from hidc_tce_jax.evaluation.answers import Answers
-from hidc_tce_jax.evaluation.columns import column_figures
+from hidc_tce_jax.evaluation.columns import column_metrics
+from hidc_tce_jax.evaluation.results import in_percent
 from hidc_tce_jax.methods import check_settings
 from hidc_tce_jax.regression import fit_regressions
 
@@ -87,7 +88,8 @@ def regress(dataset: Dataset, rows: Rows) -> dict[str, Any]:
             Answers(cells, np.log(whole), values, cells, probabilities),
             labels[rows[name]],
         )
-        results[name] = column_figures(columns, answers, truth, kinds_of(truth, labels[train]))
+        kinds = kinds_of(truth, labels[train])
+        results[name] = in_percent(column_metrics(columns, answers, truth, kinds))
     return results
 
 
@@ -131,7 +133,7 @@ def measure(
     )
     if options.strangers:
         strangers = load_features(options.strangers, array="all").features
-        ours["strangers familiar"] = 100 * model._learnt.predictor().is_familiar(strangers).mean()
+        ours["strangers familiar"] = 100 * model._loaded.predictor().is_familiar(strangers).mean()
     return {
         options.config: ours | {"seconds": seconds},
         "regressions": figures_of(regress(dataset, rows)),

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 from benchmarks.problems import SIZES, make_problem
 from benchmarks.timing import alternate, print_table
-from feature_extraction.common.compiling import compiler_options, keep_compiled_programs
+from feature_extraction.common.compilation import compiler_options, keep_compiled_programs
 from hidc_tce_jax import load_config
 from hidc_tce_jax.methods import check_settings, find_method, method_names
 from hidc_tce_jax.scoring.scorer import Scorer

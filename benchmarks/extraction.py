@@ -18,7 +18,7 @@ from feature_extraction import extract_features, load_features
 from feature_extraction.common.cores import usable_cores
 from feature_extraction.common.folders import as_path
 from feature_extraction.common.progress import hide_progress
-from feature_extraction.walking import find_images
+from feature_extraction.image_folders import find_images
 from feature_extraction.weights import find_weights
 from hidc_tce_jax.checking.machine import describe
 

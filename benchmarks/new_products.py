@@ -12,7 +12,7 @@ from benchmarks.timing import print_table
 from feature_extraction.common.folders import read_arrays
 from hidc_tce_jax.evaluation.candidates import Candidates
 from hidc_tce_jax.evaluation.protocols import closed_world_protocols, open_world_protocols
-from hidc_tce_jax.runs.evaluate import Run
+from hidc_tce_jax.runs.run import Run
 
 
 def product(file: str) -> str:

@@ -14,8 +14,8 @@ from benchmarks.pytorch.backbones import reference_features, reference_texts
 from feature_extraction import extract_features, load_features
 from feature_extraction.common.command import run_command
 from feature_extraction.common.folders import as_path
+from feature_extraction.image_folders import find_images
 from feature_extraction.texts import TextEncoder
-from feature_extraction.walking import find_images
 from feature_extraction.weights import find_weights
 
 _DEFAULT_WEIGHTS = (

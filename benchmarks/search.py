@@ -26,7 +26,7 @@ _SHARD_SIZE = 256
 
 
 def write_store(folder: pathlib.Path, model: Model, rows: int) -> None:
-    (backbone,), random = model._learnt.backbones, np.random.default_rng(0)
+    (backbone,), random = model._loaded.backbones, np.random.default_rng(0)
     sizes, files = backbone.encoder.sizes, [f"{n // 1000}/{n:07d}.jpg" for n in range(rows)]
     folder.mkdir()
     for number, start in enumerate(range(0, rows, _SHARD_SIZE)):
@@ -64,7 +64,7 @@ def measure(scratch: pathlib.Path, rows: int, rounds: int) -> None:
         name: functools.partial(model.search, store, **query) for name, query in queries.items()
     }
     mapped = functools.cache(
-        lambda: store_index([as_path(store)], model._learnt.backbones).features
+        lambda: store_index([as_path(store)], model._loaded.backbones).features
     )
     contenders["one pass"] = lambda: mapped() @ mapped()[0]
     memory = watch_memory()

@@ -11,7 +11,7 @@ import tempfile
 from benchmarks.timing import print_table
 from feature_extraction.common.progress import hide_progress
 from hidc_tce_jax.data.sources import read_labels
-from hidc_tce_jax.reporting.reviewing import review_labels
+from hidc_tce_jax.reporting.review import review_labels
 from hidc_tce_jax.settings import DataSettings
 
 

@@ -6,7 +6,7 @@ from etils import epy
 with epy.lazy_api_imports(globals()):
     from feature_extraction.common.errors import InputError
     from feature_extraction.extract import extract_features
-    from feature_extraction.loading import load_features
+    from feature_extraction.feature_files import load_features
     from feature_extraction.store import Features
 
 __all__ = ["Features", "InputError", "extract_features", "load_features"]

@@ -16,7 +16,7 @@ from jaxtyping import Array, Float, UInt8
 
 from feature_extraction.backbones.convolution import for_many_images
 from feature_extraction.common.accelerators import is_out_of_memory
-from feature_extraction.common.compiling import jit_for_backend
+from feature_extraction.common.compilation import jit_for_backend
 from feature_extraction.common.errors import InputError
 from feature_extraction.images import Preprocessing
 from feature_extraction.pooling import pool

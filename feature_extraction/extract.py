@@ -15,6 +15,7 @@ from feature_extraction.common.folders import PathLike, as_path, is_remote
 from feature_extraction.common.lists import split_names
 from feature_extraction.common.progress import progress_bar
 from feature_extraction.encoder import Pooled
+from feature_extraction.image_folders import find_images
 from feature_extraction.recipes import Options, describe, follow_recipe, plan_recipe
 from feature_extraction.store import (
     STORE_FORMAT,
@@ -26,7 +27,6 @@ from feature_extraction.store import (
     shard_paths,
     write_shard,
 )
-from feature_extraction.walking import find_images
 from feature_extraction.weights import PAPERS_WEIGHTS
 
 _LOG = logging.getLogger(__name__)

@@ -9,18 +9,17 @@ from typing import Any
 
 import jax
 import numpy as np
-from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from feature_extraction.backbones.families import FAMILIES, family_of
 from feature_extraction.backbones.transformer import TextTransformer
 from feature_extraction.backbones.transformer_settings import read_network
 from feature_extraction.backbones.transformer_weights import TOKEN_TABLE, convert_text
-from feature_extraction.common.compiling import jit_for_backend
+from feature_extraction.common.compilation import jit_for_backend
 from feature_extraction.common.errors import InputError, first_line, shown
 from feature_extraction.common.hub import IMAGE_TEXT_WEIGHTS
 from feature_extraction.common.progress import progress_bar
-from feature_extraction.common.tokenizing import start_tokenizer
+from feature_extraction.common.tokenizer import start_tokenizer
 from feature_extraction.soft_prompts import PromptReader
 from feature_extraction.weights import WeightsFile
 
@@ -36,7 +35,7 @@ class TextEncoder:
         self._weights, self._tensors = weights, weights.read()
         family = FAMILIES[family_of(self._tensors, weights.name)]
         has_tensors = TOKEN_TABLE in self._tensors and "logit_scale" in self._tensors
-        if not (family.variant and family.text_tower and has_tensors):
+        if not (family.variant and family.has_text_tower and has_tensors):
             raise InputError(
                 f"{weights.name} has no text tower. Use an image-text backbone, such as "
                 f"{IMAGE_TEXT_WEIGHTS}."
@@ -105,10 +104,6 @@ class TextEncoder:
     def tower(self) -> TextTransformer:
         network = read_network(self._variant, self._weights, "text_config")
         return convert_text(self._variant, self._tensors, network, self._weights.name)
-
-    @property
-    def _tower(self) -> tuple[Any, Any]:
-        return nnx.split(self.tower)
 
     @functools.cached_property
     def _tokenizer(self) -> Any:

@@ -41,7 +41,7 @@ def main(arguments: list[str]) -> None:
     given = {"data.root": root, "data.weights": _WEIGHTS.value, **given_data_flags()}
     with naming_flags():
         if _SUSPECTS.value:
-            from hidc_tce_jax.reporting.reviewing import review_labels
+            from hidc_tce_jax.reporting.review import review_labels
 
             summary = review_labels(given, _OUTPUT.value, _REPORT.value)
         else:

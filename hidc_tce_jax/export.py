@@ -9,36 +9,20 @@ from absl import flags
 
 from feature_extraction.common.command import run_command
 from feature_extraction.common.errors import require
-from hidc_tce_jax.word_flags import define_word_flags, given_words
+from hidc_tce_jax.model_flags import BIAS, LOADING, WORDS, define_flags, given_words, values_of
 
-_WORKDIR = flags.DEFINE_string("workdir", "", "A run folder, or a saved model.")
-_OUTPUT = flags.DEFINE_string("output", "", "A new .onnx or .stablehlo file, or else a folder.")
-_CANDIDATES = flags.DEFINE_string("candidates", None, "As in predict.")
-_BIAS = flags.DEFINE_float("bias", None, "As in predict.")
-_SHARE = flags.DEFINE_float("unseen_share", None, "As in predict.")
-_SEED = flags.DEFINE_integer("seed", None, "One of the run's. Default: the best on validation.")
-_WEIGHTS = flags.DEFINE_string("weights", "", "The backbone's, if they moved or are unrecorded.")
-_REFIT = flags.DEFINE_bool("refit", True, "Use the run's model on every row, if it has one.")
+FLAGS = flags.FLAGS
+flags.DEFINE_string("output", "", "A new .onnx or .stablehlo file, or else a folder.")
 
 
 def main() -> None:
     from hidc_tce_jax import export_model
 
-    require({"--workdir=RUN": _WORKDIR.value, "--output=PATH": _OUTPUT.value})
-    paths = export_model(
-        _WORKDIR.value,
-        _OUTPUT.value,
-        candidates=_CANDIDATES.value,
-        bias=_BIAS.value,
-        unseen_share=_SHARE.value,
-        seed=_SEED.value,
-        weights=_WEIGHTS.value,
-        refit=_REFIT.value,
-        words=given_words(),
-    )
-    print(*paths, sep="\n")
+    require({"--workdir=RUN": FLAGS.workdir, "--output=PATH": FLAGS.output})
+    options = values_of(*LOADING, *BIAS)
+    print(*export_model(FLAGS.workdir, FLAGS.output, words=given_words(), **options), sep="\n")
 
 
 if __name__ == "__main__":
-    define_word_flags()
+    define_flags("workdir", *LOADING, *BIAS, *WORDS)
     run_command(main, accelerator="shared")

@@ -43,9 +43,9 @@ def main(overrides: dict[str, Any], data: Sequence[str] = ()) -> None:
     from hidc_tce_jax import evaluate_run
     from hidc_tce_jax.formats import RUN_FORMAT
     from hidc_tce_jax.reporting.terminal.results import HEADLINES, format_results
-    from hidc_tce_jax.runs.resuming import default_workdir
-    from hidc_tce_jax.training.fitting import train_model
+    from hidc_tce_jax.runs.identity import default_workdir
     from hidc_tce_jax.training.input_cache import InputCache
+    from hidc_tce_jax.training.workflow import train_model
 
     job = hosts.everyone()
     with job.in_step():

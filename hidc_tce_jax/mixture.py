@@ -22,6 +22,12 @@ class Mixture(NamedTuple):
     evidence: list[Float[Array, "n _"]]  # Log-probabilities of its cells.
     components: list[Float[Array, "k _"]]
 
+    @classmethod
+    def independent(cls, logits: Float[Array, "n cells"], ends: Sequence[int]) -> "Mixture":
+        """Returns a softmax for each column, whose logits end at `ends`, and no joint terms."""
+        evidence = list(map(jax.nn.log_softmax, jnp.split(logits, ends[:-1], axis=1)))
+        return cls(evidence, [jnp.zeros((1, table.shape[1])) for table in evidence])
+
     def sums(self) -> Float[Array, "columns n k"]:
         """Returns the logarithm of each column's sum over its cells."""
         return jnp.stack(list(map(_log_product, self.evidence, self.components)))

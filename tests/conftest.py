@@ -97,9 +97,9 @@ def private_cache(request, tmp_path, monkeypatch):
 @pytest.fixture(scope="session", autouse=True)
 def usual_folds():
     """Each fold compiles a model, so only the tests of cross-fitting ask for any."""
-    from hidc_tce_jax.training import fitting
+    from hidc_tce_jax.training import workflow
 
-    usual, fitting._USUAL_FOLDS = fitting._USUAL_FOLDS, 0
+    usual, workflow._USUAL_FOLDS = workflow._USUAL_FOLDS, 0
     return usual
 
 

@@ -3,7 +3,7 @@ import pytest
 from feature_extraction.common.command import split_overrides
 from hidc_tce_jax import InputError, load_config
 from hidc_tce_jax.methods import check_settings
-from hidc_tce_jax.runs.resuming import default_workdir
+from hidc_tce_jax.runs.identity import default_workdir
 
 
 def settings(name, overrides=None):

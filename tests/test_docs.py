@@ -1,7 +1,9 @@
 """The README and docs/: their links lead somewhere, their figures add up and their examples run."""
 
 import dataclasses
+import doctest
 import fractions
+import inspect
 import json
 import pathlib
 import re
@@ -28,6 +30,7 @@ ROOT = pathlib.Path(__file__).parents[1]
 pytestmark = pytest.mark.skipif(not (ROOT / "docs").exists(), reason="the wheel has no docs")
 
 PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PUBLIC = {name: getattr(p, name) for p in (hidc_tce_jax, feature_extraction) for name in p.__all__}
 # These need a download, a TFDS data set, other hosts, or many minutes.
 ONLY_PARSED = re.compile(r"hidc-tce (prepare|check)|tfds:|--coordinator|reproduce --ut_zappos")
 # What each page's examples must leave behind.
@@ -201,6 +204,24 @@ def test_a_pages_examples_run_in_order(name, workspace, monkeypatch):
         elif not ONLY_PARSED.search(code):
             assert run_line(code, monkeypatch), code
     assert not [pattern for pattern in WRITTEN[name] if not any(workspace.glob(pattern))]
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_every_public_name_has_an_example(name):
+    assert doctest.DocTestParser().get_examples(inspect.getdoc(PUBLIC[name]))
+
+
+@pytest.mark.slow
+def test_the_public_names_examples_give_what_they_show(workspace):
+    hidc_tce_jax.Model().fit("labels.csv", workdir="run")
+    feature_extraction.extract_features("photos", "store")
+    runner, report = doctest.DocTestRunner(verbose=False, optionflags=doctest.ELLIPSIS), []
+    for name, item in PUBLIC.items():
+        text = inspect.getdoc(item)
+        runner.run(
+            doctest.DocTestParser().get_doctest(text, PUBLIC, name, None, 0), out=report.append
+        )
+    assert not report, "".join(report)
 
 
 def test_the_commands_that_cannot_run_here_have_real_flags_and_keys(monkeypatch):

@@ -18,7 +18,7 @@ from feature_extraction.weights import Tensors, WeightsFile
 class Family(NamedTuple):
     marker: str  # A tensor's name, after renaming, that no family further down the table has.
     variant: Variant | None = None  # A ResNet has none.
-    text_tower: bool = False
+    has_text_tower: bool = False
 
 
 _CLIP = Preprocessing(
@@ -32,12 +32,12 @@ FAMILIES = {
     "clip": Family(
         "first_norm.weight",
         Variant("CLIP", _CLIP, 1e-5, "quick_gelu", norm_first=True),
-        text_tower=True,
+        has_text_tower=True,
     ),
     "siglip": Family(  # SigLIP 2 has the same design.
         "pooling.fc1.weight",
         Variant("SigLIP", _SIGLIP, 1e-6, "gelu_pytorch_tanh", has_class_token=False),
-        text_tower=True,
+        has_text_tower=True,
     ),
     "dinov2": Family("blocks.0.out.scale", Variant("DINOv2", _DINOV2, 1e-6, has_scales=True)),
     "vit": Family("class_token", Variant("ViT", _VIT, 1e-12)),

@@ -55,8 +55,11 @@ def run_command(
 
     def start(argv: list[str]) -> None:
         _log_plainly()
-        if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
-            sys.stdout.reconfigure(errors="backslashreplace")  # The locale may lack a letter.
+        out = sys.stdout
+        if isinstance(out, io.TextIOWrapper) and (
+            out.errors == "strict" or out.encoding == "ascii"
+        ):
+            out.reconfigure(errors="backslashreplace")  # The locale may lack a letter.
         # Imports and tracing make many objects and few cycles, and an exit need not look for any.
         gc.set_threshold(50_000)
         atexit.register(gc.freeze)
@@ -104,7 +107,7 @@ def _help() -> str:
 def _on_devices(main: Callable[[], None], accelerator: AcceleratorUse, across_hosts: bool) -> None:
     import jax
 
-    from feature_extraction.common import accelerators, compiling, hosts
+    from feature_extraction.common import accelerators, compilation, hosts
 
     accelerators.take_devices(accelerator)
     if across_hosts:
@@ -115,7 +118,7 @@ def _on_devices(main: Callable[[], None], accelerator: AcceleratorUse, across_ho
     # Only a job's first process writes to the cache. Where the hosts do not share it, the others
     # would later compile alone, and on GPUs wait for ever for the first one's tuning.
     if accelerator != "none" and not (across_hosts and flags.FLAGS.coordinator):
-        compiling.keep_compiled_programs()
+        compilation.keep_compiled_programs()
     try:
         main()
     except jax.errors.JaxRuntimeError as error:

@@ -14,8 +14,8 @@ from tqdm import tqdm
 from feature_extraction import extract_features, load_features
 from feature_extraction.batches import encode_in_shards
 from feature_extraction.encoder import choose_batch_size
+from feature_extraction.image_folders import walk_images
 from feature_extraction.recipes import follow_recipe, make_recipe
-from feature_extraction.walking import walk_images
 from feature_extraction.weights import find_weights
 from hidc_tce_jax.checking.inputs import made_up_dataset
 from hidc_tce_jax.methods import check_settings
@@ -25,9 +25,9 @@ from hidc_tce_jax.scoring.scorer import Scorer, of_seed
 from hidc_tce_jax.scoring.spec import ModelSpec
 from hidc_tce_jax.training.config_files import load_config
 from hidc_tce_jax.training.devices import why_no_bfloat16
-from hidc_tce_jax.training.fitting import train_and_evaluate
 from hidc_tce_jax.training.input_cache import InputCache
 from hidc_tce_jax.training.runner import Runner
+from hidc_tce_jax.training.workflow import train_and_evaluate
 
 _METHODS = ("hidc", "tce", "recommended")
 _EPOCHS = 3

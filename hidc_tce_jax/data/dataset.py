@@ -48,7 +48,7 @@ class Dataset:
     features: dict[str, Float[np.ndarray, "_ size"]]  # By split, as the backbone gave them.
     # One row for each attribute, then each object. No columns if the method uses none.
     word_vectors: Float[np.ndarray, "words word_size"]
-    parts: tuple[FeatureSource, ...]
+    sources: tuple[FeatureSource, ...]
     fingerprints: dict[str, str]
     groups: dict[str, str] = dataclasses.field(default_factory=dict)  # Of images that have one.
     split_by: SplitBy = "benchmark"

@@ -18,9 +18,9 @@ from feature_extraction.common.errors import name_some, shown
 from feature_extraction.common.folders import as_path, is_remote
 from feature_extraction.common.hub import IMAGE_TEXT_WEIGHTS, is_hub_name, repository_of
 from feature_extraction.common.lists import split_paths
+from feature_extraction.image_folders import has_image_suffix
 from feature_extraction.recipes import describe
 from feature_extraction.store import image_digests, recipe_identity
-from feature_extraction.walking import has_image_suffix
 from feature_extraction.weights import find_weights
 from hidc_tce_jax.data.names import normalise
 from hidc_tce_jax.settings import DataSettings
@@ -137,7 +137,7 @@ def find_text_part(sources: Sequence[FeatureSource]) -> int | None:
     """Returns the index of the first source that starts with a frozen image-text model's output."""
     for index, (recipe, arrays, _) in enumerate(sources):
         is_frozen = recipe and "tuned" not in recipe and arrays[0] == "features"
-        if recipe and is_frozen and FAMILIES[recipe["backbone"]].text_tower:
+        if recipe and is_frozen and FAMILIES[recipe["backbone"]].has_text_tower:
             return index
     return None
 

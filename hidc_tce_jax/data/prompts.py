@@ -36,7 +36,8 @@ class Prompter:
         names: Sequence[Sequence[str]],
         load: Callable[[], TextEncoder],
     ) -> None:
-        self._columns, self._names, self._load = vocabulary.columns, names, load
+        self._vocabulary, self._columns = vocabulary, vocabulary.columns
+        self._names, self._load = names, load
         self._column_of = {fold(column.name): n for n, column in enumerate(self._columns)}
         if vocabulary.is_pairs:
             self._column_of = {name: n for n, name in enumerate(PAIR_COLUMNS)} | self._column_of
@@ -49,8 +50,11 @@ class Prompter:
         rows = [{0: attributes.words(a), 1: objects.words(o)} for a, o in pairs.tolist()]
         return self._embed(templates, rows)
 
-    def cells(self, templates: Sequence[str]) -> Float[np.ndarray, "cells size"]:
-        """Returns a vector for each cell of each column, from sentences about that column alone."""
+    def classifier(self, templates: Sequence[str]) -> Float[np.ndarray, "*labels size"]:
+        """Returns a vector for each attribute and object; or else for each column's cells."""
+        if self._vocabulary.is_pairs:
+            vectors = self.pairs(templates, self._vocabulary.all_pairs())
+            return vectors.reshape(len(self._vocabulary.attributes), -1, vectors.shape[1])
         return np.concatenate(
             [
                 self._embed(templates, [{index: column.words(n)} for n in range(len(column.cells))])

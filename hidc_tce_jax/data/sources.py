@@ -21,12 +21,12 @@ from hidc_tce_jax.data.copies import find_copies, note_copies
 from hidc_tce_jax.data.demo import draw_demo
 from hidc_tce_jax.data.extraction import Extraction
 from hidc_tce_jax.data.held_words import hold_out_words
-from hidc_tce_jax.data.holdout import hold_out
 from hidc_tce_jax.data.image_features import StoredFeatures
 from hidc_tce_jax.data.labels import Labels, NamedPair, Vocabulary, encode_cells
 from hidc_tce_jax.data.listing import NO_COLUMN, Listing, Row, Table
-from hidc_tce_jax.data.readers.choosing import noting_unused, read_listing
+from hidc_tce_jax.data.readers.root import noting_unused, read_listing
 from hidc_tce_jax.data.splits.assignment import NoSplitError, assign_splits
+from hidc_tce_jax.data.splits.holdout import hold_out
 from hidc_tce_jax.data.splits.stored import StoredSplit, kept_rows, resumed_rows
 from hidc_tce_jax.settings import DataSettings
 

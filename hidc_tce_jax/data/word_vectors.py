@@ -18,7 +18,7 @@ from feature_extraction.backbones.transformer_weights import TOKEN_TABLE
 from feature_extraction.common.errors import InputError, first_line, name_some
 from feature_extraction.common.folders import BinaryFile, as_path
 from feature_extraction.common.hub import hub_file, is_hub_name, repository_of, revision_of
-from feature_extraction.common.tokenizing import open_tokenizer
+from feature_extraction.common.tokenizer import open_tokenizer
 from feature_extraction.texts import TextEncoder
 from feature_extraction.weights import find_weights
 from hidc_tce_jax.data.prompts import plain_names

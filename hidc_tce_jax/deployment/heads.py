@@ -4,18 +4,17 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import jax.extend
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
 from hidc_tce_jax.methods.contract import Method
-from hidc_tce_jax.scoring.column_scores import embed_sides
+from hidc_tce_jax.scoring.posterior import SeenUnseenMixture
 from hidc_tce_jax.scoring.predictor import Predictor
 
 
 class Head(NamedTuple):
-    """From one image's scaled features to its probabilities."""
+    """A function from one image's scaled features to its probabilities, and what names them."""
 
     function: Callable[[Float[Array, " size"]], tuple[Array, ...]]
     outputs: list[str]
@@ -23,8 +22,8 @@ class Head(NamedTuple):
 
 
 def pair_head(predictor: Predictor) -> Head:
-    fitted, vocabulary = predictor.fitted, predictor.fitted.spec.vocabulary
-    score = fitted.scorer.as_function(fitted.weights, predictor.pairs)
+    trained, vocabulary = predictor.trained, predictor.trained.spec.vocabulary
+    score = trained.scorer.as_function(trained.weights, predictor.pairs)
     attributes, objects = vocabulary.attributes, vocabulary.objects
 
     def function(features: Float[Array, " size"]) -> tuple[Array, ...]:
@@ -49,14 +48,15 @@ def pair_head(predictor: Predictor) -> Head:
 
 
 def column_head(predictor: Predictor) -> Head:
-    columns, fitted = predictor.columns, predictor.fitted
+    columns, trained = predictor.columns, predictor.trained
     # A finite bias, since a runtime may turn an infinite one into NaN.
     log_weights = np.array([[0], [max(predictor.mixture_bias, -1e4)]], np.float32)
 
     def cell_log_masses(method: Method, features: Float[Array, "1 size"]) -> list[Array]:
-        return embed_sides(method, features, *predictor.mixture_inputs).cell_log_masses()
+        mixture = SeenUnseenMixture.embed(method, features, *predictor.mixture_inputs)
+        return mixture.cell_log_masses()
 
-    score = fitted.scorer.traced(cell_log_masses, fitted.weights)
+    score = trained.scorer.traced(cell_log_masses, trained.weights)
 
     def function(features: Float[Array, " size"]) -> tuple[Array, ...]:
         outputs = []
@@ -72,5 +72,5 @@ def column_head(predictor: Predictor) -> Head:
         return tuple(outputs)
 
     names = {f"column_{n}": column for n, column in enumerate(columns, start=1)}
-    listed = [{"output": key, "name": one.name, "values": one.values} for key, one in names.items()]
+    listed = [{"output": key, "name": c.name, "values": c.values} for key, c in names.items()]
     return Head(function, list(names), {"columns": listed})

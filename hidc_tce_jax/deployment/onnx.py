@@ -34,8 +34,8 @@ def as_onnx(pipeline: Pipeline) -> bytes:
     # Smooth pictures: on noise a network's features are far from any that the model knows.
     random = np.random.default_rng(0)
     probes = [
-        np.asarray(jax.image.resize(random.uniform(0, 255, (2, 4, 4, 3)), one.shape, "linear"))
-        for one in pipeline.shapes(2)
+        np.asarray(jax.image.resize(random.uniform(0, 255, (2, 4, 4, 3)), batch.shape, "linear"))
+        for batch in pipeline.shapes(2)
     ]
     probes = [pixels.astype(np.uint8) for pixels in probes]
     expected = jax.jit(pipeline)(*probes)
@@ -55,8 +55,8 @@ def as_onnx(pipeline: Pipeline) -> bytes:
             model.metadata_props.add(key=key, value=json.dumps(value))
         content = model.SerializeToString()
         session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
-        found = session.run(None, dict(zip(pipeline.inputs, probes, strict=True)))
-        error = max(np.abs(x - y).max() for x, y in zip(found, expected, strict=True))
+        outputs = session.run(None, dict(zip(pipeline.inputs, probes, strict=True)))
+        error = max(np.abs(x - y).max() for x, y in zip(outputs, expected, strict=True))
         fault = "" if error <= _TOLERANCE else f"its probabilities would be off by {error:.1g}"
     except Exception as failure:  # The converter and the runtime raise many kinds.
         fault = first_line(failure)

@@ -22,7 +22,7 @@ class Pipeline:
         self._backbones, self._head = backbones, head
         self.method, self.outputs = spec.settings.method, head.outputs
         # Backbones that take the same pixels share an input.
-        views = list(dict.fromkeys(_view(one.encoder.preprocessing) for one in backbones))
+        views = list(dict.fromkeys(_view(backbone.encoder.preprocessing) for backbone in backbones))
         numbers = [f"_{n}" for n in range(1, len(views) + 1)] if len(views) > 1 else [""]
         self.inputs = {f"pixels{n}": view for n, view in zip(numbers, views, strict=True)}
         # Traced for one image and then mapped, so that no method need allow for a free size.
@@ -33,19 +33,21 @@ class Pipeline:
 
     def __call__(self, *pixels: UInt8[Array, "batch _ _ 3"]) -> tuple[Array, ...]:
         by_view = dict(zip(self.inputs.values(), pixels, strict=True))
-        parts: list[Any] = []
+        features: list[Any] = []
         for backbone in self._backbones:
             encoder = backbone.encoder
             arrays = encoder.trace(by_view[_view(encoder.preprocessing)])
-            parts += map(arrays.get, choose_arrays(encoder.sizes, backbone.arrays, backbone.name))
-        return tuple(self._heads(jnp.concatenate(parts, axis=1)))
+            features += map(
+                arrays.get, choose_arrays(encoder.sizes, backbone.arrays, backbone.name)
+            )
+        return tuple(self._heads(jnp.concatenate(features, axis=1)))
 
     def shapes(self, batch: Any) -> list[jax.ShapeDtypeStruct]:
         sides = (view.crop for view in self.inputs.values())
         return [jax.ShapeDtypeStruct((batch, side, side, 3), np.uint8) for side in sides]
 
     def metadata(self) -> dict[str, Any]:
-        """All that a caller needs. docs/exporting.md describes it."""
+        """Returns all that a caller needs. docs/exporting.md describes it."""
         return {
             "format_version": 1,
             "method": self.method,
@@ -55,13 +57,13 @@ class Pipeline:
         }
 
 
-def _view(steps: Preprocessing) -> Preprocessing:
-    """Without what the function does itself."""
-    return dataclasses.replace(steps, mean=(0,) * 3, std=(1,) * 3, flip=False)
+def _view(preprocessing: Preprocessing) -> Preprocessing:
+    """Returns the steps that the caller must take. The exported function takes the others."""
+    return dataclasses.replace(preprocessing, mean=(0,) * 3, std=(1,) * 3, flip=False)
 
 
 def _describe(view: Preprocessing) -> dict[str, Any]:
-    steps = {"size": view.crop, "interpolation": view.interpolation}
+    common = {"size": view.crop, "interpolation": view.interpolation}
     if view.whole:
-        return {"view": "whole", **steps}
-    return {"view": "crop", **steps, "resize": view.resize, "rounds_down": view.crop_rounds_down}
+        return {"view": "whole", **common}
+    return {"view": "crop", **common, "resize": view.resize, "rounds_down": view.crop_rounds_down}

@@ -10,22 +10,22 @@ from hidc_tce_jax.data.labels import BLANK, Column
 
 
 class Answers(NamedTuple):
-    """The targets are the whole combination, and then one value in each column."""
+    """One answer for each target. The targets are the whole combination, and then each column."""
 
     cells: Int[np.ndarray, "images columns"]  # The best combination.
     scores: Float[np.ndarray, " images"]  # Its score, with the bias. Minus infinity is no answer.
     # Each column's likeliest value. A model of pairs answers with its best pair's values.
     values: Int[np.ndarray, "images columns"]
-    likeliest_cells: Int[np.ndarray, "images columns"]  # Each column's, by itself.
+    likeliest_cells: Int[np.ndarray, "images columns"]  # Each column's best cell.
     probabilities: Float[np.ndarray, "images targets"]
 
     def right(
         self, columns: Sequence[Column], labels: Int[np.ndarray, "images columns"]
     ) -> Bool[np.ndarray, "images targets"]:
-        """A combination is right if it has every cell that is not blank."""
+        """Says which answers are right. A combination must match every cell that is not blank."""
         whole = ((self.cells == labels) | (labels == BLANK)).all(axis=1)
-        each = map(Column.has_value, columns, labels.T, self.values.T)
-        return np.column_stack([whole, *each]) & (self.scores > -np.inf)[:, None]
+        by_column = map(Column.has_value, columns, labels.T, self.values.T)
+        return np.column_stack([whole, *by_column]) & (self.scores > -np.inf)[:, None]
 
 
 def is_labelled(labels: Int[np.ndarray, "images columns"]) -> Bool[np.ndarray, "images targets"]:

@@ -44,7 +44,7 @@ class Curve(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class BiasThresholds:
-    """A seen image is right while bias <= flip, an unseen one once bias > flip. NaN: never."""
+    """A seen image is right up to its point, and an unseen one above it. NaN means never."""
 
     points: Float[np.ndarray, " images"]
     is_seen: Bool[np.ndarray, " images"]
@@ -64,8 +64,11 @@ class BiasThresholds:
 
 
 def find_bias_thresholds(summary: Summary, candidate_set: str) -> BiasThresholds:
-    """A true pair with rank r in its own side is in the top k until the other side's (k - r)-th
-    best overtakes it."""
+    """Returns the bias at which each image's answer changes.
+
+    A true pair with rank r among the seen pairs stays in the top k until the (k - r)-th best unseen
+    pair overtakes it. For an unseen pair it is the other way round.
+    """
     seen_scores, seen_columns = summary.best_of([Group.SEEN])
     unseen_scores, unseen_columns = summary.best_of(CANDIDATE_SETS[candidate_set][1:])
     is_seen = summary.is_seen
@@ -77,7 +80,7 @@ def find_bias_thresholds(summary: Summary, candidate_set: str) -> BiasThresholds
 
 
 def exact_curve(thresholds: BiasThresholds) -> Curve:
-    """One point for each stretch between two flips, at its middle."""
+    """Returns one point for each stretch between two flips, at its middle."""
     points = np.unique(thresholds.points[np.isfinite(thresholds.points)])
     if not len(points):
         return thresholds.at(np.zeros(1))
@@ -90,8 +93,8 @@ def exact_curve(thresholds: BiasThresholds) -> Curve:
 
 
 def standard_curve(summary: Summary, thresholds: BiasThresholds) -> Curve:
-    """The field's curve (Purushwalkam et al., 2019): about twenty biases, taken from the gaps of
-    the unseen images that are right at bias 1000."""
+    """Returns the field's curve (Purushwalkam et al., 2019). Its twenty or so biases are taken from
+    the gaps of the unseen images that are right at bias 1000."""
     reachable = ~thresholds.is_seen & (thresholds.points < _STANDARD_LAST_BIAS)
     kth_seen = summary.top_scores[reachable, Group.SEEN, -1]
     gaps = np.sort(kth_seen - summary.true_scores[reachable] - _STANDARD_OFFSET)
@@ -100,7 +103,7 @@ def standard_curve(summary: Summary, thresholds: BiasThresholds) -> Curve:
 
 
 def tce_curve(summary: Summary, candidate_set: str) -> Curve:
-    """TCE's curve: 100 biases from -s to s, where s is the size of each image's top score."""
+    """Returns TCE's curve: 100 biases from -s to s, the size of each image's top score."""
     thresholds = find_bias_thresholds(summary, candidate_set)
     top = np.abs(summary.best_of(CANDIDATE_SETS[candidate_set])[0][:, 0])
     with np.errstate(divide="ignore", invalid="ignore"):
@@ -109,7 +112,7 @@ def tce_curve(summary: Summary, candidate_set: str) -> Curve:
 
 
 def best_bias(summary: Summary, candidate_set: str) -> float | None:
-    """The bias with the highest harmonic mean. None without both seen and unseen images."""
+    """Returns the bias with the best harmonic mean; None without both seen and unseen images."""
     curve = exact_curve(find_bias_thresholds(summary, candidate_set))
     if np.isnan(curve.hm).any():
         return None

@@ -1,4 +1,4 @@
-"""The figures of each protocol, read from a summary. docs/evaluation.md defines them."""
+"""The metrics of each protocol, read from a summary. docs/evaluation.md defines them."""
 
 import math
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from hidc_tce_jax.evaluation.summary import Summary
 
 
 class Metric(NamedTuple):
-    """A share from 0 to 1, or NaN where the split cannot give it."""
+    """A fraction from 0 to 1, or NaN where the split cannot give it."""
 
     value: float
     candidates: str
@@ -23,7 +23,7 @@ Protocol = dict[str, Metric]
 
 
 def closed_world_protocols(summary: Summary, bias: float | None) -> dict[str, Protocol]:
-    """All that needs only the listed pairs. `bias` is the one chosen on validation."""
+    """Returns all that needs only the listed pairs. `bias` is the one chosen on validation."""
     return {**_sweeps(summary, "closed_world", bias), "hidc": _hidc(summary), "tce": _tce(summary)}
 
 
@@ -40,7 +40,7 @@ def _sweeps(summary: Summary, world: str, bias: float | None) -> dict[str, Proto
         _accuracy(summary, world, ~summary.is_seen),
     )
     standard = {
-        **_curve_figures(summary, curves.standard_curve(summary, thresholds), world),
+        **_curve_metrics(summary, curves.standard_curve(summary, thresholds), world),
         "seen_at_zero_bias": seen,
         "unseen_at_zero_bias": unseen,
         **_part_accuracies(summary, world, everyone),
@@ -51,12 +51,12 @@ def _sweeps(summary: Summary, world: str, bias: float | None) -> dict[str, Proto
         calibrated = {"seen": point.seen[0], "unseen": point.unseen[0], "hm": point.hm[0]}
     return {
         "standard": standard,
-        "exact": _curve_figures(summary, curves.exact_curve(thresholds), world),
+        "exact": _curve_metrics(summary, curves.exact_curve(thresholds), world),
         "validation_bias": {name: Metric(float(v), world) for name, v in calibrated.items()},
     }
 
 
-def _curve_figures(summary: Summary, curve: curves.Curve, world: str) -> Protocol:
+def _curve_metrics(summary: Summary, curve: curves.Curve, world: str) -> Protocol:
     seen_pairs = summary.candidates.count("seen")
     seen = _chance(summary, seen_pairs)
     unseen = _chance(summary, summary.candidates.count(world) - seen_pairs)
@@ -71,7 +71,7 @@ def _curve_figures(summary: Summary, curve: curves.Curve, world: str) -> Protoco
 
 
 def _hidc(summary: Summary) -> Protocol:
-    """Unseen images only, and no bias."""
+    """Returns HiDC's metrics, which take only the unseen images, and no bias."""
     unseen = ~summary.is_seen
     closed, open_ = _accuracy(summary, "unseen", unseen), _accuracy(summary, "listed", unseen)
     return {
@@ -83,7 +83,8 @@ def _hidc(summary: Summary) -> Protocol:
 
 
 def _tce(summary: Summary) -> Protocol:
-    """The paper's "closed unseen" figures fit the closed world; its text says unseen pairs only."""
+    """Returns TCE's metrics. Its "closed unseen" numbers fit the closed world, while its text says
+    unseen pairs only, so both are given."""
     seen, unseen = summary.is_seen, ~summary.is_seen
     closed, as_written = (
         _accuracy(summary, "closed_world", unseen),
@@ -107,24 +108,24 @@ def _tce(summary: Summary) -> Protocol:
 
 
 def _accuracy(summary: Summary, candidate_set: str, images: Bool[np.ndarray, " images"]) -> Metric:
-    """At bias 0."""
+    """Returns the top-k accuracy without a bias."""
     _, columns = summary.best_of(CANDIDATE_SETS[candidate_set])
     right = (columns == summary.labels[:, None]).any(axis=1)
     chance = _chance(summary, summary.candidates.count(candidate_set))
-    return Metric(share_of(right[images]), candidate_set, chance)
+    return Metric(fraction_of(right[images]), candidate_set, chance)
 
 
 def _part_accuracies(
     summary: Summary, candidate_set: str, images: Bool[np.ndarray, " images"]
 ) -> Protocol:
-    """Whether one of the k best pairs, at bias 0, has the true attribute; and the true object."""
+    """Returns how often one of the k best pairs has the true attribute, and the true object."""
     _, columns = summary.best_of(CANDIDATE_SETS[candidate_set])
     pairs = summary.candidates.pairs
     matches = (pairs[columns] == pairs[summary.labels, None]) & (columns >= 0)[..., None]
     attribute, object_ = matches.any(axis=1)[images].T
     return {
-        "attr_acc": Metric(share_of(attribute), candidate_set),
-        "obj_acc": Metric(share_of(object_), candidate_set),
+        "attr_acc": Metric(fraction_of(attribute), candidate_set),
+        "obj_acc": Metric(fraction_of(object_), candidate_set),
     }
 
 
@@ -140,5 +141,5 @@ def _chance(summary: Summary, pairs: int) -> float:
     return min(summary.k / pairs, 1.0) if pairs else math.nan
 
 
-def share_of(right: Bool[np.ndarray, " n"]) -> float:
+def fraction_of(right: Bool[np.ndarray, " n"]) -> float:
     return float(right.mean()) if len(right) else math.nan

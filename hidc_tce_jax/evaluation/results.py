@@ -1,4 +1,4 @@
-"""Figures as the JSON that commands print and the Python functions return."""
+"""Metrics as the JSON that commands print and the Python functions return."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -8,10 +8,10 @@ import numpy as np
 
 from feature_extraction.common.errors import InputError
 from hidc_tce_jax.evaluation.candidates import CANDIDATE_SETS
-from hidc_tce_jax.evaluation.protocols import Metric, Protocol
+from hidc_tce_jax.evaluation.protocols import Protocol
 from hidc_tce_jax.evaluation.summary import Summary
 
-Protocols = Mapping[str, Protocol]
+Tree = Mapping[str, Any]  # Nested dicts of metrics.
 
 
 def check_top_k(top_k: int, pairs: int) -> None:
@@ -19,45 +19,59 @@ def check_top_k(top_k: int, pairs: int) -> None:
         raise InputError(f"top_k must be from 1 to the number of pairs, {pairs}; it is {top_k}.")
 
 
-def percent(share: float) -> float | None:
-    return None if math.isnan(share) else 100 * float(share)
+def percent(fraction: float) -> float | None:
+    return None if math.isnan(fraction) else 100 * float(fraction)
+
+
+def in_percent(metrics: Tree) -> dict[str, Any]:
+    return _map(percent, metrics)
+
+
+def over_seeds(seeds: Sequence[Tree], about_seeds: Sequence[Tree]) -> dict[str, Any]:
+    """Returns each metric's mean in percent, with `std` and each of `seeds` in the same shape."""
+
+    def deviation(*values: float) -> float | None:
+        return percent(float(np.std(values, ddof=1))) if len(values) > 1 else None
+
+    return {
+        **_map(lambda *values: percent(float(np.mean(values))), *seeds),
+        "std": _map(deviation, *seeds),
+        "seeds": [{**about, **in_percent(seeds[n])} for n, about in enumerate(about_seeds)],
+    }
 
 
 def make_results(
-    summary: Summary, seeds: Sequence[Protocols], about_seeds: Sequence[Mapping[str, Any]] = ()
+    summary: Summary, seeds: Sequence[Mapping[str, Protocol]], about_seeds: Sequence[Tree] = ()
 ) -> dict[str, Any]:
-    """The mean over seeds at the top, with `chance`, `candidates` and `std` in the same shape."""
-
-    def tree(reduce: Callable[[list[Metric]], Any], among: Sequence[Protocols]) -> dict[str, Any]:
-        root: dict[str, Any] = {}
-        for path, protocol in among[0].items():
-            node = root
-            for part in path.split("."):
-                node = node.setdefault(part, {})
-            node.update({name: reduce([seed[path][name] for seed in among]) for name in protocol})
-        return root
-
-    def mean(figures: list[Metric]) -> float | None:
-        return percent(float(np.mean([figure.value for figure in figures])))
-
-    def spread(figures: list[Metric]) -> float | None:
-        values = [figure.value for figure in figures]
-        return percent(float(np.std(values, ddof=1))) if len(values) > 1 else None
-
-    used = {name for p in seeds[0].values() for f in p.values() for name in f.candidates.split("+")}
+    """Returns the protocols `over_seeds`, with each metric's candidates and its chance level."""
+    trees = list(map(_nested, seeds))
+    metrics = [metric for protocol in seeds[0].values() for metric in protocol.values()]
+    used = {"seen"} | {name for metric in metrics for name in metric.candidates.split("+")}
     return {
         "k": summary.k,
         "images": {"seen": int(summary.is_seen.sum()), "unseen": int((~summary.is_seen).sum())},
         "candidate_sets": {
-            name: summary.candidates.count(name)
-            for name in CANDIDATE_SETS
-            if name in {"seen", *used}
+            name: summary.candidates.count(name) for name in CANDIDATE_SETS if name in used
         },
-        **tree(mean, seeds),
-        "candidates": tree(lambda figures: figures[0].candidates, seeds),
-        "chance": tree(lambda figures: percent(figures[0].chance), seeds),
-        "std": tree(spread, seeds),
-        "seeds": [
-            {**about, **tree(mean, [seed])} for about, seed in zip(about_seeds, seeds, strict=False)
-        ],
+        **over_seeds([_map(lambda metric: metric.value, tree) for tree in trees], about_seeds),
+        "candidates": _map(lambda metric: metric.candidates, trees[0]),
+        "chance": _map(lambda metric: percent(metric.chance), trees[0]),
     }
+
+
+def _nested(protocols: Mapping[str, Protocol]) -> Tree:
+    """Turns dotted names, such as "open_world.exact", into levels of a tree."""
+    root: dict[str, Any] = {}
+    for path, protocol in protocols.items():
+        node = root
+        for name in path.split("."):
+            node = node.setdefault(name, {})
+        node.update(protocol)
+    return root
+
+
+def _map(function: Callable[..., Any], *trees: Any) -> Any:
+    """Works as `jax.tree.map` does, but keeps the order of the keys."""
+    if isinstance(trees[0], Mapping):
+        return {key: _map(function, *(tree[key] for tree in trees)) for key in trees[0]}
+    return function(*trees)

@@ -32,13 +32,19 @@ _LABELS = ("labels", "pairs", "seen")
 def evaluate_scores(
     scores: Scores, *, top_k: int = 1, val_scores: Scores | None = None
 ) -> dict[str, Any]:
-    """Every protocol's figures, in percent, with each column of the matrix as a candidate.
+    """Returns every protocol's metrics in percent, with each column of the matrix as a candidate.
 
     Args:
         scores: An `.npz` file, or a dict of arrays, with `scores` (N x P, higher is better),
             `labels` (N columns), `pairs` (P x 2 indices or names) and `seen` (P booleans).
         top_k: An image is right if its pair is among this many.
         val_scores: The same for the validation images, on which the bias is chosen.
+
+    Example:
+        >>> pairs, seen = [["red", "hat"], ["red", "bag"]], [True, False]
+        >>> arrays = {"scores": [[2, 1], [0.5, 0]], "labels": [0, 1], "pairs": pairs, "seen": seen}
+        >>> evaluate_scores(arrays)["exact"]["auc"]
+        100.0
     """
     summary = _summarise(scores, "The scores argument", top_k)
     bias = None
@@ -87,7 +93,7 @@ def _check_labels(
     if pairs.ndim != 2 or pairs.shape[1] != 2:
         raise InputError(f"{source}: pairs must be P x 2 (attribute, object), not {pairs.shape}.")
     # Numbering each column makes names as good as indices.
-    pairs = np.stack([np.unique(part, return_inverse=True)[1] for part in pairs.T], axis=1)
+    pairs = np.stack([np.unique(words, return_inverse=True)[1] for words in pairs.T], axis=1)
     if len(np.unique(pairs, axis=0)) < len(pairs):
         raise InputError(f"{source}: pairs lists a pair twice. Give each pair one column.")
     if (

@@ -1,14 +1,14 @@
-"""Which validation figure picks a run's best epoch."""
+"""Which validation metric picks a run's best epoch."""
 
 from hidc_tce_jax.data.labels import LabelIds, Vocabulary, rows_of
 from hidc_tce_jax.evaluation.columns import COLUMN_ACCURACY
 from hidc_tce_jax.settings import TrainSettings
 
 
-def selection_figure(
+def selection_metric(
     wanted: str, vocabulary: Vocabulary, seen_pairs: LabelIds, labels: LabelIds
 ) -> str:
-    """The default, the AUC, needs seen and unseen images, and a user's split may have one kind."""
+    """Returns `wanted`, unless that is the default AUC and the validation set cannot give it."""
     is_seen = rows_of(labels, seen_pairs) >= 0
     if wanted != TrainSettings.select_by:
         return wanted

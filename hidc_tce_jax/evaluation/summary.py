@@ -47,7 +47,7 @@ class Summary:
     def best_of(
         self, groups: Sequence[Group]
     ) -> tuple[Float[np.ndarray, "images k"], Int[np.ndarray, "images k"]]:
-        """The k best among these groups. A tie goes to a seen pair, then to the lowest pair."""
+        """Returns the k best of these groups. A tie goes to a seen pair, then to the lowest."""
         scores = self.top_scores[:, groups].reshape(len(self.labels), -1)
         columns = self.top_columns[:, groups].reshape(len(self.labels), -1)
         pairs = self.candidates.pairs[columns]
@@ -74,22 +74,22 @@ def summarise(
     candidates: Candidates,
     k: int,
 ) -> Summary:
-    """`chunks` gives the rows of the score matrix, in order."""
-    parts, start = [], 0
+    """Summarises a score matrix whose rows come in chunks, in order."""
+    blocks, start = [], 0
     for scores in chunks:
         chunk_labels = labels[start : start + len(scores)]
         # JAX would round float64 scores to float32, and so make ties.
         with jax.enable_x64(scores.dtype == np.float64):
-            parts.append(jax.device_get(find_best(scores, chunk_labels, candidates.sizes, k)))
+            blocks.append(jax.device_get(find_best(scores, chunk_labels, candidates.sizes, k)))
         start += len(chunk_labels)
-    return join(parts, labels, candidates)
+    return join(blocks, labels, candidates)
 
 
 def join(
-    parts: Sequence[Best], labels: Int[np.ndarray, " images"], candidates: Candidates
+    blocks: Sequence[Best], labels: Int[np.ndarray, " images"], candidates: Candidates
 ) -> Summary:
-    """`parts` are on the host, in order."""
-    true_scores, top_scores, top_columns = map(np.concatenate, zip(*parts, strict=True))
+    """Joins the blocks of a summary, which are on the host and in order."""
+    true_scores, top_scores, top_columns = map(np.concatenate, zip(*blocks, strict=True))
     if (is_faulty := (top_scores == np.inf).any(axis=(1, 2))).any():
         raise NonFiniteScoresError(int(is_faulty.argmax()))
     return Summary(

@@ -17,7 +17,7 @@ def method_names() -> list[str]:
 
 
 def method_of(settings: RunSettings, task: Task | None = None) -> tuple[type[Method], Any]:
-    """The run's method for this task, and its `model` section as that method's settings."""
+    """Returns the run's method for this task, and its `model` section as that method's settings."""
     kind = find_method(settings.method)
     chosen = kind.for_columns if task and task.columns else kind
     assert chosen  # The audit gives other methods nothing but pairs.
@@ -26,7 +26,7 @@ def method_of(settings: RunSettings, task: Task | None = None) -> tuple[type[Met
 
 
 def find_method(name: str) -> type[Method]:
-    """The `Method` defined in the module `name`: one of this package, or a dotted path."""
+    """Returns the `Method` in the module `name`, which is one of this package or a dotted path."""
     shipped = method_names()
     if name not in shipped and ("." not in name or name.startswith(".")):
         raise InputError(f"There is no method {name!r}. {suggest(name, shipped)}")
@@ -34,20 +34,20 @@ def find_method(name: str) -> type[Method]:
         module = importlib.import_module(f"{__name__}.{name}" if name in shipped else name)
     except ModuleNotFoundError as error:
         raise InputError(f"The method {name} cannot be imported: {error}.") from error
-    found = [
+    methods = [
         item
         for item in vars(module).values()
         if isinstance(item, type)
         and issubclass(item, Method)
         and item.__module__ == module.__name__
     ]
-    if len(found) != 1:
-        raise InputError(f"{name} must define one subclass of Method; it defines {len(found)}.")
-    return found[0]
+    if len(methods) != 1:
+        raise InputError(f"{name} must define one subclass of Method; it defines {len(methods)}.")
+    return methods[0]
 
 
 def check_settings(config: Any) -> RunSettings:
-    """A config or nested dict with every key checked and filled in, the method's own included."""
+    """Checks every key of a config or nested dict, the method's too, and fills in the defaults."""
     settings = parse_settings(RunSettings, config if isinstance(config, dict) else config.to_dict())
     _, model = method_of(settings)
     return dataclasses.replace(settings, model=dataclasses.asdict(model))

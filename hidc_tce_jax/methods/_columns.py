@@ -37,11 +37,6 @@ class ColumnMethod(Method):
         self.settings = settings
         self.ends = tuple(np.cumsum(column_sizes(task)).tolist())
 
-    def independent(self, logits: Float[Array, "n cells"]) -> Mixture:
-        """Returns a softmax for each column, with no terms for their combinations."""
-        evidence = list(map(jax.nn.log_softmax, jnp.split(logits, self.ends[:-1], axis=1)))
-        return Mixture(evidence, [jnp.zeros((1, table.shape[1])) for table in evidence])
-
     def embed_pairs(self, pairs: Int[Array, "pairs columns"]) -> Int[Array, "pairs columns"]:
         return pairs
 

@@ -35,4 +35,5 @@ class LinearColumns(ColumnMethod):
         return self._mixture(features)
 
     def _mixture(self, features: Float[Array, "n feature_size"]) -> Mixture:
-        return self.independent(features @ self.kernel[...] + self.offsets[...][None])
+        logits = features @ self.kernel[...] + self.offsets[...][None]
+        return Mixture.independent(logits, self.ends)

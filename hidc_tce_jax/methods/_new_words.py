@@ -1,6 +1,6 @@
 """Any method of pairs, with words that it had no photo of. docs/text.md has the equations.
 
-The text tower says how likely each new word is. The rest of the probability is shared out among
+The text tower says how likely each new word is. The rest of the probability is divided among
 the known words by a mix of the trained head and the text tower.
 """
 
@@ -22,6 +22,7 @@ TINY = 1e-30  # The least probability that a word is given.
 
 
 def have_photos(task: Task) -> tuple[Bool[np.ndarray, " attributes"], Bool[np.ndarray, " objects"]]:
+    """Says which attributes and which objects had training photos."""
     a, o = task.seen_pairs.T
     return np.isin(np.arange(task.num_attributes), a), np.isin(np.arange(task.num_objects), o)
 
@@ -76,8 +77,8 @@ class WithNewWords(Method):
 
     def embed_images(self, features: Float[Array, "n feature_size"]) -> Images:
         mean, scale = self.standardization[:, None]
-        own = features[:, self.about.text_start :][:, : self.about.text_size] * scale + mean
-        by_text = jax.nn.softmax(unit(own) @ self.prompts[...].T)
+        images = features[:, self.about.text_start :][:, : self.about.text_size] * scale + mean
+        by_text = jax.nn.softmax(unit(images) @ self.prompts[...].T)
         return Images(self._head.embed_images(features), by_text)
 
     def embed_pairs(self, pairs: Int[Array, "pairs 2"]) -> Pairs:
@@ -103,9 +104,9 @@ class WithNewWords(Method):
 
         # A word's factor is the text's probability of a new word, or of all the known ones.
         factors, alone = [], []
-        for own, words, has_photos in zip(text, has_word, known, strict=True):
-            of_known = (own @ has_photos.astype(own.dtype))[:, None]
-            factors.append(jnp.log(jnp.where(has_photos[None], of_known, own)))
+        for by_text, words, has_photos in zip(text, has_word, known, strict=True):
+            of_known = (by_text @ has_photos.astype(by_text.dtype))[:, None]
+            factors.append(jnp.log(jnp.where(has_photos[None], of_known, by_text)))
             marginal = jnp.maximum(jnp.exp(mixed[:, :listed]) @ words, TINY)
             alone.append(jnp.where(has_photos[None], jnp.log(marginal), 0))
         among_known = jnp.where(is_known, mixed, alone[0][:, a] + alone[1][:, o])

@@ -16,7 +16,7 @@ from hidc_tce_jax.data.prompts import Prompter
 
 
 class NewWords(NamedTuple):
-    """Of a model that was given more words after its training. A method never meets one."""
+    """Describes a model that was given more words after its training. No method needs it."""
 
     trained_shape: tuple[int, int]  # How many attributes and objects its head knows of.
     text_start: int  # The columns of the features that a text can be compared with.
@@ -37,13 +37,13 @@ class Task:
     # These have no columns unless the method sets `uses_word_vectors` or `uses_text_tower`.
     attribute_vectors: Float[np.ndarray, "attributes word_size"]
     object_vectors: Float[np.ndarray, "objects word_size"]
-    # Sorted, from every split's list. A method that reads these is transductive.
+    # The sorted pairs of every split. A method that reads these is transductive.
     listed_pairs: Int[np.ndarray, "listed columns"]
     attribute_names: tuple[str, ...]
     columns: tuple[Column, ...] = ()
     new_words: NewWords | None = None
     part_sizes: tuple[int, ...] = ()  # The width of each joined store's features.
-    text_size: int = 0  # If the method `uses_text_tower`: that of its output.
+    text_size: int = 0  # The width of the text tower's output, if the method `uses_text_tower`.
 
     @property
     def word_size(self) -> int:
@@ -67,7 +67,7 @@ class Batch(NamedTuple):
     objects: Int[Array, " batch"]
     seen_rows: Int[Array, " batch"]  # The true pair's row in Task.seen_pairs.
     mask: Bool[Array, " batch"]  # False for the examples that fill up an epoch's last batch.
-    cells: Int[Array, "batch columns"] | None = None  # That row.
+    cells: Int[Array, "batch columns"] | None = None  # The labels, where they are not pairs.
 
 
 class Loss(NamedTuple):
@@ -137,30 +137,30 @@ class Method(nnx.Module, abc.ABC):
 
     @classmethod
     def fit(cls, settings: Any, task: Task, examples: Examples) -> dict[str, np.ndarray]:
-        """First values for top-level arrays, worked out on the host, once for all seeds."""
+        """Returns first values for top-level arrays. It runs on the host, once for all seeds."""
         return {}
 
     def begin_epoch(self, epoch: Int[Array, ""], key: PRNGKeyArray) -> None:
         """Updates what changes once an epoch and without a gradient. The first epoch is 0."""
 
     def before_scoring(self) -> None:
-        """For a method that `uses_text_tower`: keeps in `Constant`s what scoring needs of it."""
+        """Keeps in `Constant`s what scoring needs of the text tower, if the method uses one."""
 
     def sampler(self, task: Task) -> Sampler:
-        """A function that draws all that is random in one step. By default it gives the key."""
+        """Returns a function that draws all that is random in a step; by default, just a key."""
         return lambda key, batch: key
 
     @abc.abstractmethod
     def loss(self, batch: Batch, draws: Any) -> Loss:
-        """The loss for a batch and what the sampler drew. It may update running statistics."""
+        """Returns the loss for a batch and its draws. It may update running statistics."""
 
     @abc.abstractmethod
     def embed_images(self, features: Float[Array, "n feature_size"]) -> Any:
-        """The part of scoring that depends on the images alone."""
+        """Computes the part of scoring that depends on the images alone."""
 
     @abc.abstractmethod
     def embed_pairs(self, pairs: Int[Array, "pairs 2"]) -> Any:
-        """The part of scoring that depends on the candidates alone. It is computed once."""
+        """Computes, once, the part of scoring that depends on the candidates alone."""
 
     def score(self, images: Any, pairs: Any) -> Float[Array, "n pairs"]:
         """Compares the two embeddings; higher is better. By default, minus their distance.

@@ -25,28 +25,25 @@ _LOG = logging.getLogger(__name__)
 _LOADING = threading.Lock()  # So that threads do not each load the backbone.
 
 
-def backbones_of(fitted: TrainedModel, folder: str, weights: str) -> list["Backbone"]:
-    """One for each part of the features. `weights` is empty unless the user names them."""
-    spec, parts = fitted.spec, fitted.spec.parts
-    # Parts share their weights where they are views of one network.
-    owners = [part.recipe["weights_sha256"] if part.recipe else n for n, part in enumerate(parts)]
+def backbones_of(trained: TrainedModel, folder: str, weights: str) -> list["Backbone"]:
+    """Returns one for each source of features. `weights` is empty unless the user names them."""
+    sources, data = trained.spec.sources, trained.spec.settings.data
+    # Sources share their weights where they are views of one network.
+    owners = [recipe["weights_sha256"] if recipe else n for n, (recipe, _, _) in enumerate(sources)]
     distinct, given = list(dict.fromkeys(owners)), split_paths(weights)
     if given and len(given) != len(distinct):
         raise InputError(
             f"--weights names {len(given)}, but {folder} uses {len(distinct)}. "
             "Name them in the order of training, with commas between."
         )
-    configured = split_paths(spec.settings.data.weights)
-    usual = configured[0] if len(parts) == len(configured) == 1 else ""
+    configured = split_paths(data.weights)
+    usual = configured[0] if len(sources) == len(configured) == 1 else ""
     # Answering does not reach for a bucket unasked.
-    stores = (
-        () if is_remote(spec.settings.data.features) else split_paths(spec.settings.data.features)
-    )
+    stores = () if is_remote(data.features) else split_paths(data.features)
+    named = dict(zip(distinct, given, strict=False))
     return [
-        Backbone(
-            folder, part, given[distinct.index(owner)] if given else "", usual, stores, fitted.tuned
-        )
-        for part, owner in zip(parts, owners, strict=True)
+        Backbone(folder, source, named.get(owner, ""), usual, stores, trained.tuned)
+        for source, owner in zip(sources, owners, strict=True)
     ]
 
 
@@ -54,18 +51,18 @@ class Backbone:
     def __init__(
         self,
         folder: str,
-        part: FeatureSource,
-        given: str,
-        configured: str,
+        source: FeatureSource,
+        given: str = "",
+        configured: str = "",
         stores: Sequence[str] = (),
         tuned: Arrays | None = None,
     ) -> None:
         self._folder, self._given, self._stores = folder, given, stores
-        self._recorded, self.arrays, self._size = part
-        self._tuned = tuned if "tuned" in (part.recipe or ()) else None
-        self.is_recorded = bool(part.recipe)
+        self._recorded, self.arrays, self._size = source
+        self._tuned = tuned if "tuned" in (source.recipe or ()) else None
+        self.is_recorded = bool(source.recipe)
         # The name of the weights; empty if neither the run nor the user gives one.
-        self.name = given or (part.recipe["weights"] if part.recipe else configured)
+        self.name = given or (source.recipe["weights"] if source.recipe else configured)
 
     @functools.cached_property
     def weights(self) -> WeightsFile:
@@ -76,7 +73,7 @@ class Backbone:
             )
         try:
             recipe = None if self._given else self._recorded
-            found = find_recorded(recipe) if recipe else find_weights(self.name)
+            weights = find_recorded(recipe) if recipe else find_weights(self.name)
         except InputError as error:
             if self._given or is_hub_name(self.name):
                 raise
@@ -84,13 +81,13 @@ class Backbone:
                 f"{self._folder} needs the weights file {self.name}, which is gone. "
                 "Name a copy with --weights."
             ) from error
-        if self._recorded and found.sha256 != self._recorded["weights_sha256"]:
+        if self._recorded and weights.sha256 != self._recorded["weights_sha256"]:
             raise InputError(
                 f"{self._folder} was trained with other weights ({describe(self._recorded)}) "
-                f"than these ({found.name}, sha256 {found.sha256[:8]})."
+                f"than these ({weights.name}, sha256 {weights.sha256[:8]})."
                 + ("" if self._given else " Name a copy, or OWNER/MODEL@REVISION, with --weights.")
             )
-        return found
+        return weights
 
     @functools.cached_property
     def recipe(self) -> dict[str, Any]:
@@ -106,7 +103,7 @@ class Backbone:
 
     @functools.cached_property
     def cache(self) -> FeatureCache:
-        """It takes rows from the stores that the run was trained on, too."""
+        """Returns its cache, which also takes rows from the stores that the run was trained on."""
 
         def load() -> Encoder:
             with _LOADING:
@@ -124,13 +121,13 @@ class Backbone:
         return encoder
 
     @functools.cached_property
-    def own_output(self) -> "Backbone":
-        """The network as it came, giving only the array that its texts' vectors lie beside."""
+    def text_aligned(self) -> "Backbone":
+        """Returns the network before tuning, with the output that texts are compared with."""
         if self.arrays == ("features",) and not self._tuned:
             return self
         frozen = {key: value for key, value in self.recipe.items() if key != "tuned"}
-        part = FeatureSource(frozen, ("features",), 0)
-        return Backbone(self._folder, part, self._given, self.name, self._stores)
+        source = FeatureSource(frozen, ("features",), 0)
+        return Backbone(self._folder, source, self._given, self.name, self._stores)
 
     @functools.cached_property
     def texts(self) -> TextEncoder:
@@ -138,10 +135,10 @@ class Backbone:
 
     @property
     def has_text_tower(self) -> bool:
-        return bool(self._recorded and FAMILIES[self._recorded["backbone"]].text_tower)
+        return bool(self._recorded and FAMILIES[self._recorded["backbone"]].has_text_tower)
 
     def check_width(self, source: str, size: int) -> None:
-        """A size of 0 stands for any."""
+        """Refuses features of another width than the model's. A model's width of 0 admits any."""
         if self._size not in (0, size):
             raise InputError(
                 f"{source} gives {size} features an image, but {self._folder} was trained on "

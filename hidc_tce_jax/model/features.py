@@ -11,14 +11,14 @@ from jaxtyping import Float
 from feature_extraction.cache import Images
 from feature_extraction.common.errors import InputError, name_some, shown
 from feature_extraction.common.folders import as_path
+from feature_extraction.feature_files import load_features
 from feature_extraction.images import ImageSource, has_colour_profile
-from feature_extraction.loading import load_features
 from feature_extraction.recipes import describe, is_same_network
 from feature_extraction.store import Features, recipe_identity
 from hidc_tce_jax.model.backbone import Backbone
 from hidc_tce_jax.model.images import screen
 
-Rows = dict[int, Float[np.ndarray, " size"]]  # By an image's position.
+Rows = dict[int, Float[np.ndarray, " size"]]  # Features, by their image's position.
 
 _LOG = logging.getLogger(__name__)
 
@@ -51,14 +51,14 @@ def features_of(
         raise InputError("None of the images can be used.")
     if stored := len(named) - len(new):
         _LOG.info("The features of %d of %d images were stored.", stored, len(named))
-    parts = []
+    joined = []
     for backbone, rows in zip(backbones, known, strict=True):
         if left := [n for n in kept if n not in rows]:
             values, _ = backbone.cache.get(images.take(left), backbone.arrays, keeps=keeps)
             backbone.check_width(backbone.name, values.shape[1])
             rows |= zip(left, values, strict=True)
-        parts.append(np.stack([rows[n] for n in kept]))
-    return Features(np.hstack(parts), [named[n][0] for n in kept])
+        joined.append(np.stack([rows[n] for n in kept]))
+    return Features(np.hstack(joined), [named[n][0] for n in kept])
 
 
 def _given_rows(path: epath.Path, backbone: Backbone, images: Images) -> Rows:
@@ -66,10 +66,10 @@ def _given_rows(path: epath.Path, backbone: Backbone, images: Images) -> Rows:
     backbone.check_width(str(path), loaded.features.shape[1])
     if loaded.recipe is None:
         _LOG.warning("%s records neither its weights nor the images' contents to check.", path)
-        places = _match_by_name(loaded.files, list(map(str, images.sources)))
+        matches = _match_by_name(loaded.files, list(map(str, images.sources)))
     else:
         by_digest = {digest: row for row, digest in enumerate(loaded.digests or ()) if digest}
-        places = {n: by_digest[d] for n, d in enumerate(images.digests) if d in by_digest}
+        matches = {n: by_digest[d] for n, d in enumerate(images.digests) if d in by_digest}
         if not backbone.name:
             _LOG.warning(
                 "The run does not record its weights, so those of %s are not checked.", path
@@ -81,9 +81,11 @@ def _given_rows(path: epath.Path, backbone: Backbone, images: Images) -> Rows:
             )
         elif recipe_identity(loaded.recipe) != recipe_identity(backbone.recipe):
             # Only one of the two applies colour profiles.
-            places = {n: r for n, r in places.items() if not has_colour_profile(images.sources[n])}
-    rows = {n: loaded.features[row] for n, row in places.items()}
-    if broken := [shown(loaded.files[places[n]]) for n in rows if not np.isfinite(rows[n]).all()]:
+            matches = {
+                n: r for n, r in matches.items() if not has_colour_profile(images.sources[n])
+            }
+    rows = {n: loaded.features[row] for n, row in matches.items()}
+    if broken := [shown(loaded.files[matches[n]]) for n in rows if not np.isfinite(rows[n]).all()]:
         raise InputError(
             f"{path} has NaN or infinite features for {name_some(broken)}. Extract them again."
         )
@@ -92,7 +94,7 @@ def _given_rows(path: epath.Path, backbone: Backbone, images: Images) -> Rows:
 
 
 def _match_by_name(files: Sequence[str], paths: Sequence[str]) -> dict[int, int]:
-    """The file's names start from some folder above the images. It is the one that fits most."""
+    """Returns each path's row. The names start from the folder above the images that fits most."""
     rows, shared = {name: row for row, name in enumerate(files)}, os.path.commonpath(paths) + "/"
     starts = [end + 1 for end, sign in enumerate(shared) if sign == "/"]
     start = max(reversed(starts), key=lambda start: sum(path[start:] in rows for path in paths))

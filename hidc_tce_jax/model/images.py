@@ -13,9 +13,9 @@ from PIL import Image
 from feature_extraction.common.cores import usable_cores
 from feature_extraction.common.errors import InputError, shown
 from feature_extraction.common.folders import PathLike, as_path, is_remote
+from feature_extraction.image_folders import find_images
 from feature_extraction.images import ImageSource, check_image
 from feature_extraction.in_memory import as_source, is_in_memory
-from feature_extraction.walking import find_images
 
 ImageLike = PathLike | bytes | IO[bytes] | Image.Image | np.ndarray
 
@@ -24,28 +24,28 @@ _LONGEST_PATH = 4096
 
 
 def gather(images: ImageLike | Iterable[ImageLike]) -> list[tuple[str, ImageSource]]:
-    """Each image with its name as the user would write it. A folder gives all those below it."""
+    """Returns each image with the name that the user knows. A folder gives all those below it."""
     if hasattr(images, "columns"):
         raise InputError("Give the DataFrame's column of images, not all of it.")
     is_one = isinstance(images, str) or is_in_memory(images) or not isinstance(images, Iterable)
     listed: Any = [images] if is_one else images
-    found: list[tuple[str, ImageSource]] = []
+    named: list[tuple[str, ImageSource]] = []
     for position, image in enumerate(listed):
         if is_in_memory(image):
             name, source = as_source(image)
-            found.append((name or f"<image {position}>", source))
+            named.append((name or f"<image {position}>", source))
         elif not isinstance(image, str | os.PathLike):
             raise InputError(
                 "An image must be a path, bytes, an open file, a PIL image or an array, "
                 f"not {type(image).__name__}."
             )
         elif (path := local_path(image)).is_dir():
-            found += [(os.path.join(image, name), path / name) for name in find_images(path)]
+            named += [(os.path.join(image, name), path / name) for name in find_images(path)]
         else:
-            found.append((os.fspath(image), path))
-    if not found:
+            named.append((os.fspath(image), path))
+    if not named:
         raise InputError("Name at least one image or folder.")
-    return found
+    return named
 
 
 def local_path(path: PathLike) -> epath.Path:
@@ -57,8 +57,7 @@ def local_path(path: PathLike) -> epath.Path:
 
 
 def screen(images: Sequence[tuple[str, ImageSource]], skip_bad: bool) -> list[int]:
-    """The positions of the usable ones. All the others are named, before any long work."""
-
+    """Returns the positions of the usable images. It names all others, before any long work."""
     sources = [source for _, source in images]
     # PIL images may be one object, or share an open file.
     threads = 1 if any(isinstance(source, Image.Image) for source in sources) else usable_cores()

@@ -1,10 +1,13 @@
-"""The rows that a search ranks. Many are kept as a mapped matrix, while no source has changed."""
+"""The rows that a search ranks: those of a folder, of feature stores, or of a list of images.
+
+Many rows are kept as a mapped matrix, which serves until one of its sources changes.
+"""
 
 import hashlib
 import logging
 import os
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from etils import epath
@@ -12,11 +15,15 @@ from jaxtyping import Float
 
 from feature_extraction.common.cache_folder import cache_folder
 from feature_extraction.common.errors import InputError
+from feature_extraction.common.folders import PathLike, as_path
+from feature_extraction.common.lists import split_paths
 from feature_extraction.common.mapped import Blocks, mapped, read_mapped
+from feature_extraction.image_folders import find_images, folder_state
 from feature_extraction.recipes import describe, is_same_network
-from feature_extraction.store import STORE_FORMAT, Features, read_in_blocks, recipe_identity
-from feature_extraction.walking import folder_state
+from feature_extraction.store import STORE_FORMAT, read_in_blocks, recipe_identity
 from hidc_tce_jax.model.backbone import Backbone
+from hidc_tce_jax.model.features import features_of
+from hidc_tce_jax.model.images import ImageLike, gather, local_path
 
 _LOG = logging.getLogger(__name__)
 # Below this, gathering the rows from their stores is as quick.
@@ -33,7 +40,7 @@ class Index(NamedTuple):
     def derived(
         self, key: Callable[[], str], function: Callable[[np.ndarray], np.ndarray]
     ) -> Float[np.ndarray, "images ..."]:
-        """`function` of the features, row by row. It is kept too, under the digest `key`."""
+        """Applies `function` to the features by blocks, and keeps the result under `key`."""
 
         def blocks() -> map:
             starts = range(0, len(self.features), _ROWS_AT_ONCE)
@@ -44,40 +51,29 @@ class Index(NamedTuple):
         return mapped(self.path.with_suffix(f".{key()}"), self.state, len(self.files), blocks)
 
 
-def folder_index(
-    folder: epath.Path, backbones: Sequence[Backbone], given: object, gather: Callable[[], Features]
-) -> Index:
-    def read() -> tuple[list[str], Blocks]:
-        found = gather()
-        return found.files, lambda: np.array_split(
-            found.features, -(-len(found.files) // _ROWS_AT_ONCE)
-        )
-
-    return _index([folder], backbones, given and str(given), read)
-
-
 def store_index(stores: Sequence[epath.Path], backbones: Sequence[Backbone]) -> Index:
-    """Of the rows as they were stored. The images are not looked at."""
+    """Returns the rows as they were stored. The images are not looked at."""
 
     def read() -> tuple[list[str], Blocks]:
-        own = [_store_for(backbone, stores) for backbone in backbones]
-        if not (files := STORE_FORMAT.read(own[0])["files"]):
-            raise InputError(f"The store {own[0]} is empty or not finished. Extract it again.")
+        manifests = {store: STORE_FORMAT.read(store) for store in stores}
+        recipes = {store: manifest["recipe"] for store, manifest in manifests.items()}
+        chosen = [_store_for(backbone, recipes) for backbone in backbones]
+        if not (files := manifests[chosen[0]]["files"]):
+            raise InputError(f"The store {chosen[0]} is empty or not finished. Extract it again.")
 
         def blocks() -> map:
-            parts = (
+            by_store = (
                 read_in_blocks(store, backbone.arrays, files, _ROWS_AT_ONCE)
-                for store, backbone in zip(own, backbones, strict=True)
+                for store, backbone in zip(chosen, backbones, strict=True)
             )
-            return map(np.hstack, zip(*parts, strict=True))
+            return map(np.hstack, zip(*by_store, strict=True))
 
         return files, blocks
 
     return _index(stores, backbones, "", read)
 
 
-def _store_for(backbone: Backbone, stores: Sequence[epath.Path]) -> epath.Path:
-    recipes = {store: STORE_FORMAT.read(store)["recipe"] for store in stores}
+def _store_for(backbone: Backbone, recipes: Mapping[epath.Path, dict[str, Any]]) -> epath.Path:
     for store, recipe in recipes.items():
         if is_same_network(recipe, backbone.recipe):
             if "srgb" in backbone.recipe["preprocessing"].keys() - recipe["preprocessing"].keys():
@@ -90,10 +86,10 @@ def _store_for(backbone: Backbone, stores: Sequence[epath.Path]) -> epath.Path:
 def _index(
     folders: Sequence[epath.Path],
     backbones: Sequence[Backbone],
-    given: object,
+    given: str,
     read: Callable[[], tuple[list[str], Blocks]],
 ) -> Index:
-    recipes = [(recipe_identity(one.recipe), one.arrays) for one in backbones]
+    recipes = [(recipe_identity(backbone.recipe), backbone.arrays) for backbone in backbones]
     key = b"\0".join(map(os.fsencode, folders)) + repr([recipes, given]).encode()
     path = cache_folder() / "indexes" / hashlib.sha256(key).hexdigest()[:16]
     state, listing = folder_state(*folders), path.with_suffix(".files")
@@ -105,3 +101,53 @@ def _index(
         features = mapped(path, state, len(files), blocks)
         names = mapped(listing, state, len(files), lambda: [np.array([*map(os.fsencode, files)])])
     return Index(features, names, path, state)
+
+
+def open_searched(
+    images: ImageLike | Iterable[ImageLike],
+    backbones: Sequence[Backbone],
+    features: PathLike | None,
+    skip_bad: bool,
+) -> tuple[Index, PathLike]:
+    """Returns the index of what the user named, and the folder that its files start from."""
+    stores = []
+    if isinstance(images, str | os.PathLike) and not local_path(images).is_file():
+        stores = [local_path(name) for name in split_paths(os.fspath(images))]
+        if not (stores and all(_is_store(store) for store in stores)):
+            return _open_folder(images, backbones, features, skip_bad), images
+    if features:
+        raise InputError("Stored features can be used only to search one folder of images.")
+    if stores:
+        return store_index(stores, backbones), ""
+    listed = features_of(gather(images), backbones, skip_bad)
+    return Index(listed.features, listed.files), ""
+
+
+def _open_folder(
+    images: PathLike, backbones: Sequence[Backbone], features: PathLike | None, skip_bad: bool
+) -> Index:
+    folder, given = local_path(images), split_paths(os.fspath(features or ""))
+    if given and len(given) != len(backbones):
+        raise InputError(
+            f"--features names {len(given)}, but the run joins {len(backbones)}. "
+            "Name them in the order of training, with commas between."
+        )
+
+    def read() -> tuple[list[str], Blocks]:
+        files = {os.path.join(images, name): name for name in find_images(folder)}
+        named = [(path, folder / name) for path, name in files.items()]
+        usable = features_of(named, backbones, skip_bad, keeps=True, given=given)
+        blocks = np.array_split(usable.features, -(-len(usable.files) // _ROWS_AT_ONCE))
+        return [files[path] for path in usable.files], lambda: blocks
+
+    # A kept index would hide the images that are skipped, and what is said of a file of features.
+    is_file = any(as_path(path).is_file() for path in given)
+    if skip_bad or is_file or not all(backbone.is_recorded for backbone in backbones):
+        files, blocks = read()
+        return Index(np.concatenate(list(blocks())), files)
+    return _index([folder], backbones, ",".join(given), read)
+
+
+def _is_store(folder: epath.Path) -> bool:
+    """Asks for shards too, since a shop's folder of photos may well have a store.json."""
+    return STORE_FORMAT.is_at(folder) and (folder / "shards").is_dir()

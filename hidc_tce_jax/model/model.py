@@ -1,4 +1,4 @@
-"""The model that users hold: it is fitted or loaded, names images' pairs, and searches images."""
+"""The model that users hold: it is trained or loaded, names images' pairs, and searches images."""
 
 import copy
 import dataclasses
@@ -14,17 +14,18 @@ import numpy as np
 from feature_extraction.common.errors import InputError
 from feature_extraction.common.folders import PathLike, as_path
 from feature_extraction.store import Features
+from hidc_tce_jax.data.labels import Vocabulary
 from hidc_tce_jax.data.names import title_key
-from hidc_tce_jax.model import answering
+from hidc_tce_jax.model import predictions
 from hidc_tce_jax.model.backbone import Backbone
 from hidc_tce_jax.model.features import features_of
 from hidc_tce_jax.model.images import ImageLike, gather
-from hidc_tce_jax.model.opening import CandidatesLike, Learnt, open_model
+from hidc_tce_jax.model.index import open_searched
+from hidc_tce_jax.model.loaded_model import CandidatesLike, LoadedModel, open_model
+from hidc_tce_jax.model.query import Words, read_column
 from hidc_tce_jax.model.saving import save_model
-from hidc_tce_jax.model.searched import open_searched
-from hidc_tce_jax.model.searching import Query, best_first, by_cosine, plan_search
-from hidc_tce_jax.model.untrained import bare_backbone, untrained
-from hidc_tce_jax.model.words import Words, read_column
+from hidc_tce_jax.model.search import Query, best_first, by_cosine, plan_search
+from hidc_tce_jax.model.zero_shot import zero_shot_backbone, zero_shot_model
 from hidc_tce_jax.scoring.calibration import WORLDS
 from hidc_tce_jax.scoring.predictor import Predictor
 from hidc_tce_jax.settings import RunSettings
@@ -48,6 +49,16 @@ class Model:
         overrides: Values by dotted key, such as `{"train.epochs": 10}`.
         vocabulary: For the config "zero_shot", which needs no `fit`: each column's values, as
             `{"colour": ["red", "blue"], "type": {"T1": "t-shirt"}}`. A dict gives plainer names.
+
+    Example:
+        >>> model = Model().fit("labels.csv")
+        >>> model.objects
+        ('boots', 'heels', 'sandals')
+        >>> (answer,) = model.predict("photo.jpg", top_k=3)
+        >>> sorted(answer["predictions"][0])
+        ['attribute', 'object', 'probability', 'score', 'seen']
+        >>> len(model.search("photos", "suede sandals", top_k=5))
+        5
     """
 
     def __init__(
@@ -59,9 +70,9 @@ class Model:
     ) -> None:
         self.config, self.overrides = config, dict(overrides or {})
         self.vocabulary = vocabulary
-        # After `fit`, the validation figures, as `evaluate_run` gives them.
+        # After `fit`, the validation metrics, as `evaluate_run` gives them.
         self.validation: dict[str, Any] | None = None
-        self._state: Learnt | None = None
+        self._state: LoadedModel | None = None
 
     def fit(
         self,
@@ -84,7 +95,7 @@ class Model:
             refit: After measuring on the split, trains again on every row; `validation` is still
                 the first model's. By default, if the data has no split of its own.
         """
-        from hidc_tce_jax.training.fitting import fit_run  # A saved model does without it.
+        from hidc_tce_jax.training.workflow import fit_run  # A saved model does without it.
 
         # Titles are matched without their punctuation, so a comma in one may go.
         names = [columns] if isinstance(columns, str) else [c.replace(",", " ") for c in columns]
@@ -97,13 +108,13 @@ class Model:
         with tempfile.TemporaryDirectory(prefix="hidc_tce_jax-") as scratch:
             folder = as_path(workdir or scratch)
             validation = fit_run(self.config, overrides, data, labels, folder, refit)
-            learnt = open_model(folder, refit=refit is not False)
-        self._state, self.validation = learnt, validation
+            loaded = open_model(folder, refit=refit is not False)
+        self._state, self.validation = loaded, validation
         return self
 
     def save(self, path: PathLike) -> None:
         """Writes a folder that needs nothing of training. An earlier saved model is replaced."""
-        save_model(as_path(path), *self._learnt)
+        save_model(as_path(path), self._loaded)
 
     @classmethod
     def load(
@@ -123,47 +134,44 @@ class Model:
                 have commas between them.
             refit: Takes a run's model on every row, if it has one, and not the measured one.
         """
-        return cls._of(open_model(path, seed, weights, refit))
-
-    @classmethod
-    def _of(cls, learnt: Learnt) -> Self:
-        settings, best = learnt.fitted.spec.settings, learnt.fitted.best
+        loaded = open_model(path, seed, weights, refit)
+        settings, best = loaded.trained.spec.settings, loaded.trained.best
         _LOG.info("Model: %s, seed %d, epoch %d", settings.method, best.seed, best.epoch)
         model = cls(dataclasses.asdict(settings))
-        model._state = learnt
+        model._state = loaded
         return model
 
     def with_words(self, words: Words) -> Self:
-        """A copy that also knows attributes or objects that had no training photo. This model
-        must have been trained on an image-text backbone.
+        """Returns a copy that also knows attributes or objects that had no training photo. This
+        model must have been trained on an image-text backbone.
 
         Args:
             words: By column, as `{"colour": ["mauve"], "type": {"T9": "kilt"}}`.
         """
         model = copy.copy(self)
-        model._state = self._learnt.with_words(words)
+        model._state = self._loaded.with_words(words)
         return model
 
     @property
     def attributes(self) -> tuple[str, ...]:
-        return self._learnt.fitted.spec.vocabulary.attributes
+        return self._vocabulary.attributes
 
     @property
     def objects(self) -> tuple[str, ...]:
-        return self._learnt.fitted.spec.vocabulary.objects
+        return self._vocabulary.objects
 
     @property
     def columns(self) -> dict[str, tuple[str, ...]]:
-        """Each label column's values, under the table's title."""
-        return {one.name: one.values for one in self._learnt.fitted.spec.vocabulary.columns}
+        """Holds each label column's values, under the table's title."""
+        return {column.name: column.values for column in self._vocabulary.columns}
 
     @property
     def seed(self) -> int:
-        return self._learnt.fitted.best.seed
+        return self._loaded.trained.best.seed
 
     @property
     def classes_(self) -> list[Any]:
-        """The default candidates, which are the columns of `predict_proba`."""
+        """Lists the default candidates, which are the columns of `predict_proba`."""
         try:
             return self.classes()
         except InputError as error:
@@ -172,10 +180,10 @@ class Model:
     def classes(
         self, *, column: str | None = None, candidates: CandidatesLike | None = None
     ) -> list[Any]:
-        """The columns of `predict_proba`: (attribute, object) pairs, or one column's values."""
-        if (place := self._place(column)) is not None:
-            return list(list(self.columns.values())[place])
-        pairs = self._learnt.predictor(candidates).pairs.tolist()
+        """Returns the columns of `predict_proba`: pairs of names, or one column's values."""
+        if (index := self._column_index(column)) is not None:
+            return list(self._vocabulary.columns[index].values)
+        pairs = self._loaded.predictor(candidates).pairs.tolist()
         return [(self.attributes[a], self.objects[o]) for a, o in pairs]
 
     def predict(
@@ -190,10 +198,12 @@ class Model:
         precision: float | None = None,
         adapt: bool = False,
     ) -> list[dict[str, Any]]:
-        """For each image, `image` and `columns`: by title, the likeliest values, each with `value`
-        and `probability`. A model of pairs adds `predictions`: the best pairs, each with
-        `attribute`, `object`, `score`, `seen` and `probability`. One that was given its columns by
-        name adds the best `combination`, with `values`, `probability` and `seen`.
+        """Returns a dict for each image, with its name as `image`.
+
+        `columns` has each column's likeliest values, with `value` and `probability`. A model of
+        pairs adds `predictions`: the best pairs, with `attribute`, `object`, `score`, `seen` and
+        `probability`. A model that was given its columns by name adds the best `combination`,
+        with `values`, `probability` and `seen`.
 
         Args:
             images: A path, a folder, bytes, an open file, a PIL image or an array; or a list.
@@ -202,20 +212,20 @@ class Model:
                 all, but a benchmark's listed pairs.
             bias: Added to the unseen pairs' scores. By default it follows from `unseen_share`.
             skip_bad_images: Leaves out the files that cannot be decoded, with a warning.
-            unseen_share: How many of the images show a pair that training did not have. By
-                default up to a fifth, and a half for a benchmark.
+            unseen_share: The fraction of the images that show a pair that training did not have.
+                By default up to a fifth, and a half for a benchmark.
             precision: Adds `accepted` and `familiar` to each image, and `accepted` to each column.
-                Of the accepted answers at least this share is right, if up to half of the images
-                show new combinations.
+                Of the accepted answers at least this fraction is right, if up to half of the
+                images show new combinations.
             adapt: Estimates the pairs' frequencies from these images, so that each answer depends
                 on the others.
         """
         _check_top_k(top_k)
-        predictor = self._learnt.predictor(candidates, bias, unseen_share, adapt)
-        thresholds = answering.checked_thresholds(predictor, precision)
-        found = self._features(images, skip_bad_images, predictor)
-        answering.explain(predictor)
-        return answering.describe(predictor, found, top_k, thresholds)
+        predictor = self._loaded.predictor(candidates, bias, unseen_share, adapt)
+        thresholds = predictions.checked_thresholds(predictor, precision)
+        features = self._features(images, skip_bad_images, predictor)
+        predictions.explain(predictor)
+        return predictions.describe(predictor, features, top_k, thresholds)
 
     def predict_proba(
         self,
@@ -226,17 +236,17 @@ class Model:
         bias: float | None = None,
         unseen_share: float | None = None,
         adapt: bool = False,
-    ) -> answering.Probabilities:
-        """A row for each image, in the order of `predict`, and a column for each of `classes`.
+    ) -> predictions.Probabilities:
+        """Returns a row for each image, and a column for each of `classes`.
 
         With a `column`, each of its values has the probability that the image's cell has it.
         The other arguments are those of `predict`.
         """
-        side = self._place(column)
-        predictor = self._learnt.predictor(candidates, bias, unseen_share, adapt)
+        column_index = self._column_index(column)
+        predictor = self._loaded.predictor(candidates, bias, unseen_share, adapt)
         features = self._features(images, False, predictor).features
-        answering.explain(predictor)
-        return answering.probability_matrix(predictor, features, side)
+        predictions.explain(predictor)
+        return predictions.probability_matrix(predictor, features, column_index)
 
     def evaluate(
         self,
@@ -251,7 +261,7 @@ class Model:
         **reading: Any,
     ) -> dict[str, Any]:
         """Scores what `predict` answers for new labelled images, with seen and unseen
-        combinations apart. The figures are in percent: `deployed` has those of the whole
+        combinations apart. The metrics are in percent: `deployed` has those of the whole
         combination, and `columns` those of each column.
 
         Args:
@@ -261,10 +271,10 @@ class Model:
 
         The other arguments are those of `predict`.
         """
-        from hidc_tce_jax.model.evaluating import evaluate_table  # Predicting does without it.
+        from hidc_tce_jax.model.evaluate import evaluate_table  # Predicting does without it.
 
-        predictor = self._learnt.predictor(candidates, bias, unseen_share, adapt)
-        return evaluate_table(self._learnt, predictor, data, reading, precision, skip_bad_images)
+        predictor = self._loaded.predictor(candidates, bias, unseen_share, adapt)
+        return evaluate_table(self._loaded, predictor, data, reading, precision, skip_bad_images)
 
     def search(
         self,
@@ -277,7 +287,7 @@ class Model:
         features: PathLike | None = None,
         skip_bad_images: bool = False,
     ) -> list[dict[str, Any]]:
-        """The images that fit a query best, each with `image` and `score`; the best first.
+        """Returns the images that fit a query best, each with `image` and `score`, best first.
 
         Args:
             images: A folder, whose features are kept in a cache for the next search; a feature
@@ -298,10 +308,11 @@ class Model:
             _check_top_k(top_k)
         if candidates not in (None, *WORLDS):
             raise InputError(f"A search's candidates are all or listed, not {candidates!r}.")
-        learnt = self._learnt if self._state or self.vocabulary is not None else None
-        spec, backbones = (learnt.fitted.spec, learnt.backbones) if learnt else (None, [self._bare])
+        loaded = self._loaded if self._state or self.vocabulary is not None else None
+        spec = loaded.trained.spec if loaded else None
+        backbones = loaded.backbones if loaded else [self._zero_shot_backbone]
         if like is None:
-            backbones, rank = plan_search(learnt, backbones, query, candidates)
+            backbones, rank = plan_search(loaded, backbones, query, candidates)
         elif query:
             raise InputError("Search by a query or by example images, not by both.")
         else:
@@ -329,7 +340,7 @@ class Model:
         features: PathLike | None = None,
         skip_bad_images: bool = False,
     ) -> list[dict[str, Any]]:
-        """`search`, with the two words apart."""
+        """Does what `search` does, with the two words apart."""
         return self.search(
             images,
             (attribute, object),
@@ -340,34 +351,38 @@ class Model:
         )
 
     @property
-    def _learnt(self) -> Learnt:
+    def _loaded(self) -> LoadedModel:
         if self._state is None:
             settings = self._settings_without_fit()
             if self.vocabulary is None:
                 raise MissingAttributeError(
                     "This model knows no labels. Give it a vocabulary, or call fit."
                 )
-            self._state = untrained(settings, self.vocabulary)
+            self._state = zero_shot_model(settings, self.vocabulary)
         return self._state
 
+    @property
+    def _vocabulary(self) -> Vocabulary:
+        return self._loaded.trained.spec.vocabulary
+
     @functools.cached_property
-    def _bare(self) -> Backbone:
-        return bare_backbone(self._settings_without_fit())
+    def _zero_shot_backbone(self) -> Backbone:
+        return zero_shot_backbone(self._settings_without_fit())
 
     def _settings_without_fit(self) -> RunSettings:
         from hidc_tce_jax.training.config_files import settings_of
 
         if (settings := settings_of(self.config, self.overrides)).method != "zero_shot":
             raise MissingAttributeError(
-                "This model is not fitted. Call fit, or open one with Model.load."
+                "This model is not trained. Call fit, or open one with Model.load."
             )
         return settings
 
-    def _place(self, column: str | None) -> int | None:
-        """A model of one column needs no name for it."""
+    def _column_index(self, column: str | None) -> int | None:
+        """Returns None for whole pairs. A model of one column needs no name for it."""
         if column is None:
             return 0 if len(self.columns) == 1 else None
-        return read_column(self._learnt.fitted.spec, column)
+        return read_column(self._loaded.trained.spec, column)
 
     def _features(
         self,
@@ -377,13 +392,18 @@ class Model:
     ) -> Features:
         named = gather(images)
         predictor.check_count(len(named))
-        return features_of(named, self._learnt.backbones, skip_bad)
+        return features_of(named, self._loaded.backbones, skip_bad)
 
 
 def load_model(
     workdir: PathLike, *, seed: int | None = None, weights: PathLike | None = None
 ) -> Model:
-    """The same as `Model.load`."""
+    """Opens a saved model or a run folder, as `Model.load` does.
+
+    Example:
+        >>> load_model("run").attributes
+        ('canvas', 'satin', 'suede')
+    """
     return Model.load(workdir, seed=seed, weights=weights)
 
 

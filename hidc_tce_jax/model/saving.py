@@ -1,7 +1,6 @@
 """Saves a model so that it can travel: without this machine's paths, and with its backbone."""
 
 import dataclasses
-from collections.abc import Sequence
 from typing import Any
 
 from etils import epath
@@ -9,35 +8,27 @@ from etils import epath
 from feature_extraction.common.hub import is_hub_name
 from hidc_tce_jax.data.image_features import find_text_part
 from hidc_tce_jax.data.word_vectors import GLOVE_NAMES
-from hidc_tce_jax.model.backbone import Backbone
+from hidc_tce_jax.model.loaded_model import LoadedModel
 from hidc_tce_jax.runs.saved_model import COPY_PREFIX, SavedModel, write_model
-from hidc_tce_jax.scoring.calibration import Calibration
-from hidc_tce_jax.scoring.trained_model import TrainedModel
 
 _TEXT_FILES = ("config.json", "tokenizer.json")  # What a text tower needs beside its weights.
 
 
-def save_model(
-    folder: epath.Path,
-    fitted: TrainedModel,
-    backbones: Sequence[Backbone],
-    calibration: Calibration,
-    copies_hub_weights: bool = False,
-) -> None:
-    """A backbone from the hub is named, and one from a file is copied."""
-    spec, parts, copies = fitted.spec, [], {}
-    for number, (part, backbone) in enumerate(zip(spec.parts, backbones, strict=True)):
+def save_model(folder: epath.Path, model: LoadedModel, copies_hub_weights: bool = False) -> None:
+    """Writes the model. A backbone from the hub is named, and one from a file is copied."""
+    spec, sources, copies = model.trained.spec, [], {}
+    for number, (source, backbone) in enumerate(zip(spec.sources, model.backbones, strict=True)):
         recipe = backbone.recipe if backbone.name else None
         if recipe and (copies_hub_weights or not is_hub_name(recipe["weights"])):
             weights = backbone.weights
             stem = COPY_PREFIX + recipe["weights_sha256"][:8]
             name = stem + (weights.path.suffix or ".weights")
             recipe, copies[name] = recipe | {"weights": name}, weights.path
-            if number == find_text_part(spec.parts):
+            if number == find_text_part(spec.sources):
                 for file in _TEXT_FILES:
                     if path := weights.beside(file):
                         copies[_free_name(folder, stem, file, path)] = path
-        parts.append(part._replace(recipe=recipe))
+        sources.append(source._replace(recipe=recipe))
     data: Any = {"root": "", "images": "", "features": "", "keep_split": ""}
     for key in ("weights", "word_vectors"):
         name = getattr(spec.settings.data, key)
@@ -45,11 +36,12 @@ def save_model(
     settings = dataclasses.replace(
         spec.settings, data=dataclasses.replace(spec.settings.data, **data)
     )
-    portable = dataclasses.replace(spec, settings=settings, parts=tuple(parts), images=None)
-    write_model(folder, SavedModel(dataclasses.replace(fitted, spec=portable), calibration), copies)
+    portable = dataclasses.replace(spec, settings=settings, sources=tuple(sources), images=None)
+    trained = dataclasses.replace(model.trained, spec=portable)
+    write_model(folder, SavedModel(trained, model.calibration), copies)
 
 
 def _free_name(folder: epath.Path, stem: str, name: str, source: epath.Path) -> str:
-    """Another file of that name may be the user's, or be needed by the model that is replaced."""
+    """Returns a name that overwrites no other file: that may be the user's, or the old model's."""
     is_taken = (folder / name).exists() and (folder / name).read_bytes() != source.read_bytes()
     return f"{stem}.{name}" if is_taken or (folder / f"{stem}.{name}").exists() else name

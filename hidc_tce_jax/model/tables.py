@@ -17,7 +17,7 @@ from hidc_tce_jax.data.audit.findings import describe, name_row
 from hidc_tce_jax.data.audit.image_files import find_paths
 from hidc_tce_jax.data.listing import NO_COLUMN, Listing, Row
 from hidc_tce_jax.model.features import features_of
-from hidc_tce_jax.model.opening import Learnt
+from hidc_tce_jax.model.loaded_model import LoadedModel
 from hidc_tce_jax.scoring.spec import ModelSpec
 from hidc_tce_jax.settings import READING_KEYS, DataSettings
 
@@ -28,10 +28,9 @@ def table_settings(spec: ModelSpec, source: str, reading: Mapping[str, Any]) -> 
     """Returns the training table's settings, but for those of `READING_KEYS` in `reading`."""
     if unknown := [key for key in reading if key not in READING_KEYS]:
         raise InputError(f"There is no option {unknown[0]}. {suggest(unknown[0], READING_KEYS)}")
-    trained = spec.settings.data
-    names = [column.name for column in spec.vocabulary.columns]
-    if spec.vocabulary.is_pairs:  # Earlier releases kept the titles only as settings.
-        names = [trained.attribute_column or names[0], trained.object_column or names[1]]
+    trained, names = spec.settings.data, spec.vocabulary.titles
+    if spec.vocabulary.is_pairs:
+        names = trained.attribute_column or names[0], trained.object_column or names[1]
     # Titles are matched without their punctuation, so a comma in one may go.
     columns = ",".join(name.replace(",", " ") for name in names)
     settings = DataSettings(
@@ -65,28 +64,28 @@ def read_cells(
 
 
 def row_images(
-    learnt: Learnt, listing: Listing, rows: list[Row], settings: DataSettings, skip_bad: bool
+    loaded: LoadedModel, listing: Listing, rows: list[Row], settings: DataSettings, skip_bad: bool
 ) -> tuple[list[Row], Float[np.ndarray, "rows size"]]:
     """Returns the rows that were not skipped, and their images' features."""
     listed = [row.image for row in listing.rows]  # All of them, since they may claim one file.
 
     def below(folder: epath.Path, is_named: bool) -> list[epath.Path]:
-        found = find_paths(folder, listed, is_named)
-        return [folder / found[row.image] for row in rows]
+        paths = find_paths(folder, listed, is_named)
+        return [folder / paths[row.image] for row in rows]
 
     paths = below(listing.images, bool(settings.images))
-    if not settings.images and (trained := learnt.fitted.spec.settings.data.images):
+    if not settings.images and (trained := loaded.trained.spec.settings.data.images):
         others = below(as_path(trained), True)
         paths = list(map(_either, paths, others))
     names = list(map(name_row, rows))
     named = list(zip(names, paths, strict=True))
-    usable = features_of(named, learnt.backbones, skip_bad, keeps=True)
+    usable = features_of(named, loaded.backbones, skip_bad, keeps=True)
     by_name = dict(zip(names, rows, strict=True))
     return [by_name[name] for name in usable.files], usable.features
 
 
 def _either(beside_table: epath.Path, as_in_training: epath.Path) -> epath.Path:
-    """Training named a folder of images, and the new table may mean that or its own."""
+    """Chooses between a photo beside the table, and one in the folder that training named."""
     if not beside_table.is_file():
         return as_in_training
     is_local = not is_remote(beside_table) and not is_remote(as_in_training)

@@ -22,9 +22,10 @@ from hidc_tce_jax.reproduction.cells import Cell, deciding_settings
 from hidc_tce_jax.reproduction.exhibits import METRICS
 from hidc_tce_jax.reproduction.results import Result, ResultsFolder, digest
 from hidc_tce_jax.runs import checkpoints
-from hidc_tce_jax.runs.evaluate import Run
+from hidc_tce_jax.runs.evaluate import evaluate
+from hidc_tce_jax.runs.identity import run_name
 from hidc_tce_jax.runs.logs import read_records
-from hidc_tce_jax.runs.resuming import run_name
+from hidc_tce_jax.runs.run import Run
 from hidc_tce_jax.settings import RunSettings, flatten
 from hidc_tce_jax.training.input_cache import InputCache
 from hidc_tce_jax.training.loop import DivergedError, train_run
@@ -112,7 +113,7 @@ class _Runner:
         if key not in self._identities:
             try:
                 dataset = self._inputs.dataset(settings)
-                self._identities[key] = dataset.fingerprints, name_weights(dataset.parts)
+                self._identities[key] = dataset.fingerprints, name_weights(dataset.sources)
             except InputError as error:
                 self._identities[key] = error
         if isinstance(identity := self._identities[key], InputError):
@@ -154,7 +155,7 @@ def _score(run: Run, scores_test: bool) -> dict[str, Any]:
         splits.append("test")
     figures, seeds = {}, []
     for split in splits:
-        seeds = [flatten(seed) for seed in run.evaluate(split)["seeds"]]
+        seeds = [flatten(seed) for seed in evaluate(run, split)["seeds"]]
         metrics = [metric for metric in METRICS if seeds[0][metric] is not None]
         figures[split] = {m: tuple(round(seed[m], 4) for seed in seeds) for m in metrics}
     activity: dict[int, list[float]] = {}

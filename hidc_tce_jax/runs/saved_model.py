@@ -24,12 +24,12 @@ from hidc_tce_jax.scoring.spec import SPEC_ARRAYS, ModelSpec
 from hidc_tce_jax.scoring.trained_model import BestEpoch, TrainedModel
 from hidc_tce_jax.settings import parse_settings
 
-COPY_PREFIX = "backbone-"  # Of a backbone's weights that lie in the model's folder.
+COPY_PREFIX = "backbone-"  # It starts the name of a backbone's weights in the model's folder.
 WEIGHTS = "weights.safetensors"
 
 
 class SavedModel(NamedTuple):
-    fitted: TrainedModel
+    trained: TrainedModel
     calibration: Calibration
     is_refit: bool = False
 
@@ -41,12 +41,16 @@ def write_model(
 
     `copies` are further files for the folder, by names that nothing different has there.
     """
-    fitted = model.fitted
-    inputs = {name: getattr(fitted.spec, name) for name in SPEC_ARRAYS}
-    others = {"inputs": inputs, "calibration": model.calibration.to_arrays(), "tuned": fitted.tuned}
-    arrays = by_name(fitted.weights) | by_name(others)
+    trained = model.trained
+    inputs = {name: getattr(trained.spec, name) for name in SPEC_ARRAYS}
+    others = {
+        "inputs": inputs,
+        "calibration": model.calibration.to_arrays(),
+        "tuned": trained.tuned,
+    }
+    arrays = by_name(trained.weights) | by_name(others)
     content = safetensors.numpy.save({k: np.array(v, order="C") for k, v in arrays.items()})
-    manifest = fitted.spec.to_json() | dataclasses.asdict(fitted.best)
+    manifest = trained.spec.to_json() | dataclasses.asdict(trained.best)
     manifest |= {"is_refit": model.is_refit, "weights_sha256": hashlib.sha256(content).hexdigest()}
     staged = _staged(folder, manifest)
     with MODEL_FORMAT.claim(folder, waits=True):
@@ -69,7 +73,7 @@ def _staged(folder: epath.Path, manifest: Mapping[str, Any]) -> epath.Path:
 
 
 def _read_files(folder: epath.Path) -> tuple[dict[str, Any], bytes]:
-    """Returns a manifest and its own weights, even while a save is under way."""
+    """Returns a manifest and the weights that belong to it, even while a save is under way."""
     tried = None
     while True:
         manifest = MODEL_FORMAT.read(folder)
@@ -91,7 +95,7 @@ def read_model(folder: epath.Path) -> SavedModel:
     manifest, content = _read_files(folder)
     with MODEL_FORMAT.using(folder):
         manifest, arrays = lift_model(manifest, safetensors.numpy.load(content))
-        for recipe in filter(None, (part["recipe"] for part in manifest["parts"])):
+        for recipe in filter(None, (source["recipe"] for source in manifest["parts"])):
             if recipe["weights"].startswith(COPY_PREFIX) and "/" not in recipe["weights"]:
                 recipe["weights"] = str(folder / recipe["weights"])
         spec = ModelSpec.from_json(manifest, below(arrays, "inputs"))

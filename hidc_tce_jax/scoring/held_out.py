@@ -10,10 +10,10 @@ from hidc_tce_jax.evaluation.answers import is_labelled
 from hidc_tce_jax.scoring.posterior import Posterior
 
 
-class Judged(NamedTuple):
-    """Each side's best answer for each target.
+class SeenUnseenStats(NamedTuple):
+    """The best seen and the best unseen answer for each image and target.
 
-    An answer with a probability above a half is the best of one side, so these two are enough.
+    An answer with a probability above a half is one of these two at any bias, so they are enough.
     The targets are those of `Answers`, then each column's cell, and then each column's cell given
     the image's other cells.
     """
@@ -35,14 +35,14 @@ class Judged(NamedTuple):
 
 
 class HeldOutAnswers(NamedTuple):
-    judged: Judged
+    judged: SeenUnseenStats
     # Which new combination each image shows, as a number; -1 if its model had seen it.
     new_combinations: Int[np.ndarray, " images"]
     groups: Int[np.ndarray, " images"]
 
 
-def judge(posterior: Posterior, labels: Int[np.ndarray, "images columns"]) -> Judged:
-    """Compares each side's best answers with the labels."""
+def judge(posterior: Posterior, labels: Int[np.ndarray, "images columns"]) -> SeenUnseenStats:
+    """Compares the best seen and the best unseen answers with the labels."""
     cells, log_masses = posterior.best_by_side()
     alone, given = posterior.cell_log_masses(), posterior.cell_log_masses(labels)
     totals = [softmax(table)[1] for table in alone]
@@ -56,21 +56,22 @@ def judge(posterior: Posterior, labels: Int[np.ndarray, "images columns"]) -> Ju
     for table, truth in zip(alone + given, [*labels.T] * 2, strict=True):
         best, masses = _best(table)
         targets.append((masses, softmax(table)[1], best == truth[:, None]))
-    masses, total, right = (np.stack(part, axis=1) for part in zip(*targets, strict=True))
+    masses, total, right = (np.stack(field, axis=1) for field in zip(*targets, strict=True))
     # Only differences matter, and small numbers lose less in single precision.
     top = total.max(axis=2, keepdims=True)
     top[top == -np.inf] = 0
-    whole, each = np.split(is_labelled(labels), [1], axis=1)
-    return Judged(
+    whole, by_column = np.split(is_labelled(labels), [1], axis=1)
+    return SeenUnseenStats(
         (masses - top[..., None]).astype(np.float32),
         (total - top).astype(np.float32),
         right,
-        np.hstack([whole, each, each, each]),
+        np.hstack([whole, by_column, by_column, by_column]),
     )
 
 
 def _best(
     table: Float[np.ndarray, "images 2 choices"],
 ) -> tuple[Int[np.ndarray, "images 2"], Float[np.ndarray, "images 2 2"]]:
+    """Returns each side's best choice, and that choice's log masses on both sides."""
     best = table.argmax(axis=2)
     return best, np.take_along_axis(table, best[:, None], axis=2).swapaxes(1, 2)

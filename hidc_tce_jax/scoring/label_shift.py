@@ -4,6 +4,8 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from feature_extraction.common.errors import InputError
+from hidc_tce_jax.arrays import softmax
+from hidc_tce_jax.scoring.trained_model import TrainedModel
 
 # Each ratio has a gamma prior with mean 1, worth this many images. It keeps a small batch from
 # changing much, and a rare pair from absorbing the model's mistakes.
@@ -25,7 +27,7 @@ def frequency_ratios(
     prior: Float[np.ndarray, " pairs"],
     is_unlisted: Bool[np.ndarray, " pairs"],
 ) -> Float[np.ndarray, " pairs"]:
-    """Each pair's frequency among the images, over the `prior` that the probabilities assume.
+    """Returns each pair's frequency in the images, over the `prior` of the probabilities.
 
     The unlisted pairs share one ratio: apart, some would grow on a listed look-alike's images.
     """
@@ -37,3 +39,24 @@ def frequency_ratios(
         counts = np.bincount(groups, ratios * (1 / (probabilities @ ratios) @ probabilities))
         ratios[:] = ((counts + _PRIOR_IMAGES) / (expected + _PRIOR_IMAGES))[groups]
     return ratios
+
+
+def implied_prior(
+    trained: TrainedModel, features: Float[np.ndarray, "images size"], temperature: float
+) -> Float[np.ndarray, "attributes objects"]:
+    """Returns the mean, over training images, of each pair's odds against all seen pairs.
+
+    For a seen pair that is its mean probability. For an unseen one it is the normaliser of Mahajan
+    et al., 2025.
+    """
+    spec, pairs = trained.spec, trained.spec.candidates("all")
+    is_unseen, totals = spec.is_unseen(pairs), np.full(len(pairs), -np.inf)
+    for scores in trained.score_chunks(features, pairs):
+        logits = scores / temperature
+        _, seen = softmax(logits[:, ~is_unseen])
+        log_odds = (logits - np.where(seen > -np.inf, seen, np.inf)[:, None]).T
+        totals = np.logaddexp(totals, softmax(log_odds)[1])
+    prior = np.zeros(len(pairs), np.float32)
+    for side in (is_unseen, ~is_unseen):
+        prior[side] = softmax(totals[None, side])[0][0]
+    return prior.reshape(spec.task.num_attributes, -1)

@@ -26,7 +26,7 @@ _LOG = logging.getLogger(__name__)
 def with_words(
     spec: ModelSpec, words: Sequence[Sequence[str]], names: Sequence[tuple[str, str]] = ()
 ) -> ModelSpec:
-    """`words` has the new attributes and the new objects. Each is listed with every partner."""
+    """Adds the new attributes and the new objects in `words`, each listed with every partner."""
     if not spec.vocabulary.is_pairs:
         raise InputError("New words are for models of pairs, and this one has other columns.")
     if spec.new_words or not len(spec.pairs["train"]):
@@ -34,7 +34,7 @@ def with_words(
             "Words can be added only once, and only to a trained model. Name them all together."
         )
     values, vectors = [], []
-    for column, given, has_photos, own in zip(
+    for column, given, has_photos, old_vectors in zip(
         spec.vocabulary.columns,
         words,
         have_photos(spec.task),
@@ -42,11 +42,13 @@ def with_words(
         strict=True,
     ):
         known = dict(zip(map(fold, column.values), has_photos, strict=True))
-        if trained := [shown(word) for word in given if known.get(fold(word))]:
-            raise InputError(f"The model was trained on {name_some(trained)}. Name new words only.")
+        if repeated := [shown(word) for word in given if known.get(fold(word))]:
+            raise InputError(
+                f"The model was trained on {name_some(repeated)}. Name new words only."
+            )
         added = tuple(word for word in given if fold(word) not in known)
         values.append(column.values + added)
-        vectors.append(np.pad(own, ((0, len(added)), (0, 0))))
+        vectors.append(np.pad(old_vectors, ((0, len(added)), (0, 0))))
     vocabulary = Vocabulary.of_pairs(values[0], values[1], spec.vocabulary.titles)
     data = dataclasses.replace(spec.settings.data, names=(*spec.settings.data.names, *names))
     spec = dataclasses.replace(
@@ -56,7 +58,7 @@ def with_words(
         word_vectors=np.concatenate(vectors),
     )
     is_new = ~np.outer(*have_photos(spec.task))
-    # One's own model answers among all pairs, so the text tower reads them all.
+    # A user's model answers among all pairs, so the text tower reads them all.
     is_new |= not spec.is_benchmark
     if (prompts := min(is_new.sum() + len(spec.task.listed_pairs), is_new.size)) > limits.PROMPTS:
         raise InputError(f"These words need {prompts:,} prompts; the limit is {limits.PROMPTS:,}.")
@@ -66,20 +68,20 @@ def with_words(
 
 
 def extend(
-    fitted: TrainedModel, calibration: Calibration, spec: ModelSpec, texts: PairTexts
+    trained: TrainedModel, calibration: Calibration, spec: ModelSpec, texts: PairTexts
 ) -> TrainedModel:
-    """`spec` is from `with_words`, and `texts` are its own. The result needs no calibration."""
+    """Returns the model for a `spec` from `with_words`. Its scores need no further calibration."""
     if not (mix := calibration.text_mix):
         _LOG.warning(
             "This model has no held-out images to weigh its head against the text tower with, so "
             "the head alone decides among the known words."
         )
         mix = TextMix()
-    old, columns = fitted.spec.task, texts.columns
+    old, columns = trained.spec.task, texts.columns
     about = NewWords((old.num_attributes, old.num_objects), columns.start, texts.prompts.shape[1])
     spec = dataclasses.replace(spec, new_words=about)
-    bias = Predictor(fitted, calibration).bias
-    shares = (1 - mix.text_share) / calibration.temperature, mix.text_share
+    bias = Predictor(trained, calibration).bias
+    mix_weights = (1 - mix.text_share) / calibration.temperature, mix.text_share
     known = have_photos(spec.task)
     buffers = {
         "listed": spec.task.listed_pairs,
@@ -88,10 +90,10 @@ def extend(
         "known_objects": known[1],
         "prompts": texts.prompts / np.float32(mix.text_temperature),
         "standardization": np.stack([spec.feature_mean[columns], spec.feature_scale[columns]]),
-        "mix": np.array([*np.divide(shares, mix.temperature), bias], np.float32),
+        "mix": np.array([*np.divide(mix_weights, mix.temperature), bias], np.float32),
     }
-    params, head_buffers = ({"head": own} if own else {} for own in fitted.weights)
+    params, head_buffers = ({"head": arrays} if arrays else {} for arrays in trained.weights)
     weights = jax.device_put(Weights(params, head_buffers | buffers))
     return dataclasses.replace(
-        fitted, spec=spec, scorer=Scorer.create(spec.settings, spec.task), weights=weights
+        trained, spec=spec, scorer=Scorer.create(spec.settings, spec.task), weights=weights
     )

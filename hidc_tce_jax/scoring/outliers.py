@@ -9,9 +9,11 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float
 
-FAMILIAR_SHARE = 0.98  # Of the held-out images.
+from hidc_tce_jax.arrays import evenly
+
+FAMILIAR_FRACTION = 0.98  # The limit admits this fraction of the held-out images.
 _DIRECTIONS = 8
-_MOST_FITTED = 512
+_MOST_FITTED, _MOST_HELD_OUT = 512, 4096
 
 
 class OutlierDetector(NamedTuple):
@@ -27,7 +29,7 @@ class OutlierDetector(NamedTuple):
         return self.distances(features) <= self.limit
 
 
-def fit_familiarity(
+def fit_outlier_detector(
     train: Float[np.ndarray, "n size"], held_out: Float[np.ndarray, "m size"]
 ) -> OutlierDetector:
     points = _unit(train[:: -(-len(train) // _MOST_FITTED)])
@@ -35,8 +37,9 @@ def fit_familiarity(
     directions = np.linalg.svd(points - centre, full_matrices=False)[2]
     # With every direction, no distance would be left.
     kept = directions[: min(_DIRECTIONS, len(directions) // 2)]
+    held_out = held_out[evenly(len(held_out), _MOST_HELD_OUT)]
     distances = OutlierDetector(centre, kept, np.array(np.inf)).distances(held_out)
-    return OutlierDetector(centre, kept, np.array(np.quantile(distances, FAMILIAR_SHARE)))
+    return OutlierDetector(centre, kept, np.array(np.quantile(distances, FAMILIAR_FRACTION)))
 
 
 def _unit(features: Float[np.ndarray, "n size"]) -> Float[np.ndarray, "n size"]:

@@ -1,7 +1,8 @@
 """A calibrated model's distribution over the combinations, for some images.
 
-It has two sides: what training has seen, and what is new. The bias moves probability from one to
-the other. Predictions, thresholds, filled cells and figures are all read from a `Posterior`.
+It is a sum of two parts, called its sides: the seen combinations and the unseen ones. The bias
+moves probability from the first to the second. Predictions, thresholds, filled cells and metrics
+are all read from a `Posterior`.
 """
 
 import abc
@@ -18,6 +19,7 @@ from jaxtyping import Array, Bool, Float, Int
 from hidc_tce_jax.arrays import softmax
 from hidc_tce_jax.data.labels import BLANK, Column
 from hidc_tce_jax.evaluation.answers import Answers
+from hidc_tce_jax.methods.contract import Method
 from hidc_tce_jax.mixture import Mixture
 
 _BEAM_WIDTH = 12
@@ -83,11 +85,15 @@ class Posterior(abc.ABC):
         return [table.clip(max=1) for table in map(Column.by_value, self.columns, self._marginals)]
 
     def answers(self) -> Answers:
-        cells, scores, probabilities = (part[:, 0] for part in self.top_k(1))
+        cells, scores, probabilities = (field[:, 0] for field in self.top_k(1))
         values, rows = self._answered_values(cells), np.arange(len(cells))
-        each = (table[rows, v] for table, v in zip(self.value_probabilities, values.T, strict=True))
+        by_column = (
+            table[rows, v] for table, v in zip(self.value_probabilities, values.T, strict=True)
+        )
         likeliest = np.column_stack([table.argmax(axis=1) for table in self._marginals])
-        return Answers(cells, scores, values, likeliest, np.column_stack([probabilities, *each]))
+        return Answers(
+            cells, scores, values, likeliest, np.column_stack([probabilities, *by_column])
+        )
 
     def _answered_values(
         self, best: Int[np.ndarray, "images columns"]
@@ -153,7 +159,7 @@ class Enumerated(Posterior):
         return cells, log_masses
 
     def top_k(self, k: int) -> Combinations:
-        """A tie goes to a seen pair, and then to the lowest pair, as in evaluation."""
+        """Breaks a tie as evaluation does: for a seen pair, and then for the lowest pair."""
         k, biased = min(k, len(self.pairs)), self.scores + self.bias * self.is_unseen
         best = np.empty((len(biased), k), int)
         for row, lowest in enumerate(np.partition(biased, -k, axis=1)[:, -k]):
@@ -170,14 +176,14 @@ class Enumerated(Posterior):
         return best
 
 
-class MixtureSides(NamedTuple):
+class SeenUnseenMixture(NamedTuple):
     """The two sides of a model of many columns, in a form that can be compiled and exported.
 
     Training teaches the model's mixture that missing pairs of values do not occur. So the second
     side gives them the probability that they would have if the columns were independent.
     """
 
-    learnt: Mixture
+    learned: Mixture
     missing: Mixture
 
     @classmethod
@@ -186,14 +192,19 @@ class MixtureSides(NamedTuple):
         mixture: Mixture,
         temperatures: Float[Array | np.ndarray, " columns"],
         missing_terms: Sequence[Float[Array | np.ndarray, "terms _"]],
-    ) -> "MixtureSides":
+    ) -> "SeenUnseenMixture":
         evidence, components = (
-            [table / temperatures[index] for index, table in enumerate(part)] for part in mixture
+            [table / temperatures[index] for index, table in enumerate(field)] for field in mixture
         )
         evidence = list(map(jax.nn.log_softmax, evidence))
         return cls(
             Mixture(evidence, components), Mixture(evidence, list(map(jnp.asarray, missing_terms)))
         )
+
+    @staticmethod
+    def embed(method: Method, features: Float[Array, "n size"], *inputs: Any) -> Any:
+        """Runs the network, and gives its mixture to `create` with the `inputs`."""
+        return SeenUnseenMixture.create(method.embed_images(features), *inputs)
 
     def log_masses(self, cells: Int[Array, "n columns"] | None = None) -> Float[Array, "n 2"]:
         return self._joined(*(side.log_mass(cells) for side in self))
@@ -208,20 +219,20 @@ class MixtureSides(NamedTuple):
     ) -> Float[Array, " n"]:
         """Returns the log-probability that every column has one of its allowed cells."""
         among = self._joined(*(side.only(allowed).log_mass() for side in self))
-        part, whole = (
+        inside, total = (
             jax.nn.logsumexp(x + log_weights[None], axis=1) for x in (among, self.log_masses())
         )
-        return part - whole
+        return inside - total
 
     def shortlist(self) -> tuple[Int[Array, "n k columns"], Float[Array, "n k 2"]]:
         """Returns the beams of both sides, which may overlap, with their log masses."""
         cells = jnp.concatenate([side.likeliest(_BEAM_WIDTH)[0] for side in self], axis=1)
         return cells, jax.vmap(self.log_masses, 1, 1)(cells)
 
-    def _joined(self, learnt: Float[Array, "n *_"], missing: Float[Array, "n *_"]) -> Array:
-        """The learnt side's mass is 1, since training does not fix its scale."""
-        total = self.learnt.log_mass().reshape(-1, *[1] * (learnt.ndim - 1))
-        return jnp.stack([learnt - total, missing], axis=1)
+    def _joined(self, learned: Float[Array, "n *_"], missing: Float[Array, "n *_"]) -> Array:
+        """Stacks the sides. The first is scaled to a mass of 1, since training leaves that free."""
+        total = self.learned.log_mass().reshape(-1, *[1] * (learned.ndim - 1))
+        return jnp.stack([learned - total, missing], axis=1)
 
 
 @dataclasses.dataclass
@@ -229,7 +240,7 @@ class Factored(Posterior):
     """A distribution over more combinations than could be listed."""
 
     columns: Sequence[Column]
-    sides: MixtureSides  # Of a whole block of images, so that each program is compiled once.
+    mixture: SeenUnseenMixture  # It has a whole block of images, so each program compiles once.
     count: int  # How many of the block's images are real.
     bias: float  # Minus infinity leaves the second side out.
 
@@ -243,15 +254,15 @@ class Factored(Posterior):
     def cell_log_masses(
         self, given: Int[np.ndarray, "images columns"] | None = None
     ) -> list[Float[np.ndarray, "images 2 _"]]:
-        cells = np.full((len(self.sides.learnt.evidence[0]), len(self.columns)), BLANK, np.int32)
+        cells = np.full((len(self.mixture.learned.evidence[0]), len(self.columns)), BLANK, np.int32)
         if given is not None:
             cells[: self.count] = given
-        tables = self._call(MixtureSides.cell_log_masses, cells)
+        tables = self._call(SeenUnseenMixture.cell_log_masses, cells)
         return [table.astype(np.float64) for table in tables]
 
     @functools.cached_property
     def _shortlist(self) -> tuple[np.ndarray, np.ndarray]:
-        return self._call(MixtureSides.shortlist)
+        return self._call(SeenUnseenMixture.shortlist)
 
     def best_by_side(
         self,
@@ -270,12 +281,12 @@ class Factored(Posterior):
         return Combinations(cells[best], scores[best], np.exp(scores[best]))
 
     def _call(self, method: Any, *inputs: Any) -> Any:
-        results = jax.device_get(_compiled(method, self.sides, *inputs))
+        results = jax.device_get(_compiled(method, self.mixture, *inputs))
         return jax.tree.map(lambda array: array[: self.count], results)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _compiled(method: Any, sides: MixtureSides, *inputs: Any) -> Any:
+def _compiled(method: Any, mixture: SeenUnseenMixture, *inputs: Any) -> Any:
     # A ranking must not depend on an accelerator's reduced precision.
     with jax.default_matmul_precision("highest"):
-        return method(sides, *inputs)
+        return method(mixture, *inputs)

@@ -5,6 +5,7 @@ import functools
 import math
 from collections.abc import Iterator
 
+import jax
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
@@ -12,24 +13,30 @@ from feature_extraction.common.errors import InputError
 from hidc_tce_jax.arrays import softmax
 from hidc_tce_jax.data.labels import BLANK, Column, rows_of
 from hidc_tce_jax.evaluation.answers import Answers
-from hidc_tce_jax.scoring import column_scores
-from hidc_tce_jax.scoring.calibration import USUAL_COLUMN_BIAS, Calibration, default_share, log_odds
+from hidc_tce_jax.scoring.calibration import (
+    USUAL_COLUMN_BIAS,
+    Calibration,
+    default_unseen_share,
+    log_odds,
+)
 from hidc_tce_jax.scoring.label_shift import check_size, frequency_ratios
-from hidc_tce_jax.scoring.posterior import Enumerated, Factored, Posterior
+from hidc_tce_jax.scoring.posterior import Enumerated, Factored, Posterior, SeenUnseenMixture
 from hidc_tce_jax.scoring.rejection import Threshold, find_threshold
-from hidc_tce_jax.scoring.trained_model import TrainedModel
+from hidc_tce_jax.scoring.trained_model import TrainedModel, check_finite
 
 _RULED_OUT = -30.0  # A log-weight that is finite, so that it can be subtracted again.
 
 
-def check_share(name: str, share: float | None) -> None:
-    if share is not None and not 0 < share < 1:
-        raise InputError(f"{name} must be above 0 and below 1, such as 0.5 or 0.95, not {share}.")
+def check_fraction(name: str, fraction: float | None) -> None:
+    if fraction is not None and not 0 < fraction < 1:
+        raise InputError(
+            f"{name} must be above 0 and below 1, such as 0.5 or 0.95, not {fraction}."
+        )
 
 
 @dataclasses.dataclass(frozen=True)
 class Predictor:
-    fitted: TrainedModel
+    trained: TrainedModel
     calibration: Calibration
     # One of the `WORLDS`, or sorted pairs. None is the model's default.
     candidates: str | Int[np.ndarray, "pairs 2"] | None = None
@@ -38,7 +45,7 @@ class Predictor:
     adapts: bool = False
 
     def __post_init__(self) -> None:
-        check_share("unseen_share", self.given_share)
+        check_fraction("unseen_share", self.given_share)
         if self.given_bias is not None and not math.isfinite(self.given_bias):
             raise InputError(f"The bias must be a finite number, not {self.given_bias}.")
         if self.given_share is not None:
@@ -57,18 +64,18 @@ class Predictor:
 
     @property
     def columns(self) -> tuple[Column, ...]:
-        return self.fitted.spec.vocabulary.columns
+        return self.trained.spec.vocabulary.columns
 
     @property
     def has_pairs(self) -> bool:
-        return self.fitted.spec.vocabulary.is_pairs
+        return self.trained.spec.vocabulary.is_pairs
 
     @functools.cached_property
     def world(self) -> str:
         """Names the smaller of the `WORLDS` that has every candidate."""
         if isinstance(self.candidates, np.ndarray):
             return "all" if self._is_unlisted.any() else "listed"
-        return self.candidates or self.fitted.spec.default_world
+        return self.candidates or self.trained.spec.default_world
 
     @functools.cached_property
     def pairs(self) -> Int[np.ndarray, "pairs 2"]:
@@ -76,41 +83,41 @@ class Predictor:
             raise InputError("This model has no pairs. Name one of its columns.")
         if isinstance(self.candidates, np.ndarray):
             return self.candidates
-        return self.fitted.spec.candidates(self.world)
+        return self.trained.spec.candidates(self.world)
 
     @functools.cached_property
     def is_unseen(self) -> Bool[np.ndarray, " pairs"]:
-        return self.fitted.spec.is_unseen(self.pairs)
+        return self.trained.spec.is_unseen(self.pairs)
 
     @functools.cached_property
     def _is_unlisted(self) -> Bool[np.ndarray, " pairs"]:
-        return rows_of(self.pairs, self.fitted.spec.task.listed_pairs) < 0
+        return rows_of(self.pairs, self.trained.spec.task.listed_pairs) < 0
 
     @property
     def has_unseen(self) -> bool:
         """Says whether the bias has anything to lift."""
         if self.has_pairs:
             return bool(self.is_unseen.any())
-        return self.world == "all" and self.fitted.spec.missing_pairs.missing > 0
+        return self.world == "all" and self.trained.spec.missing_pairs.missing > 0
 
     @property
     def unseen_share(self) -> float | None:
-        """Returns the share that sets the bias; None where no share does."""
+        """Returns the expected fraction of unseen images, if that is what sets the bias."""
         world = self.calibration.worlds.get(self.world)
         if self.given_bias is not None or not (world and self.calibration.has_held_out):
             return None
-        return self.given_share or default_share(self.fitted.spec, self.world)
+        return self.given_share or default_unseen_share(self.trained.spec, self.world)
 
     @functools.cached_property
     def chosen_bias(self) -> float | None:
-        """Returns None if there was nothing to choose it on."""
+        """Returns the bias, or None if there were no held-out images to choose it on."""
         if self.given_bias is not None:
             return float(self.given_bias)
         if not (world := self.calibration.worlds.get(self.world)):
             if self.has_pairs:
                 return None
-            share = self.given_share or default_share(self.fitted.spec, self.world)
-            return USUAL_COLUMN_BIAS + log_odds(share)
+            unseen_share = self.given_share or default_unseen_share(self.trained.spec, self.world)
+            return USUAL_COLUMN_BIAS + log_odds(unseen_share)
         shift = log_odds(self.unseen_share or 0.5)
         return world.balanced_bias + self.calibration.temperature * shift
 
@@ -120,12 +127,12 @@ class Predictor:
 
     @functools.cached_property
     def mixture_inputs(self) -> tuple[np.ndarray, list[np.ndarray]]:
-        """Returns what `MixtureSides.create` takes, beside the model's mixture."""
+        """Returns what `SeenUnseenMixture.create` takes, beside the model's mixture."""
         temperatures = self.calibration.column_temperatures
         if temperatures is None:
             temperatures = np.ones(len(self.columns))
         with np.errstate(divide="ignore"):
-            terms = [np.log(x).clip(_RULED_OUT) for x in self.fitted.spec.missing_pairs.weights]
+            terms = [np.log(x).clip(_RULED_OUT) for x in self.trained.spec.missing_pairs.weights]
         return temperatures.astype(np.float32), terms
 
     @property
@@ -138,17 +145,30 @@ class Predictor:
 
     def posteriors(self, features: Float[np.ndarray, "n size"]) -> Iterator[Posterior]:
         """Yields the images' posteriors, for a few rows at a time."""
-        if self.has_pairs:
-            return self.pair_posteriors(features)
-        blocks = column_scores.mixture_sides(self.fitted, features, *self.mixture_inputs)
-        return (Factored(self.columns, sides, count, self.mixture_bias) for sides, count in blocks)
+        return self.pair_posteriors(features) if self.has_pairs else self._factored(features)
+
+    def blocks(self, features: Float[np.ndarray, "n size"]) -> Iterator[tuple[slice, Posterior]]:
+        """Yields the `posteriors`, each with the rows that it is for."""
+        start = 0
+        for posterior in self.posteriors(features):
+            yield slice(start, start + len(posterior)), posterior
+            start += len(posterior)
+
+    def _factored(self, features: Float[np.ndarray, "n size"]) -> Iterator[Factored]:
+        trained, start = self.trained, 0
+        inputs = [trained.spec.scaled(features)], jax.device_put(self.mixture_inputs)
+        embed = SeenUnseenMixture.embed
+        for mixture, count in trained.scorer.whole_blocks(embed, trained.weights, *inputs):
+            check_finite(jax.device_get(mixture.learned.evidence), start)
+            start += count
+            yield Factored(self.columns, mixture, count, self.mixture_bias)
 
     def pair_posteriors(self, features: Float[np.ndarray, "n size"]) -> Iterator[Enumerated]:
         self.check_count(len(features))
         temperature = self.calibration.temperature
         posteriors = (
             Enumerated(self.columns, scores, self.pairs, self.is_unseen, temperature, self.bias)
-            for scores in self.fitted.score_chunks(features, self.pairs)
+            for scores in self.trained.score_chunks(features, self.pairs)
         )
         if not self.adapts:
             return posteriors
@@ -156,43 +176,43 @@ class Predictor:
         probabilities = np.concatenate([posterior.probabilities for posterior in unadapted])
         ratios = frequency_ratios(probabilities, self._prior(), self._is_unlisted)
         offsets = temperature * np.log(ratios)
-        return (dataclasses.replace(each, scores=each.scores + offsets) for each in unadapted)
+        return (dataclasses.replace(block, scores=block.scores + offsets) for block in unadapted)
 
     def answers(self, features: Float[np.ndarray, "n size"]) -> Answers:
-        parts = (posterior.answers() for posterior in self.posteriors(features))
-        return Answers(*map(np.concatenate, zip(*parts, strict=True)))
+        blocks = (posterior.answers() for posterior in self.posteriors(features))
+        return Answers(*map(np.concatenate, zip(*blocks, strict=True)))
 
     def thresholds(self, precision: float, for_filling: bool = False) -> list[Threshold]:
         """Returns one for each target of `Answers`; `for_filling`, one for each column's cell."""
-        check_share("precision", precision)
+        check_fraction("precision", precision)
         self._require_held_out("precision")
-        spec, count = self.fitted.spec, len(self.columns)
+        spec, count = self.trained.spec, len(self.columns)
         if self.adapts or (self.has_pairs and len(self.pairs) < len(spec.candidates(self.world))):
             raise InputError(
                 "precision rests on held-out images that were scored against the listed pairs and "
                 "against all pairs. It cannot be promised with other candidates, or with adapt."
             )
         world = self.calibration.worlds.get(self.world)
-        if not (world and (held := world.held_out)):
+        if not (world and (held_out := world.held_out)):
             return [Threshold()] * (count + (not for_filling))
         whole_rows = (spec.pairs["train"] != BLANK).all(axis=1).sum()
         can_be_new = count > 1 and whole_rows < math.prod(len(c.cells) for c in self.columns)
         # Listed pairs may all be seen. Such a model is wrong about every image of a new one.
         is_closed = self.world == "listed" and can_be_new and not self.has_unseen
-        probabilities, right = held.judged.replay(
+        probabilities, right = held_out.judged.replay(
             -math.inf if is_closed else self.bias / self.calibration.temperature
         )
         # A row that is filled may have all its other cells, or none.
         targets = [[1 + count + n, 1 + 2 * count + n] for n in range(count)]
         thresholds = []
         for cases in targets if for_filling else [[n] for n in range(1 + count)]:
-            rows = held.judged.is_labelled[:, cases[0]]
+            rows = held_out.judged.is_labelled[:, cases[0]]
             thresholds.append(
                 find_threshold(
                     probabilities[rows][:, cases],
                     right[rows][:, cases],
-                    held.new_combinations[rows],
-                    held.groups[rows],
+                    held_out.new_combinations[rows],
+                    held_out.groups[rows],
                     precision,
                     bool(can_be_new),
                 )
@@ -209,11 +229,11 @@ class Predictor:
         return (probabilities >= lowest) & self.is_familiar(features)[:, None]
 
     def is_familiar(self, features: Float[np.ndarray, "n size"]) -> Bool[np.ndarray, " n"]:
-        assert self.calibration.familiarity  # Whatever has thresholds has this.
+        assert self.calibration.familiarity  # Every model with thresholds has an outlier detector.
         return self.calibration.familiarity.admits(features)
 
     def _require_held_out(self, option: str) -> None:
-        if self.fitted.spec.new_words:
+        if self.trained.spec.new_words:
             raise InputError(f"{option} needs held-out images, and the new words have none.")
         if not self.calibration.has_held_out:
             raise InputError(
@@ -224,7 +244,7 @@ class Predictor:
 
     def _prior(self) -> Float[np.ndarray, " pairs"]:
         """Returns how common the posterior takes each candidate to be."""
-        spec, table = self.fitted.spec, self.calibration.prior
+        spec, table = self.trained.spec, self.calibration.prior
         assert table is not None
         every = spec.candidates(self.world)
         unseen_total = table[*every[spec.is_unseen(every)].T].sum() or 1

@@ -1,4 +1,4 @@
-"""From which probability on an answer is accepted, so that a wanted precision is a promise.
+"""Finds the probability from which answers are accepted, so that a wanted precision holds.
 
 This is Learn then Test (Angelopoulos et al., 2021): falling thresholds are tested in a fixed
 sequence, which stops at the first that fails. The images are not independent, so each test is Korn
@@ -10,28 +10,28 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from hidc_tce_jax.scoring.outliers import FAMILIAR_SHARE
+from hidc_tce_jax.scoring.outliers import FAMILIAR_FRACTION
 
 RISK = 0.1  # The chance that the held-out images were too kind, and the promise fails.
-MOST_NEW = 0.5  # Of a batch's images, the share that may show new combinations.
+MOST_NEW = 0.5  # Up to this fraction of a batch's images may show new combinations.
 _STEPS = 200
-# A sequence starts at each of these shares of the images. A weak model passes only early ones, and
-# a small table only late ones. They share the risk.
+# A sequence starts at each of these fractions of the images. A weak model passes only early ones,
+# and a small table only late ones. They share the risk.
 _STARTS = (0.1, 0.4)
 
 
 class Threshold(NamedTuple):
     probability: float = np.inf  # Infinite if the held-out images do not support the precision.
-    coverage: float = 0.0  # The share that it accepted of the images with seen combinations,
-    new_coverage: float = 0.0  # and of those with new ones.
-    highest_precision: float = 0.0  # That the held-out images support.
-    groups: int = 0  # How many they have.
+    coverage: float = 0.0  # The fraction that it accepted of the images with seen combinations.
+    new_coverage: float = 0.0  # The same fraction of those with new combinations.
+    highest_precision: float = 0.0  # The most that the held-out images support.
+    groups: int = 0  # How many groups the held-out images have.
     new_combinations: int | None = 0  # None if the model has seen every combination.
 
     def expected_coverage(self, is_new: Bool[np.ndarray, " images"]) -> float:
-        """Returns the share of these images that it is expected to accept."""
-        share = is_new.mean() if len(is_new) and self.new_combinations else 0
-        return float((1 - share) * self.coverage + share * self.new_coverage)
+        """Returns the fraction of these images that it is expected to accept."""
+        fraction = is_new.mean() if len(is_new) and self.new_combinations else 0
+        return float((1 - fraction) * self.coverage + fraction * self.new_coverage)
 
 
 class _Stratum(NamedTuple):
@@ -53,7 +53,7 @@ def find_threshold(
     can_be_new: bool = True,
 ) -> Threshold:
     """Returns the lowest threshold that passes in every case, with no new combination and with
-    `MOST_NEW`. The precision of any share between them lies between those two.
+    `MOST_NEW`. The precision of any fraction between them lies between those two.
 
     `new_combinations` numbers each image's, and is -1 for a seen one.
     """
@@ -78,7 +78,7 @@ def find_threshold(
             strata[1] = _with_a_failure(strata[1])
             lower = np.minimum(lower, _lower_bound(strata, [1 - MOST_NEW, MOST_NEW]))
 
-    starts = [round(share * _STEPS) - 1 for share in _STARTS]
+    starts = [round(fraction * _STEPS) - 1 for fraction in _STARTS]
     passed = [
         start + int(np.minimum.accumulate(lower[start:] >= precision).sum()) - 1
         for start in starts
@@ -87,7 +87,7 @@ def find_threshold(
     lowest = float(thresholds[max(passed)]) if passed else np.inf
     is_sure = probabilities[:, 0] >= lowest
     seen, new = (
-        FAMILIAR_SHARE * float(is_sure[k].sum() / max(k.sum(), 1)) for k in (~is_new, is_new)
+        FAMILIAR_FRACTION * float(is_sure[k].sum() / max(k.sum(), 1)) for k in (~is_new, is_new)
     )
     return Threshold(lowest, seen, new, float(lower[starts].max()), *counts)
 
@@ -125,7 +125,7 @@ def _with_a_failure(stratum: _Stratum) -> _Stratum:
     )
 
 
-def _lower_bound(strata: list[_Stratum], shares: list[float]) -> Float[np.ndarray, " steps"]:
+def _lower_bound(strata: list[_Stratum], weights: list[float]) -> Float[np.ndarray, " steps"]:
     """Returns Clopper and Pearson's bound, for as many independent images as would be as exact."""
     from scipy.special import betaincinv, ndtri, stdtrit  # Slow to import, and seldom needed.
 
@@ -133,18 +133,18 @@ def _lower_bound(strata: list[_Stratum], shares: list[float]) -> Float[np.ndarra
     degrees = 1 / (strata[-1].sizes ** 2).sum() - 1
     if degrees < 0.5:
         return np.zeros(_STEPS)
-    mixed = list(zip(shares, strata, strict=True))
-    accepted = np.maximum(sum(share * s.accepted.sum(axis=1) for share, s in mixed), 1e-12)
-    precision = (sum(share * s.right.sum(axis=1) for share, s in mixed) / accepted).clip(max=1)
+    mixed = list(zip(weights, strata, strict=True))
+    accepted = np.maximum(sum(weight * s.accepted.sum(axis=1) for weight, s in mixed), 1e-12)
+    precision = (sum(weight * s.right.sum(axis=1) for weight, s in mixed) / accepted).clip(max=1)
     variance = np.zeros(_STEPS)
-    for share, stratum in mixed:
+    for weight, stratum in mixed:
         residuals = stratum.right - precision[:, None] * stratum.accepted
         residuals -= residuals.sum(axis=1, keepdims=True) * stratum.sizes
         # A large cluster pulls the mean towards itself, and so hides a part of its residual.
-        variance += share**2 * (residuals**2 / np.maximum(1 - stratum.sizes, 1e-9)).sum(axis=1)
+        variance += weight**2 * (residuals**2 / np.maximum(1 - stratum.sizes, 1e-9)).sum(axis=1)
     by_variance = precision * (1 - precision) / np.maximum(variance, 1e-300)
     # Without a mistake there is no variance, but a group still counts only once.
-    by_groups = 1 / np.maximum(sum(share**2 * s.squares for share, s in mixed), 1e-12)
+    by_groups = 1 / np.maximum(sum(weight**2 * s.squares for weight, s in mixed), 1e-12)
     size = accepted**2 * np.where(variance > 1e-20, np.minimum(by_variance, by_groups), by_groups)
     risk = RISK / len(_STARTS)
     size *= (ndtri(risk) / stdtrit(degrees, risk)) ** 2

@@ -1,4 +1,4 @@
-"""Scores many images for one query, from what the network makes of each whatever the query is."""
+"""Scores many images for one query, from embeddings that are computed once for all queries."""
 
 import dataclasses
 import functools
@@ -12,33 +12,34 @@ from jaxtyping import Array, Bool, Float, Int
 
 from hidc_tce_jax.evaluation.summary import NonFiniteScoresError, rows_per_chunk
 from hidc_tce_jax.methods.contract import Method
-from hidc_tce_jax.scoring.posterior import MixtureSides
+from hidc_tce_jax.scoring.posterior import SeenUnseenMixture
 from hidc_tce_jax.scoring.predictor import Predictor
 from hidc_tce_jax.scoring.trained_model import TrainedModel
 
 Derivation = Callable[[np.ndarray], np.ndarray]
 
+_LEAST_LOG_MASS = -690  # Its exponential is still a float64.
 # Each size of block is compiled, so there are two.
-_LEAST_LOG_MASS = -690
 _FEW_ROWS, _MANY_ROWS = 64, 2048
 
 
 def for_retrieval(predictor: Predictor) -> Predictor:
-    fitted = predictor.fitted
-    changes = {k: jnp.float32(v) for k, v in fitted.scorer.network.kind.for_retrieval.items()}
+    trained = predictor.trained
+    changes = {k: jnp.float32(v) for k, v in trained.scorer.network.kind.for_retrieval.items()}
     if not changes:
         return predictor
-    scorer = dataclasses.replace(fitted.scorer, numbers=fitted.scorer.numbers | changes)
-    return dataclasses.replace(predictor, fitted=dataclasses.replace(fitted, scorer=scorer))
+    scorer = dataclasses.replace(trained.scorer, numbers=trained.scorer.numbers | changes)
+    return dataclasses.replace(predictor, trained=dataclasses.replace(trained, scorer=scorer))
 
 
 def embedded(
-    fitted: TrainedModel, features: Float[np.ndarray, "n size"]
+    trained: TrainedModel, features: Float[np.ndarray, "n size"]
 ) -> Float[np.ndarray, "n width"]:
-    """A row starts with the mean and the spread of its scores for the listed pairs, or cells."""
-    spec, scaled = fitted.spec, fitted.spec.scaled(features)
-    listed = None if not spec.vocabulary.is_pairs else spec.task.listed_pairs
-    rows = _in_blocks(_embed, fitted, scaled, listed)
+    """Returns a row for each image: the mean and the spread of its scores for the listed pairs or
+    cells, and then its embedding."""
+    spec, scaled = trained.spec, trained.spec.scaled(features)
+    listed = spec.task.listed_pairs if spec.vocabulary.is_pairs else None
+    rows = _in_blocks(_embed, trained, scaled, listed)
     is_sound = np.isfinite(rows[:, 0])
     if not is_sound.all():
         raise NonFiniteScoresError(int(is_sound.argmin()))
@@ -51,22 +52,22 @@ def pair_scores(
     pairs: Int[np.ndarray, "p 2"],
     derive: Callable[[Derivation], np.ndarray] | None = None,
 ) -> Float[np.ndarray, "n p"]:
-    """Each column ranks the images for one pair; higher is better.
+    """Returns a column for each pair, by which the images rank for it; higher is better.
 
     A calibrated model that answers among all pairs gives log-probabilities, and so does one with
     new words. Otherwise the pair may be no candidate, so an image's scores are standardised by
     those that it gives the listed pairs. `derive` applies a function to the rows, and may keep
     the result for the next query.
     """
-    fitted = predictor.fitted
+    trained = predictor.trained
     is_calibrated = predictor.world == "all" and predictor.calibration.has_held_out
-    function = _scores if is_calibrated or fitted.spec.new_words else _standardised
-    scores = _in_blocks(function, fitted, rows, pairs, [_blank(fitted)])
+    function = _scores if is_calibrated or trained.spec.new_words else _standardised
+    scores = _in_blocks(function, trained, rows, pairs, [_blank(trained)])
     if not is_calibrated:
         return scores
     log_totals = functools.partial(_calibrated, _log_totals, predictor)
     totals = derive(log_totals) if derive else log_totals(rows)
-    scores = scores + predictor.bias * fitted.spec.is_unseen(pairs)
+    scores = scores + predictor.bias * trained.spec.is_unseen(pairs)
     return scores / predictor.calibration.temperature - totals[:, None]
 
 
@@ -74,7 +75,7 @@ def retrieval_scores(
     predictor: Predictor, features: Float[np.ndarray, "n size"], pairs: Int[np.ndarray, "p 2"]
 ) -> Float[np.ndarray, "n p"]:
     ranker = for_retrieval(predictor)
-    return pair_scores(ranker, embedded(ranker.fitted, features), pairs)
+    return pair_scores(ranker, embedded(ranker.trained, features), pairs)
 
 
 def log_probability_of_pairs(
@@ -88,55 +89,57 @@ def log_probability_of_pairs(
 def word_masses(
     predictor: Predictor, rows: Float[np.ndarray, "n width"]
 ) -> Float[np.ndarray, "n words"]:
-    """Each attribute's probability, then each object's, up to a factor. It has all pairs."""
-    attributes = np.arange(predictor.fitted.spec.task.num_attributes)
+    """Returns each attribute's probability and then each object's, up to a common factor."""
+    attributes = np.arange(predictor.trained.spec.task.num_attributes)
     logs = _calibrated(_word_log_masses, predictor, rows, attributes).astype(np.float64)
     # Sums of masses are quicker than sums of logarithms, but a mass must not round to nothing.
     return np.where(logs > -np.inf, np.exp(np.maximum(logs, _LEAST_LOG_MASS)), 0)
 
 
-def log_share(
+def log_fraction(
     masses: Float[np.ndarray, "n parts"], wanted: Bool[np.ndarray, " parts"]
 ) -> Float[np.ndarray, " n"]:
-    """From the odds, which still tell the surest images apart."""
-    own, others = (np.einsum("ij,j->i", masses, side.astype(float)) for side in (wanted, ~wanted))
+    """Returns the log of the wanted fraction, from its odds, which tell the surest images apart."""
+    inside, outside = (
+        np.einsum("ij,j->i", masses, side.astype(float)) for side in (wanted, ~wanted)
+    )
     with np.errstate(divide="ignore", invalid="ignore"):
-        return np.where(own > 0, -np.log1p(others / own), -np.inf)
+        return np.where(inside > 0, -np.log1p(outside / inside), -np.inf)
 
 
 def _calibrated(
     function: Callable[..., Array], predictor: Predictor, rows: np.ndarray, *extra: np.ndarray
 ) -> np.ndarray:
     offsets = np.float32(predictor.bias) * predictor.is_unseen
-    shared = _blank(predictor.fitted), offsets, np.float32(predictor.calibration.temperature)
-    return _in_blocks(function, predictor.fitted, rows, predictor.pairs, [*extra, *shared])
+    shared = _blank(predictor.trained), offsets, np.float32(predictor.calibration.temperature)
+    return _in_blocks(function, predictor.trained, rows, predictor.pairs, [*extra, *shared])
 
 
 def log_probability_of_cells(
     predictor: Predictor, rows: Float[np.ndarray, "n width"], allowed: list[Bool[np.ndarray, " _"]]
 ) -> Float[np.ndarray, " n"]:
     log_weights = np.array([0, predictor.mixture_bias], np.float32)
-    shared = _blank(predictor.fitted), allowed, log_weights, *predictor.mixture_inputs
-    return _in_blocks(_among_cells, predictor.fitted, rows, None, shared)
+    shared = _blank(predictor.trained), allowed, log_weights, *predictor.mixture_inputs
+    return _in_blocks(_among_cells, predictor.trained, rows, None, shared)
 
 
-def _blank(fitted: TrainedModel) -> Float[np.ndarray, "1 size"]:
-    """An image whose embedding shows how a row is taken apart again."""
-    return np.zeros((1, len(fitted.spec.feature_mean)), np.float32)
+def _blank(trained: TrainedModel) -> Float[np.ndarray, "1 size"]:
+    """Returns blank features, whose embedding shows how a row is taken apart again."""
+    return np.zeros((1, len(trained.spec.feature_mean)), np.float32)
 
 
 def _in_blocks(
     function: Callable[..., Array],
-    fitted: TrainedModel,
+    trained: TrainedModel,
     rows: Float[np.ndarray, "n size"],
     pairs: Int[np.ndarray, "p 2"] | None = None,
     shared: Sequence[Any] = (),
 ) -> np.ndarray:
-    scorer, step = fitted.scorer, _FEW_ROWS if len(rows) < _MANY_ROWS else _MANY_ROWS
+    scorer, step = trained.scorer, _FEW_ROWS if len(rows) < _MANY_ROWS else _MANY_ROWS
     if pairs is not None:
-        shared = scorer.embed_pairs(fitted.weights, pairs), *shared
+        shared = scorer.embed_pairs(trained.weights, pairs), *shared
         step = rows_per_chunk(step, len(pairs))
-    return np.concatenate(list(scorer.in_blocks(function, fitted.weights, [rows], shared, step)))
+    return np.concatenate(list(scorer.in_blocks(function, trained.weights, [rows], shared, step)))
 
 
 def _embed(
@@ -147,9 +150,9 @@ def _embed(
     counts = scores != -jnp.inf
     mean, spread = scores.mean(axis=1, where=counts), scores.std(axis=1, where=counts)
     start = jnp.where(counts.any(axis=1), mean, 0), jnp.where(spread > 0, spread, 1)
-    parts = zip(jax.tree.leaves(images), _image_axes(method, features), strict=True)
-    own = [jnp.moveaxis(x, axis, 0).reshape(len(scores), -1) for x, axis in parts if axis >= 0]
-    return jnp.column_stack([*start, *own])
+    leaves = zip(jax.tree.leaves(images), _image_axes(method, features), strict=True)
+    flat = [jnp.moveaxis(x, axis, 0).reshape(len(scores), -1) for x, axis in leaves if axis >= 0]
+    return jnp.column_stack([*start, *flat])
 
 
 def _restored(method: Method, rows: Float[Array, "n width"], blank: Array) -> Any:
@@ -159,16 +162,20 @@ def _restored(method: Method, rows: Float[Array, "n width"], blank: Array) -> An
     for number, axis in enumerate(_image_axes(method, blank)):
         if axis >= 0:
             like = jnp.moveaxis(leaves[number], axis, 0)
-            own = rows[:, end : (end := end + like[0].size)].reshape(like.shape)
-            leaves[number] = jnp.moveaxis(own, 0, axis).astype(like.dtype)
+            leaf = rows[:, end : (end := end + like[0].size)].reshape(like.shape)
+            leaves[number] = jnp.moveaxis(leaf, 0, axis).astype(like.dtype)
     return jax.tree.unflatten(tree, leaves)
 
 
 def _image_axes(method: Method, features: Float[Array, "n size"]) -> list[int]:
-    """For each array of an embedding, the axis that counts the images, or -1."""
-    one, two = (jax.tree.leaves(method.embed_images(features[:1].repeat(n, 0))) for n in (1, 2))
-    differs = (np.not_equal(jnp.shape(a), jnp.shape(b)) for a, b in zip(one, two, strict=True))
-    return [int(own.argmax()) if own.any() else -1 for own in differs]
+    """Returns, for each array of an embedding, the axis that counts the images, or -1."""
+    single, double = (
+        jax.tree.leaves(method.embed_images(features[:1].repeat(n, 0))) for n in (1, 2)
+    )
+    differs = (
+        np.not_equal(jnp.shape(a), jnp.shape(b)) for a, b in zip(single, double, strict=True)
+    )
+    return [int(axes.argmax()) if axes.any() else -1 for axes in differs]
 
 
 def _scores(method: Method, rows: Array, pairs: Any, blank: Array) -> Float[Array, "n p"]:
@@ -208,5 +215,5 @@ def _word_log_masses(
 def _among_cells(
     method: Method, rows: Array, blank: Array, allowed: Any, log_weights: Array, *inputs: Any
 ) -> Float[Array, " n"]:
-    sides = MixtureSides.create(_restored(method, rows, blank), *inputs)
-    return sides.log_probability(allowed, log_weights)
+    mixture = SeenUnseenMixture.create(_restored(method, rows, blank), *inputs)
+    return mixture.log_probability(allowed, log_weights)

@@ -13,7 +13,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from feature_extraction.common.compiling import jit_for_backend
+from feature_extraction.common.compilation import jit_for_backend
 from feature_extraction.soft_prompts import PromptReader
 from hidc_tce_jax.data.labels import rows_of
 from hidc_tce_jax.evaluation.candidates import Candidates
@@ -25,7 +25,7 @@ from hidc_tce_jax.settings import RunSettings, hyperparameters, with_hyperparame
 T = TypeVar("T")
 _ROWS_PER_CALL = 2**13
 _ROWS_PER_BLOCK = 64
-# From the backbone's features to the model's. It is applied in parts, to spare a copy of all.
+# Turns the backbone's features into the model's. It is applied by blocks, to spare a copy of all.
 Scale = Callable[[Any], Any]
 
 
@@ -41,7 +41,7 @@ class Weights(NamedTuple):
 
 
 def weights_of(method: Method) -> Weights:
-    """A layer's random key, such as `nnx.Dropout`'s, becomes plain numbers, which can be saved."""
+    """Returns its arrays. A layer's random key becomes plain numbers, so that it can be saved."""
 
     def plain(leaf: Any) -> Any:
         if not jax.dtypes.issubdtype(getattr(leaf, "dtype", float), jax.dtypes.prng_key):
@@ -54,7 +54,8 @@ def weights_of(method: Method) -> Weights:
 
 
 def by_name(tree: Any) -> dict[str, Any]:
-    """Flat names, such as "params.anchor.layers.0.kernel", outlive a library's container types."""
+    """Returns the leaves under flat names, such as "params.anchor.layers.0.kernel". Stored files
+    use those, since they outlive a library's container types."""
     leaves = jax.tree.leaves_with_path(tree)
     return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
 
@@ -69,7 +70,7 @@ def from_names(abstract: Any, arrays: Mapping[str, Any]) -> Any:
 
 @jax.jit
 def of_seed(weights: T, seed_index: int | Int[Array, ""]) -> T:
-    """One seed's weights, from weights with a leading axis of seeds."""
+    """Takes one seed's weights from weights with a leading axis of seeds."""
     return jax.tree.map(lambda stacked: stacked[seed_index], weights)
 
 
@@ -83,8 +84,8 @@ class Network:
         self.abstract: Method = nnx.eval_shape(lambda: self.build(jax.random.key(0)))
         self.graph, _ = nnx.split(self.abstract)
         contents = [
-            (part.shape, part.tobytes()) if hasattr(part, "shape") else part
-            for part in vars(task).values()
+            (field.shape, field.tobytes()) if hasattr(field, "shape") else field
+            for field in vars(task).values()
         ]
         self._identity = (kind, repr(self.settings), *contents)
 
@@ -149,14 +150,14 @@ class Scorer:
         calls = -(-count // _ROWS_PER_CALL)
         chunks = -(-count // (calls * step))
         shape = (calls, chunks, -(-count // (calls * chunks)))
-        parts = []
+        blocks = []
         for rows in np.arange(math.prod(shape)).reshape(shape):
             wanted = rows.ravel() % count
             taken = features if rows.size == count else features[wanted]
             inputs = scale(taken), columns[wanted].reshape(rows.shape), embedded
             best = _infer(_find_best, self, weights, *inputs, fixed=(candidates.sizes, k))
-            parts.append(Best(*(part[rows < count] for part in jax.device_get(best))))
-        return join(parts, columns, candidates)
+            blocks.append(Best(*(field[rows < count] for field in jax.device_get(best))))
+        return join(blocks, columns, candidates)
 
     def score_chunks(
         self,
@@ -165,7 +166,7 @@ class Scorer:
         pairs: Int[np.ndarray, "pairs 2"],
         scale: Scale = _as_given,
     ) -> Iterator[Float[np.ndarray, "_ pairs"]]:
-        """The rows of the score matrix. The calls have one size, so they are compiled once."""
+        """Yields the rows of the score matrix. All calls have one size, so one program serves."""
         embedded = self.embed_pairs(weights, pairs)
         step = rows_per_chunk(_ROWS_PER_BLOCK, len(pairs))
         for start in range(0, len(features), most := 64 * step):
@@ -180,7 +181,7 @@ class Scorer:
         shared: Sequence[Any] = (),
         step: int = _ROWS_PER_BLOCK,
     ) -> Iterator[Any]:
-        """`function(method, *rows, *shared)` on the host, for `step` rows at a time."""
+        """Yields `function(method, *rows, *shared)` on the host, for `step` rows at a time."""
         for results, count in self.whole_blocks(function, weights, rows, shared, step):
             yield jax.tree.map(operator.itemgetter(slice(count)), jax.device_get(results))
 
@@ -192,7 +193,7 @@ class Scorer:
         shared: Sequence[Any] = (),
         step: int = _ROWS_PER_BLOCK,
     ) -> Iterator[tuple[Any, int]]:
-        """Yields the same on the device, with the number of real rows. The last is filled up."""
+        """Yields the same on the device, padded to `step` rows, with the number of real rows."""
         count = len(rows[0])
         for start in range(0, count, step):
             end = start + step
@@ -201,13 +202,13 @@ class Scorer:
             yield _infer(function, self, weights, *block, *shared), min(step, count - start)
 
     def traced(self, function: Callable[..., Any], weights: Weights) -> Callable[..., Any]:
-        """`function` without its first argument, the method; to be part of a larger program."""
+        """Binds the first argument of `function`, the method, for use in a larger program."""
         return functools.partial(inspect.unwrap(_infer), function, self, weights)
 
     def as_function(
         self, weights: Weights, pairs: Int[np.ndarray, "pairs 2"]
     ) -> Callable[[Float[Array, "n size"]], Float[Array, "n pairs"]]:
-        """From features to scores, in the same way."""
+        """Returns a function from features to scores, for use in a larger program."""
         embedded = self.embed_pairs(weights, pairs)
         return lambda features: self.traced(_score, weights)(features, embedded)
 

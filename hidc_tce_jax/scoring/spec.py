@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -28,7 +29,7 @@ class ModelSpec:
     settings: RunSettings
     vocabulary: Vocabulary
     pairs: dict[str, LabelIds]  # The listed pairs of each split.
-    parts: tuple[FeatureSource, ...]
+    sources: tuple[FeatureSource, ...]  # The backbones' outputs that are joined as its features.
     fingerprints: dict[str, str]
     word_vectors: Float[np.ndarray, "words word_size"]
     feature_mean: Float[np.ndarray, " size"]
@@ -37,6 +38,8 @@ class ModelSpec:
     is_benchmark: bool = False  # Whether the data lists the pairs that its images may show.
     new_words: NewWords | None = None
     text_size: int = 0
+    # Each source's text tower, once it was needed. Converting its weights takes seconds.
+    _text_encoders: dict[int, TextEncoder] = dataclasses.field(default_factory=dict, repr=False)
 
     @classmethod
     def plan(cls, settings: RunSettings, dataset: Dataset) -> "ModelSpec":
@@ -53,7 +56,7 @@ class ModelSpec:
             settings,
             dataset.labels.vocabulary,
             {name: split.pairs for name, split in dataset.labels.splits.items()},
-            dataset.parts,
+            dataset.sources,
             dataset.fingerprints,
             dataset.word_vectors,
             mean.astype(np.float32),
@@ -68,15 +71,27 @@ class ModelSpec:
             spec, word_vectors=prompter.name_tokens(), text_size=prompter.encoder.size
         )
 
+    @classmethod
+    def without_data(
+        cls, settings: RunSettings, vocabulary: Vocabulary, source: FeatureSource
+    ) -> "ModelSpec":
+        """Describes a zero-shot model: it has seen no combination, and lists every pair."""
+        pairs = {"train": np.zeros((0, len(vocabulary.columns)), np.int32)}
+        if vocabulary.is_pairs:
+            pairs["test"] = vocabulary.all_pairs()
+        word_vectors = np.zeros((len(vocabulary.attributes + vocabulary.objects), 0), np.float32)
+        mean, scale = np.zeros(source.size, np.float32), np.ones(source.size, np.float32)
+        return cls(settings, vocabulary, pairs, (source,), {}, word_vectors, mean, scale)
+
     def to_json(self) -> dict[str, Any]:
-        """All but the `SPEC_ARRAYS`."""
+        """Returns all but the `SPEC_ARRAYS`."""
         return {
             "config": dataclasses.asdict(self.settings),
             "images": self.images,
             "is_benchmark": self.is_benchmark,
             "new_words": self.new_words,
             "text_size": self.text_size,
-            "parts": [part._asdict() for part in self.parts],
+            "parts": [source._asdict() for source in self.sources],
             "fingerprints": self.fingerprints,
             "vocabulary": self.vocabulary.to_json(),
             "pairs": {name: pairs.tolist() for name, pairs in self.pairs.items()},
@@ -84,20 +99,21 @@ class ModelSpec:
 
     @classmethod
     def from_json(cls, saved: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> "ModelSpec":
-        width = len(saved["vocabulary"]["columns"]) or 2
-        new_words = saved["new_words"]
+        vocabulary, new_words = Vocabulary.from_json(saved["vocabulary"]), saved["new_words"]
         spec = cls(
             check_settings(saved["config"]),
-            Vocabulary.from_json(saved["vocabulary"]),
+            vocabulary,
             {
-                name: np.array(pairs, np.int32).reshape(-1, width)
+                name: np.array(pairs, np.int32).reshape(-1, len(vocabulary.columns))
                 for name, pairs in saved["pairs"].items()
             },
             tuple(
                 FeatureSource(p["recipe"], tuple(p["arrays"]), p["size"]) for p in saved["parts"]
             ),
             saved["fingerprints"],
-            **arrays,
+            arrays["word_vectors"],
+            arrays["feature_mean"],
+            arrays["feature_scale"],
             images=saved["images"],
             is_benchmark=saved["is_benchmark"],
             new_words=new_words and NewWords(tuple(new_words[0]), *new_words[1:]),
@@ -110,17 +126,16 @@ class ModelSpec:
         """Raises a ValueError for what a damaged or edited manifest would get wrong in silence."""
         columns = self.vocabulary.columns
         for column in columns:
-            if len({value for value in column.values if isinstance(value, str)}) < len(
-                column.values
-            ):
+            texts = {value for value in column.values if isinstance(value, str)}
+            if len(texts) < len(column.values):
                 raise ValueError(f"the values of {column.name} must be different texts")
         sizes = np.array([[len(column.cells) for column in columns]])
-        lowest = BLANK if not self.vocabulary.is_pairs else 0
+        lowest = 0 if self.vocabulary.is_pairs else BLANK
         if any((ids < lowest).any() or (ids >= sizes).any() for ids in self.pairs.values()):
             raise ValueError("its pairs name labels that its vocabulary lacks")
         if not isinstance(self.is_benchmark, bool):
             raise ValueError("is_benchmark must be true or false")
-        for recipe in filter(None, (part.recipe for part in self.parts)):
+        for recipe in filter(None, (source.recipe for source in self.sources)):
             read_preprocessing(recipe)
 
     @functools.cached_property
@@ -138,7 +153,7 @@ class ModelSpec:
             attribute_names=attributes,
             columns=() if self.vocabulary.is_pairs else self.vocabulary.columns,
             new_words=self.new_words,
-            part_sizes=tuple(part.size for part in self.parts),
+            part_sizes=tuple(source.size for source in self.sources),
             text_size=self.text_size,
         )
 
@@ -153,22 +168,29 @@ class ModelSpec:
 
     def unseen_ratio(self, world: str) -> float:
         """Returns how many unseen pairs the candidates have for each seen one; never 0."""
-        if not self.vocabulary.is_pairs:
-            unseen, seen = self.missing_pairs.missing, self.missing_pairs.present
-        else:
+        if self.vocabulary.is_pairs:
             seen = len(self.pairs["train"])
             unseen = len(self.candidates(world)) - seen
+        else:
+            unseen, seen = self.missing_pairs.missing, self.missing_pairs.present
         return max(unseen, 1) / max(seen, 1)
 
+    def log_odds_from(self, other: "ModelSpec", world: str) -> float:
+        """Returns how much more this model must lift an unseen pair than `other` must.
+
+        The bias lifts each unseen pair, so fewer of them need more of it to reach the same total.
+        """
+        return math.log(other.unseen_ratio(world) / self.unseen_ratio(world))
+
     def candidates(self, world: str) -> Int[np.ndarray, "pairs 2"]:
-        """The "listed" pairs, or "all"; sorted."""
+        """Returns the "listed" pairs or "all" of them, sorted."""
         return self.task.listed_pairs if world == "listed" else self.vocabulary.all_pairs()
 
     def is_unseen(self, pairs: Int[np.ndarray, "n columns"]) -> Bool[np.ndarray, " n"]:
         return rows_of(pairs, self.pairs["train"]) < 0
 
     def scaled(self, features: Float[np.ndarray, "n size"]) -> Float[np.ndarray, "n size"]:
-        """The backbone's features as the model takes them."""
+        """Returns the backbone's features as the model takes them."""
         if not self.settings.data.standardize:
             return features
         scaled = features - self.feature_mean
@@ -188,18 +210,23 @@ class ModelSpec:
 
     def prompter(self) -> Prompter:
         def load() -> TextEncoder:
-            (_, arrays, _), *others = self.parts
-            wanted = find_method(self.settings.method).text_arrays
-            if others or arrays != wanted or self.settings.data.standardize:
-                raise InputError(
-                    "Texts can be compared only with one backbone's own output. Set data.arrays="
-                    f"{','.join(wanted)} and data.standardize=False, and join no stores."
-                )
+            self.check_comparable_with_texts()
             return self.text_encoder(0)
 
         return Prompter(self.vocabulary, self.settings.data.names, load)
 
-    def text_encoder(self, part: int) -> TextEncoder:
-        if not (recipe := self.parts[part].recipe):
+    def check_comparable_with_texts(self) -> None:
+        (_, arrays, _), *others = self.sources
+        wanted = find_method(self.settings.method).text_arrays
+        if others or arrays != wanted or self.settings.data.standardize:
+            raise InputError(
+                "Texts can be compared only with one backbone's own output. Set data.arrays="
+                f"{','.join(wanted)} and data.standardize=False, and join no stores."
+            )
+
+    def text_encoder(self, source_index: int) -> TextEncoder:
+        if not (recipe := self.sources[source_index].recipe):
             raise InputError("These features do not record their weights. Use a feature store.")
-        return TextEncoder(recorded_weights(recipe))
+        if source_index not in self._text_encoders:
+            self._text_encoders[source_index] = TextEncoder(recorded_weights(recipe))
+        return self._text_encoders[source_index]

@@ -1,4 +1,4 @@
-"""The text tower's opinion of a model's pairs, and how much it counts beside the trained head."""
+"""The text tower's scores for a model's pairs, and how much they count beside the trained head."""
 
 import functools
 from collections.abc import Callable
@@ -12,15 +12,15 @@ from hidc_tce_jax.data.image_features import text_part
 from hidc_tce_jax.data.prompts import TEMPLATES, Prompter
 from hidc_tce_jax.scoring.spec import ModelSpec
 
-TextLoader = Callable[[int], TextEncoder]  # It gives the text tower of a part of the features.
+TextLoader = Callable[[int], TextEncoder]  # It gives the text tower of one of a model's sources.
 
 
 class TextMix(NamedTuple):
-    """By default the head alone decides among the known words."""
+    """How the two are mixed. By default the head alone decides among the known words."""
 
     text_temperature: float = 1.0
     text_share: float = 0.0
-    temperature: float = 1.0  # Of the mix.
+    temperature: float = 1.0  # It divides the mixed logits.
 
 
 class PairTexts:
@@ -35,17 +35,19 @@ class PairTexts:
 
     @functools.cached_property
     def prompts(self) -> Float[np.ndarray, "pairs size"]:
-        spec, part = self._spec, text_part(self._spec.parts)
-        prompter = Prompter(spec.vocabulary, spec.settings.data.names, lambda: self._load(part))
+        spec, source_index = self._spec, text_part(self._spec.sources)
+        prompter = Prompter(
+            spec.vocabulary, spec.settings.data.names, lambda: self._load(source_index)
+        )
         return prompter.pairs(spec.settings.model.get("templates", TEMPLATES), self.pairs)
 
     @property
     def columns(self) -> slice:
-        """Of the features."""
-        parts = self._spec.parts
-        start = sum(part.size for part in parts[: text_part(parts)])
+        """Returns the columns of the features that a text can be compared with."""
+        sources = self._spec.sources
+        start = sum(source.size for source in sources[: text_part(sources)])
         return slice(start, start + self.prompts.shape[1])
 
     def logits(self, features: Float[np.ndarray, "n size"]) -> Float[np.ndarray, "n pairs"]:
-        own = features[:, self.columns]
-        return own / np.linalg.norm(own, axis=1, keepdims=True) @ self.prompts.T
+        images = features[:, self.columns]
+        return images / np.linalg.norm(images, axis=1, keepdims=True) @ self.prompts.T

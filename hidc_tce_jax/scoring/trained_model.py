@@ -4,13 +4,15 @@ import dataclasses
 import functools
 import inspect
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Array, Float, Int
 
 from feature_extraction.tuning import Arrays, digest_of
+from hidc_tce_jax.arrays import softmax
 from hidc_tce_jax.evaluation.summary import NonFiniteScoresError
+from hidc_tce_jax.methods.contract import Method
 from hidc_tce_jax.scoring.scorer import Scorer, Weights, by_name
 from hidc_tce_jax.scoring.spec import ModelSpec
 
@@ -36,18 +38,18 @@ class TrainedModel:
     tuned: Arrays | None = None  # Those of the first backbone's arrays that were fine-tuned.
 
     def with_tuned(self, arrays: Arrays) -> "TrainedModel":
-        first, *others = self.spec.parts
+        first, *others = self.spec.sources
         first = first._replace(recipe={**(first.recipe or {}), "tuned": digest_of(arrays)})
-        spec = dataclasses.replace(self.spec, parts=(first, *others))
+        spec = dataclasses.replace(self.spec, sources=(first, *others))
         return dataclasses.replace(self, spec=spec, tuned=arrays)
 
     @property
     def tuned_digest(self) -> str:
-        return (self.spec.parts[0].recipe or {}).get("tuned", "")
+        return (self.spec.sources[0].recipe or {}).get("tuned", "")
 
     @functools.cached_property
     def digest(self) -> str:
-        """Of all that its scores depend on, with the time at which its method was installed."""
+        """Hashes all that its scores depend on, with the time at which its method was installed."""
         spec, network = self.spec, self.scorer.network
         code = os.stat(inspect.getfile(network.kind)).st_mtime_ns
         numbers = self.weights, self.scorer.numbers, spec.task.listed_pairs, spec.task.seen_pairs
@@ -57,10 +59,35 @@ class TrainedModel:
     def score_chunks(
         self, features: Float[np.ndarray, "n size"], pairs: Int[np.ndarray, "p 2"]
     ) -> Iterator[Float[np.ndarray, "_ p"]]:
-        """The rows of the score matrix, without a bias, for features as the backbone gave them."""
+        """Yields the rows of the score matrix, without a bias."""
         start = 0
         for scores in self.scorer.score_chunks(self.weights, features, pairs, self.spec.scaled):
             if not (is_sound := (scores < np.inf).all(axis=1)).all():
                 raise NonFiniteScoresError(start + int(is_sound.argmin()))
             start += len(scores)
             yield scores
+
+    def scores(
+        self, features: Float[np.ndarray, "n size"], pairs: Int[np.ndarray, "p 2"]
+    ) -> Float[np.ndarray, "n p"]:
+        return np.concatenate(list(self.score_chunks(features, pairs)))
+
+
+def cell_probabilities(
+    trained: TrainedModel, features: Float[np.ndarray, "images size"]
+) -> Iterator[list[Float[np.ndarray, "_ _"]]]:
+    """Yields a table for each of many columns, without calibration, a few images at a time."""
+    start, rows = 0, [trained.spec.scaled(features)]
+    for tables in trained.scorer.in_blocks(_marginals, trained.weights, rows):
+        check_finite(tables, start)
+        start += len(tables[0])
+        yield [softmax(table.astype(np.float64))[0] for table in tables]
+
+
+def check_finite(tables: Sequence[Float[np.ndarray, "n _"]], first_row: int) -> None:
+    if not (is_sound := np.isfinite(np.hstack(tables)).all(axis=1)).all():
+        raise NonFiniteScoresError(first_row + int(is_sound.argmin()))
+
+
+def _marginals(method: Method, features: Float[Array, "n size"]) -> list[Array]:
+    return method.embed_images(features).marginals()

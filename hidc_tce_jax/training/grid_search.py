@@ -16,12 +16,12 @@ from ml_collections import ConfigDict
 from feature_extraction.common.errors import InputError
 from feature_extraction.common.folders import FolderFormat, PathLike, as_path
 from hidc_tce_jax.data.labels import Labels
-from hidc_tce_jax.evaluation.selection import selection_figure
+from hidc_tce_jax.evaluation.selection import selection_metric
 from hidc_tce_jax.methods import check_settings
 from hidc_tce_jax.presets import apply_changes
 from hidc_tce_jax.runs.evaluate import evaluate_run
 from hidc_tce_jax.runs.folder import read_run
-from hidc_tce_jax.runs.resuming import run_name
+from hidc_tce_jax.runs.identity import run_name
 from hidc_tce_jax.settings import RunSettings, flatten
 from hidc_tce_jax.training.input_cache import InputCache
 from hidc_tce_jax.training.loop import DivergedError, train_run
@@ -54,7 +54,7 @@ def run_sweep(config: Any, grid: Mapping[str, Sequence[Any]], workdir: PathLike)
     SWEEP_FORMAT.check_usable(folder)
     labels = _labels_with_validation(points[0].settings, inputs)
     wanted, splits = check_settings(config).train.select_by, labels.splits
-    ranked_by = selection_figure(
+    ranked_by = selection_metric(
         wanted, labels.vocabulary, splits["train"].pairs, splits["val"].labels
     )
     # A name follows the settings, not the place in the grid, so a changed grid finds its runs.

@@ -15,7 +15,7 @@ from feature_extraction.common.errors import InputError
 from feature_extraction.common.progress import progress_bar
 from feature_extraction.tuning import digest_of
 from hidc_tce_jax.formats import RUN_FORMAT
-from hidc_tce_jax.runs import checkpoints, folder, resuming
+from hidc_tce_jax.runs import checkpoints, folder, identity
 from hidc_tce_jax.runs.checkpoints import Checkpoint
 from hidc_tce_jax.runs.logs import Log, Record, read_records
 from hidc_tce_jax.scoring.scorer import of_seed
@@ -25,7 +25,7 @@ from hidc_tce_jax.training.devices import check_devices
 from hidc_tce_jax.training.input_cache import InputCache
 from hidc_tce_jax.training.input_pipeline import HostPipeline
 from hidc_tce_jax.training.runner import Runner
-from hidc_tce_jax.training.stopping import agree_to_stop, deferred_signals
+from hidc_tce_jax.training.signals import agree_to_stop, deferred_signals
 from hidc_tce_jax.training.tuned_backbone import check_finetune
 
 _LOG = logging.getLogger(__name__)
@@ -42,15 +42,15 @@ def train_run(
     job = hosts.everyone()
     with job.in_step():
         # This comes first because loading may take long, and again once no other job can interfere.
-        resuming.refuse_other_settings(workdir, settings)
+        identity.refuse_other_settings(workdir, settings)
         check_devices(settings)
         check_finetune(settings, inputs)
-        spec = ModelSpec.plan(settings, inputs.dataset(settings, resuming.earlier_run(workdir)))
-    job.require_equal(resuming.shared_by_processes(spec))
+        spec = ModelSpec.plan(settings, inputs.dataset(settings, identity.earlier_run(workdir)))
+    job.require_equal(identity.shared_by_processes(spec))
     with job.claim(RUN_FORMAT, workdir):
         with job.in_step():
-            resuming.refuse_other_settings(workdir, settings)
-            resuming.refuse_other_inputs(workdir, spec.fingerprints)
+            identity.refuse_other_settings(workdir, settings)
+            identity.refuse_other_inputs(workdir, spec.fingerprints)
             saved, done = checkpoints.latest_number(workdir), checkpoints.latest_epoch(workdir)
         job.require_equal({"the epochs saved": saved})
         if done < settings.train.epochs:

@@ -14,9 +14,8 @@ from feature_extraction.common.errors import InputError
 from hidc_tce_jax.data.dataset import Dataset
 from hidc_tce_jax.data.folds import folds_of_groups
 from hidc_tce_jax.data.labels import BLANK, Column, Labels, Vocabulary
-from hidc_tce_jax.runs.evaluate import Run
-from hidc_tce_jax.scoring.column_scores import cell_probabilities
-from hidc_tce_jax.scoring.trained_model import TrainedModel
+from hidc_tce_jax.runs.run import Run
+from hidc_tce_jax.scoring.trained_model import TrainedModel, cell_probabilities
 from hidc_tce_jax.settings import RunSettings
 from hidc_tce_jax.training.input_cache import InputCache
 from hidc_tce_jax.training.loop import DivergedError, train_run

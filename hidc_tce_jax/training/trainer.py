@@ -11,7 +11,7 @@ import numpy as np
 import optax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from feature_extraction.common.compiling import jit_for_backend
+from feature_extraction.common.compilation import jit_for_backend
 from feature_extraction.soft_prompts import PromptReader
 from hidc_tce_jax import sampling
 from hidc_tce_jax.layers import BFLOAT16
@@ -295,7 +295,7 @@ class Trainer:
             f"loss.{name}": _mean(term * factors if term.ndim else term, batch.mask)
             for name, term in loss.terms.items()
         }
-        total = jnp.stack(list(terms.values())).sum()
+        total = jnp.array(list(terms.values())).sum()
         statistics = {name: _mean(value, batch.mask) for name, value in loss.statistics.items()}
         return total, ({"loss": total, **terms, **statistics}, weights_of(method).buffers)
 

@@ -11,7 +11,7 @@ from jaxtyping import Float, Int, Shaped
 
 from feature_extraction.backbones.convolution import with_fast_gradients
 from feature_extraction.backbones.tower import ImageTower
-from feature_extraction.common.compiling import jit_for_backend
+from feature_extraction.common.compilation import jit_for_backend
 from feature_extraction.common.errors import InputError, name_some
 from feature_extraction.common.folders import as_path, is_remote
 from feature_extraction.common.lists import split_paths
@@ -72,7 +72,7 @@ class TunedBackbone:
 
     def __init__(self, spec: ModelSpec, inputs: InputCache) -> None:
         dataset = inputs.dataset(spec.settings)
-        finetune, (recipe, outputs, _) = spec.settings.finetune, spec.parts[0]
+        finetune, (recipe, outputs, _) = spec.settings.finetune, spec.sources[0]
         assert recipe  # `check_finetune` has refused features without one.
         # The files are sorted, so that every split of these images finds the same cache.
         files = sorted(dataset.labels.files())

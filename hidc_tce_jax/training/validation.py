@@ -18,14 +18,13 @@ from hidc_tce_jax.evaluation.columns import COLUMN_ACCURACY, column_accuracy
 from hidc_tce_jax.evaluation.curves import best_bias
 from hidc_tce_jax.evaluation.protocols import closed_world_protocols, open_world_protocols
 from hidc_tce_jax.evaluation.results import percent
-from hidc_tce_jax.evaluation.selection import selection_figure
+from hidc_tce_jax.evaluation.selection import selection_metric
 from hidc_tce_jax.evaluation.summary import Summary, summarise
 from hidc_tce_jax.runs.checkpoints import Checkpoint
 from hidc_tce_jax.runs.train_state import TrainState
-from hidc_tce_jax.scoring.column_scores import cell_probabilities
 from hidc_tce_jax.scoring.scorer import Scorer, Weights, of_seed
 from hidc_tce_jax.scoring.spec import ModelSpec
-from hidc_tce_jax.scoring.trained_model import BestEpoch, TrainedModel
+from hidc_tce_jax.scoring.trained_model import BestEpoch, TrainedModel, cell_probabilities
 
 Metrics = dict[str, float | None]
 
@@ -54,7 +53,7 @@ class Validator:
             return
         self._labels = dataset.labels.splits["val"].labels
         self._features: Any = dataset.features["val"]
-        self.select_by = selection_figure(
+        self.select_by = selection_metric(
             wanted, spec.vocabulary, spec.pairs["train"], self._labels
         )
         usable = [COLUMN_ACCURACY]

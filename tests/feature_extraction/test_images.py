@@ -12,8 +12,8 @@ from etils import epath
 from PIL import Image, ImageOps
 
 from feature_extraction import InputError
+from feature_extraction.image_folders import find_images
 from feature_extraction.images import Preprocessing, check_image, decode
-from feature_extraction.walking import find_images
 
 from ..support import SAMPLES, write_images
 

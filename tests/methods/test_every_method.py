@@ -11,14 +11,14 @@ import pytest
 from etils import epath
 
 import hidc_tce_jax
-from feature_extraction.common.compiling import compiler_options, jit_for_backend
+from feature_extraction.common.compilation import compiler_options, jit_for_backend
 from hidc_tce_jax import evaluate_run, load_config, train_and_evaluate
 from hidc_tce_jax.evaluation.summary import rows_per_chunk
 from hidc_tce_jax.methods import check_settings, find_method, method_names
 from hidc_tce_jax.methods.contract import Task
 from hidc_tce_jax.runs import checkpoints
-from hidc_tce_jax.runs.evaluate import Run
 from hidc_tce_jax.runs.folder import read_run
+from hidc_tce_jax.runs.run import Run
 from hidc_tce_jax.scoring import scorer
 from hidc_tce_jax.scoring.calibration import Calibration
 from hidc_tce_jax.scoring.predictor import Predictor
@@ -213,6 +213,6 @@ def test_a_method_chooses_the_cpus_compiler_option(method, monkeypatch):
     # This JAX still knows the option, or both methods would get the default in silence.
     assert compiler_options(True) != compiler_options(False)
     options = {True: {"library": "YNNPACK"}, False: {"library": "XLA"}}
-    monkeypatch.setattr("feature_extraction.common.compiling.compiler_options", options.get)
+    monkeypatch.setattr("feature_extraction.common.compilation.compiler_options", options.get)
     monkeypatch.setattr(jax, "jit", lambda _, compiler_options: lambda _: compiler_options)
     assert compiled(trainer) == options[method == "taskmod"]

@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from safetensors.numpy import load_file
 from scipy.special import log_softmax, softmax
 
@@ -16,7 +15,7 @@ from hidc_tce_jax import InputError, Model, load_config, train_and_evaluate
 from hidc_tce_jax.methods import check_settings
 from hidc_tce_jax.methods.contract import Batch
 from hidc_tce_jax.runs import checkpoints
-from hidc_tce_jax.runs.evaluate import Run
+from hidc_tce_jax.runs.run import Run
 from hidc_tce_jax.scoring.scorer import Scorer, by_name
 from hidc_tce_jax.scoring.spec import ModelSpec
 from hidc_tce_jax.training.input_cache import InputCache
@@ -64,7 +63,7 @@ def test_the_loss_and_its_gradient_follow_the_paper(made, method, case, learnt, 
     assert sorted(weights.params) == learnt
     for name in learnt:
         np.testing.assert_allclose(weights.params[name], first[name], atol=1e-7)
-    tower, key = nnx.merge(*made.encode._tower[:2]), jax.random.key(0)
+    tower, key = made.encode.tower, jax.random.key(0)
     (ids,), ends = made.encode.tokenize(["a photo of a a"])
 
     def slow(params):

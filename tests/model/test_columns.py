@@ -17,8 +17,8 @@ from scipy.special import softmax
 from feature_extraction.encoder import Encoder
 from feature_extraction.images import decode
 from hidc_tce_jax import InputError, Model, evaluate_run, export_model, load_config, run_sweep
-from hidc_tce_jax.runs.evaluate import Run
-from hidc_tce_jax.scoring.column_scores import cell_probabilities
+from hidc_tce_jax.runs.run import Run
+from hidc_tce_jax.scoring.trained_model import cell_probabilities
 
 from ..deployment.test_export import needs_converter, one_block
 from ..feature_extraction.backbones.backbone_cases import RECORDED, write_model
@@ -294,7 +294,7 @@ def test_a_released_model_of_columns_gives_its_answers(made, name):
     model, images = Model.load(SAMPLES / name, weights=made.weights), made.images[:3]
     recorded, predictor = (
         json.loads((SAMPLES / "columns.json").read_text()),
-        model._learnt.predictor(),
+        model._loaded.predictor(),
     )
     for candidates in ("listed", "all"):
         found = model.predict(images, candidates=candidates, precision=0.7)
@@ -303,7 +303,7 @@ def test_a_released_model_of_columns_gives_its_answers(made, name):
             assert answer["combination"]["values"] == expected["combination"]["values"]
     # That release's temperatures divided the network's marginals.
     (tables,) = cell_probabilities(
-        predictor.fitted, model._features(images, False, predictor).features
+        predictor.trained, model._features(images, False, predictor).features
     )
     for column, table, temperature in zip(
         predictor.columns, tables, predictor.calibration.column_temperatures, strict=True
@@ -325,7 +325,7 @@ def test_a_cross_fitted_model_of_the_fourth_format_gives_its_answers(made, name)
 @pytest.mark.parametrize("ending", ["stablehlo", pytest.param("onnx", marks=needs_converter)])
 def test_an_export_gives_each_columns_probabilities(made, tmp_path, ending):
     path, *_ = export_model(made.run, tmp_path / f"model.{ending}")
-    size = made.model._learnt.backbones[0].encoder.preprocessing
+    size = made.model._loaded.backbones[0].encoder.preprocessing
     pixels = np.stack([decode(image.read_bytes(), size, "") for image in made.images[:5]])
     if ending == "onnx":
         import onnxruntime

@@ -11,7 +11,7 @@ from PIL import Image
 from scipy.special import logit, softmax
 
 from hidc_tce_jax import InputError, Model, evaluate_run
-from hidc_tce_jax.runs.evaluate import Run
+from hidc_tce_jax.runs.run import Run
 
 from ..feature_extraction.backbones.backbone_cases import RECORDED, write_model
 from ..released import PAIRS, draw_shop

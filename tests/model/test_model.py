@@ -27,8 +27,8 @@ from hidc_tce_jax import (
     write_report,
 )
 from hidc_tce_jax.checking.inputs import random_resnet18
-from hidc_tce_jax.model import backbone, index, searching
-from hidc_tce_jax.runs.evaluate import Run
+from hidc_tce_jax.model import backbone, index, search
+from hidc_tce_jax.runs.run import Run
 
 from ..feature_extraction.backbones.backbone_cases import RECORDED, write_model
 from ..feature_extraction.test_colour import ADOBE, adobe_green
@@ -276,8 +276,8 @@ def test_a_store_that_ignored_colour_profiles_serves_the_other_photos(
 
 def test_a_search_for_several_pairs_keeps_the_unlikeliest_images(made, cache):
     model = load_model(made.run)
-    sharp = model._learnt.calibration._replace(temperature=1e-3)
-    model._state = model._learnt._replace(calibration=sharp)
+    sharp = model._loaded.calibration._replace(temperature=1e-3)
+    model._state = model._loaded._replace(calibration=sharp)
     for query in ({"attribute": ["dry", "new"], "object": ["bag", "car"]}, {"object": "bag"}):
         scores = [hit["score"] for hit in model.search(made.images, query, top_k=None)]
         assert len(scores) == len(list(made.images.rglob("*.png")))
@@ -392,7 +392,7 @@ def test_a_run_on_joined_backbones_and_views_predicts_and_searches_with_them_all
     changes |= {"data.poolings": "std"}
     train_and_evaluate(toy_config(made.root, "recommended.py:custom", changes), tmp_path / "run")
     trained = Run.open(tmp_path / "run")
-    assert [part.size for part in trained.spec.parts] == [36, 36, 30, 30]
+    assert [part.size for part in trained.spec.sources] == [36, 36, 30, 30]
     held, moved = trained.held_out("test"), vit.rename(tmp_path / "moved")
     assert np.abs(held.features[:, 72:102] - held.features[:, 102:]).max() > 0.01
     with pytest.raises(InputError, match=r"--weights names 1, but .* uses 2"):
@@ -509,7 +509,7 @@ def test_a_store_is_searched_from_an_index_without_its_images(
         assert made.model.search(store, query, **options) == expected
         with monkeypatch.context() as patch:  # Neither the store nor the network is needed again.
             patch.setattr(index, "read_in_blocks", None)
-            patch.setattr(searching, "embedded", functools.partial(pytest.fail, "Embedded again."))
+            patch.setattr(search, "embedded", functools.partial(pytest.fail, "Embedded again."))
             assert made.model.search(store, query, **options) == expected
         away.rename(folder)
     other = load_model(made.run, seed=1 - made.model.seed)

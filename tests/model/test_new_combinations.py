@@ -22,9 +22,9 @@ from hidc_tce_jax import (
     load_config,
     train_and_evaluate,
 )
-from hidc_tce_jax.runs.evaluate import Run
 from hidc_tce_jax.runs.folder import read_calibrations
-from hidc_tce_jax.training import fitting
+from hidc_tce_jax.runs.run import Run
+from hidc_tce_jax.training import workflow
 
 from ..deployment.test_export import one_block
 from ..feature_extraction.backbones.backbone_cases import RECORDED, write_model
@@ -121,7 +121,7 @@ def test_a_disc_is_filled_in_as_red(made, shop, tmp_path):
 @pytest.mark.slow
 def test_an_export_gives_the_default_probabilities(made, tmp_path):
     path, _ = export_model(made.run, tmp_path / "model.stablehlo")
-    steps = made.model._learnt.backbones[0].encoder.preprocessing
+    steps = made.model._loaded.backbones[0].encoder.preprocessing
     pixels = np.stack([decode(image.read_bytes(), steps, "") for image in made.images])
     outputs = jax.export.deserialize(bytearray(pathlib.Path(path).read_bytes())).call(pixels)
     for name, table in zip(made.model.columns, outputs[-made.count :], strict=True):
@@ -224,7 +224,7 @@ def table_of_features(folder, change_test_labels=False):
 def test_by_default_every_pair_is_held_out_once_and_no_test_label_is_read(
     tmp_path, monkeypatch, usual_folds
 ):
-    monkeypatch.setattr(fitting, "_USUAL_FOLDS", usual_folds)
+    monkeypatch.setattr(workflow, "_USUAL_FOLDS", usual_folds)
     for name in ("first", "second"):
         data = table_of_features(tmp_path / name, change_test_labels=name == "second")
         train_and_evaluate(load_config("linear", data), tmp_path / name / "run")
@@ -256,7 +256,7 @@ def test_training_on_calibrates_again_and_a_stopped_calibration_resumes(tmp_path
 
     short = train("run", 1)
     with monkeypatch.context() as patch:
-        patch.setattr(fitting, "calibrate", None)
+        patch.setattr(workflow, "calibrate", None)
         with pytest.raises(TypeError):
             train("run", 2)
     assert not (tmp_path / "run/model").exists()

@@ -12,7 +12,7 @@ from scipy.special import softmax
 from feature_extraction.common.folders import as_path
 from hidc_tce_jax import InputError, Model, evaluate_run, export_model
 from hidc_tce_jax.runs.saved_model import read_model, write_model
-from hidc_tce_jax.scoring.calibrating import fit_text_mix
+from hidc_tce_jax.scoring.text_calibrator import fit_text_mix
 from hidc_tce_jax.scoring.text_mix import TextMix
 
 from ..image_text import Made

@@ -11,7 +11,7 @@ from feature_extraction.weights import find_weights
 from hidc_tce_jax import InputError, Model, evaluate_run
 from hidc_tce_jax.data.prompts import plain_names
 from hidc_tce_jax.data.word_vectors import load_word_vectors
-from hidc_tce_jax.model import index, searched
+from hidc_tce_jax.model import index
 
 from ..feature_extraction.backbones.backbone_cases import TEXTS, write_model
 from ..image_text import CASES, COLOURS, TYPES, Made
@@ -103,7 +103,7 @@ def test_a_large_folder_is_indexed_until_a_file_changes(made, tmp_path, monkeypa
     folder, model = write_images(tmp_path / "photos", ["a.png", "sub/b.png"]), made.model()
     first = model.search(folder, "red")
     with monkeypatch.context() as patch:
-        patch.setattr(searched, "features_of", None)
+        patch.setattr(index, "features_of", None)
         assert model.search(folder, "red") == first
     for names in (["sub/b.png"], ["sub/deep/c.png"]):
         write_images(folder, names, seed=1)

@@ -2,7 +2,7 @@ import pytest
 
 from hidc_tce_jax import InputError
 from hidc_tce_jax.data.labels import Vocabulary
-from hidc_tce_jax.model.words import find_pairs, nearest
+from hidc_tce_jax.model.query import find_pairs, nearest
 from hidc_tce_jax.reporting.terminal.answers import format_matches, format_predictions
 
 OBJECTS = (

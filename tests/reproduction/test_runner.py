@@ -12,7 +12,7 @@ from hidc_tce_jax.reproduction.cells import Cell
 from hidc_tce_jax.reproduction.exhibits import RunChoice
 from hidc_tce_jax.reproduction.results import ResultsFolder
 from hidc_tce_jax.reproduction.runner import Source, run_cells
-from hidc_tce_jax.runs.evaluate import Run
+from hidc_tce_jax.runs.run import Run
 from hidc_tce_jax.training.runner import Runner
 
 from ..support import toy_config

@@ -15,7 +15,7 @@ from hidc_tce_jax import Model, evaluate_run, load_config, train_and_evaluate
 from hidc_tce_jax.data.dataset import load_dataset
 from hidc_tce_jax.formats import RUN_FORMAT
 from hidc_tce_jax.methods import check_settings
-from hidc_tce_jax.runs.resuming import earlier_run
+from hidc_tce_jax.runs.identity import earlier_run
 from hidc_tce_jax.scoring.scorer import Scorer, by_name
 from hidc_tce_jax.settings import flatten
 from hidc_tce_jax.training.trainer import Trainer

@@ -28,8 +28,8 @@ from hidc_tce_jax.runs import saved_model
 
 model = saved_model.read_model(epath.Path(sys.argv[1]))
 model = model._replace(calibration=model.calibration._replace(temperature=2.0))
-arrays = saved_model.jax.device_get(model.fitted.weights)
-model = model._replace(fitted=saved_model.dataclasses.replace(model.fitted, weights=arrays))
+arrays = saved_model.jax.device_get(model.trained.weights)
+model = model._replace(trained=saved_model.dataclasses.replace(model.trained, weights=arrays))
 warnings.simplefilter("ignore")
 for left, folder in enumerate(sys.argv[2:]):
     if not (child := os.fork()):
@@ -51,10 +51,10 @@ def model():
 
 def warmed(model, temperature):
     """Its manifest tells which it is, and so do its weights."""
-    best = dataclasses.replace(model.fitted.best, epoch=temperature)
-    fitted = dataclasses.replace(model.fitted, best=best)
+    best = dataclasses.replace(model.trained.best, epoch=temperature)
+    fitted = dataclasses.replace(model.trained, best=best)
     return model._replace(
-        fitted=fitted, calibration=model.calibration._replace(temperature=temperature)
+        trained=fitted, calibration=model.calibration._replace(temperature=temperature)
     )
 
 
@@ -96,7 +96,7 @@ def test_two_writers_finish_and_a_reader_always_gets_a_whole_model(model, tmp_pa
             done.set()
         assert reader.result() == {1, 2}
     last = read_model(folder)
-    assert last.fitted.best.epoch == last.calibration.temperature
+    assert last.trained.best.epoch == last.calibration.temperature
 
 
 @pytest.mark.parametrize(

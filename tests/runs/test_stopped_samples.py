@@ -13,7 +13,7 @@ from PIL import Image
 
 from hidc_tce_jax import Model, evaluate_run, load_config, train_and_evaluate
 from hidc_tce_jax.formats import RUN_FORMAT
-from hidc_tce_jax.runs.evaluate import Run
+from hidc_tce_jax.runs.run import Run
 
 from ..feature_extraction.backbones.backbone_cases import write_model
 from ..image_text import CASES

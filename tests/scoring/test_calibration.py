@@ -5,9 +5,9 @@ import pytest
 from scipy.special import logit, logsumexp, softmax
 
 from hidc_tce_jax import InputError
-from hidc_tce_jax.scoring.calibrating import balanced_log_odds, fit_temperature, image_weights
+from hidc_tce_jax.scoring.calibrator import balanced_log_odds, fit_temperature, image_weights
 from hidc_tce_jax.scoring.label_shift import check_size, frequency_ratios
-from hidc_tce_jax.scoring.outliers import fit_familiarity
+from hidc_tce_jax.scoring.outliers import fit_outlier_detector
 
 PAIRS = np.indices((3, 4), np.int32).reshape(2, -1).T
 IS_UNSEEN = PAIRS.sum(axis=1) % 3 == 0
@@ -77,7 +77,7 @@ def test_other_kinds_of_features_are_unfamiliar_at_any_scale():
         + 3 * random.rand(64)
         for _ in range(2)
     )
-    familiarity = fit_familiarity(ours[:300], ours[300:600])
+    familiarity = fit_outlier_detector(ours[:300], ours[300:600])
     assert familiarity.admits(ours[600:]).mean() > 0.95
     for scale in (1, 0.01):
         assert not familiarity.admits(scale * theirs).any()

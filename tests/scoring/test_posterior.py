@@ -11,7 +11,7 @@ from hidc_tce_jax.data.labels import Column
 from hidc_tce_jax.data.value_pairs import find_missing_pairs
 from hidc_tce_jax.mixture import Mixture
 from hidc_tce_jax.scoring.held_out import judge
-from hidc_tce_jax.scoring.posterior import Enumerated, Factored, MixtureSides
+from hidc_tce_jax.scoring.posterior import Enumerated, Factored, SeenUnseenMixture
 
 IMAGES = 40
 
@@ -50,7 +50,7 @@ def factored(bias):
     ).sum(0)
     mixture = Mixture(*(list(map(jnp.asarray, part)) for part in (evidence, components)))
     terms = [np.log(np.maximum(x, np.exp(-30), dtype=np.float32)) for x in weights]
-    sides = MixtureSides.create(mixture, temperatures, terms)
+    sides = SeenUnseenMixture.create(mixture, temperatures, terms)
     return Factored(columns, sides, IMAGES, bias), every, table / table.sum(axis=1, keepdims=True)
 
 
@@ -93,7 +93,7 @@ def test_replayed_answers_are_those_at_that_bias_wherever_they_are_likely(make, 
 def test_a_query_sums_the_combinations_that_meet_it():
     posterior, every, table = factored(2.0)
     allowed = [jnp.array(x, bool) for x in ([1, 1, 0], [0, 1, 1], [1, 1])]
-    found = posterior.sides.log_probability(allowed, jnp.array([0, 2.0]))
+    found = posterior.mixture.log_probability(allowed, jnp.array([0, 2.0]))
     np.testing.assert_allclose(
         found, np.log(table @ ((every[:, 0] < 2) & (every[:, 1] > 0))), atol=1e-4
     )

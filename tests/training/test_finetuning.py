@@ -26,7 +26,7 @@ from hidc_tce_jax import (
     write_report,
 )
 from hidc_tce_jax.methods.contract import Batch
-from hidc_tce_jax.runs.evaluate import Run
+from hidc_tce_jax.runs.run import Run
 from hidc_tce_jax.scoring.scorer import of_seed
 from hidc_tce_jax.training.input_cache import InputCache
 from hidc_tce_jax.training.input_pipeline import TUNING_STEPS_PER_CALL
@@ -83,7 +83,7 @@ def test_a_step_is_gradient_descent_through_the_whole_backbone(made, tmp_path, m
     train(made.shop.parent, tmp_path, changes | {"finetune.remat": True})
     assert loads.call_count == 1  # The check of the settings and the training share the tower.
     (fitted,), inputs = (trained := Run.open(tmp_path)).seeds, InputCache()
-    spec, recipe = trained.spec, trained.spec.parts[0].recipe
+    spec, recipe = trained.spec, trained.spec.sources[0].recipe
     dataset, (tower, steps, _) = (
         inputs.dataset(spec.settings),
         load_tower(recipe, recorded_weights(recipe)),
@@ -97,7 +97,7 @@ def test_a_step_is_gradient_descent_through_the_whole_backbone(made, tmp_path, m
 
     def loss(arrays):
         pooled = pool(with_arrays(tower, arrays)(normalised(jax.numpy.asarray(pixels), steps)), ())
-        features = jax.numpy.hstack([pooled[name] for name in spec.parts[0].arrays])
+        features = jax.numpy.hstack([pooled[name] for name in spec.sources[0].arrays])
         scaled = (features - spec.feature_mean[None]) / spec.feature_scale[None]
         batch = Batch(scaled, *labels, jax.numpy.ones(len(files), bool))
         terms = fitted.scorer.bind(of_seed(first.weights, 0)).loss(batch, jax.random.key(0)).terms
@@ -183,7 +183,7 @@ def test_any_method_tunes_a_resnet(made, random_weights, config, changes, tmp_pa
     model.fit(made.shop / "labels.csv", workdir=tmp_path / "run", refit=config == "recommended")
     (fitted,), recipe = (
         (trained := Run.open(tmp_path / "run")).seeds,
-        trained.spec.parts[0].recipe,
+        trained.spec.sources[0].recipe,
     )
     before = arrays_of(load_tower(recipe, recorded_weights(recipe))[0])
     assert all(0 < np.abs(x - before[path]).max() < 3e-3 for path, x in fitted.tuned.items())

@@ -16,8 +16,8 @@ from feature_extraction.common.cores import map_files
 from feature_extraction.common.errors import InputError, name_some
 from feature_extraction.common.folders import is_remote
 from feature_extraction.common.progress import progress_bar
+from feature_extraction.image_folders import has_image_suffix, walk_images
 from feature_extraction.images import check_image
-from feature_extraction.walking import has_image_suffix, walk_images
 from hidc_tce_jax.data.names import caseless, fold, normalise
 
 _FILES_WORTH_A_BAR = 2000

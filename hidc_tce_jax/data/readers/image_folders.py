@@ -8,7 +8,7 @@ from etils import epath
 
 from feature_extraction.common.errors import InputError, name_some, shown
 from feature_extraction.common.folders import is_remote
-from feature_extraction.walking import walk_images
+from feature_extraction.image_folders import walk_images
 from hidc_tce_jax.data.labels import NamedPair
 from hidc_tce_jax.data.listing import Listing, Row, split_named
 from hidc_tce_jax.data.names import fold, tidy

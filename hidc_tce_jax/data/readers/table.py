@@ -9,7 +9,7 @@ from etils import epath
 
 from feature_extraction.common.errors import InputError, shown
 from feature_extraction.common.folders import as_path
-from feature_extraction.walking import has_image_suffix
+from feature_extraction.image_folders import has_image_suffix
 from hidc_tce_jax.data.audit.findings import name_row
 from hidc_tce_jax.data.conditions import CellFilter, read_conditions
 from hidc_tce_jax.data.labels import SEVERAL

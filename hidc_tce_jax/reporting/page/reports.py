@@ -9,9 +9,9 @@ from feature_extraction.common.errors import InputError
 from feature_extraction.common.folders import PathLike, as_path, write_whole
 from hidc_tce_jax.reporting import tables
 from hidc_tce_jax.reporting.page import exports
-from hidc_tce_jax.reporting.page.rendering import check_page, render_report
+from hidc_tce_jax.reporting.page.pages import check_page, render_report
 from hidc_tce_jax.reporting.page.run_report import examine
-from hidc_tce_jax.runs.evaluate import Run
+from hidc_tce_jax.runs.run import Run
 
 
 def write_report(

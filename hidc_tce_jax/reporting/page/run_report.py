@@ -15,8 +15,9 @@ from feature_extraction.common.folders import as_path
 from hidc_tce_jax.data.labels import kinds_of
 from hidc_tce_jax.evaluation.curves import Curve, exact_curve, find_bias_thresholds
 from hidc_tce_jax.reporting.page.outcomes import Combination, Outcomes
-from hidc_tce_jax.runs.evaluate import Run
+from hidc_tce_jax.runs.evaluate import evaluate
 from hidc_tce_jax.runs.logs import read_records
+from hidc_tce_jax.runs.run import Run
 from hidc_tce_jax.scoring.predictor import Predictor
 from hidc_tce_jax.scoring.retrieval import retrieval_scores
 from hidc_tce_jax.scoring.spec import ModelSpec
@@ -137,7 +138,7 @@ def examine(run: Run, name: str, split: str, images: epath.Path | None) -> RunRe
         is_pairs=spec.vocabulary.is_pairs,
         select_by=run.select_by,
         fingerprints=spec.fingerprints,
-        results=run.evaluate(split),
+        results=evaluate(run, split),
         log=read_records(run.folder, run.epochs),
         image_folder=image_folder,
         seed_index=run.best_seed_index,

@@ -1,4 +1,4 @@
-"""What `predict` and `retrieve` answer, for a terminal and as rows of a table."""
+"""What `predict` and `search` answer, for a terminal and as rows of a table."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -16,18 +16,17 @@ _LONGEST_PATH = 4096
 
 
 def prediction_mark(spec: ModelSpec) -> list[str]:
-    """The columns by which an earlier table is known. More follow them."""
+    """Returns the first titles of a table of predictions, by which an earlier one is known."""
     if not spec.vocabulary.is_pairs:
-        columns = spec.vocabulary.columns
-        return ["image", columns[0].name, f"{columns[0].name}_probability"]
+        first = spec.vocabulary.titles[0]
+        return ["image", first, f"{first}_probability"]
     titles = spec.vocabulary.titles if spec.settings.data.columns else PAIR_COLUMNS
     return ["image", "rank", *titles, "score", "seen"]
 
 
 def prediction_words(spec: ModelSpec) -> list[str]:
     """Returns the words of which the further columns' titles are made."""
-    titles = [column.name for column in spec.vocabulary.columns]
-    return [*titles, "probability", "accepted", "familiar", "combination", "seen"]
+    return [*spec.vocabulary.titles, "probability", "accepted", "familiar", "combination", "seen"]
 
 
 def format_predictions(answers: Answers) -> str:
@@ -42,8 +41,10 @@ def format_predictions(answers: Answers) -> str:
         if "predictions" not in answer:
             width, whole = max(map(len, map(shown, answer["columns"]))), answer["combination"]
             for name, ranked in answer["columns"].items():
-                likely = ranked[:1] + [one for one in ranked[1:] if one["probability"] >= 0.01]
-                values = (f"{shown(one['value'])} {one['probability']:.0%}" for one in likely)
+                likely = ranked[:1] + [
+                    entry for entry in ranked[1:] if entry["probability"] >= 0.01
+                ]
+                values = (f"{shown(entry['value'])} {entry['probability']:.0%}" for entry in likely)
                 lines.append(f"  {shown(name):<{width}}  {', '.join(values)}")
             about = f"{whole['probability']:.0%}, {'seen' if whole['seen'] else 'unseen'}"
             lines.append(f"  Together ({about}): {shown(_combination(answer), _LONGEST_PATH)}")
@@ -56,8 +57,8 @@ def _combination(answer: Mapping[str, Any]) -> str:
 
 
 def _judged(ranked: Answers) -> Mapping[str, Any]:
-    """The value of a column that its verdict is about."""
-    return next((one for one in ranked if "accepted" in one), {})
+    """Returns the value of a column that its verdict is about."""
+    return next((entry for entry in ranked if "accepted" in entry), {})
 
 
 def _verdict(answer: Mapping[str, Any]) -> str:
@@ -67,7 +68,9 @@ def _verdict(answer: Mapping[str, Any]) -> str:
         return "  [accepted]"
     if not answer["familiar"]:
         return "  [review: unlike the training images]"
-    sure = [shown(name) for name, own in answer["columns"].items() if _judged(own).get("accepted")]
+    sure = [
+        shown(name) for name, ranked in answer["columns"].items() if _judged(ranked).get("accepted")
+    ]
     return f"  [review; {' and '.join(sure)} accepted]" if sure else "  [review]"
 
 
@@ -78,19 +81,19 @@ def format_matches(answers: Answers) -> str:
 
 
 def prediction_rows(spec: ModelSpec, answers: Answers) -> Rows:
-    for row in _column_rows(answers) if not spec.vocabulary.is_pairs else _pair_rows(spec, answers):
-        yield [("no", "yes")[cell] if isinstance(cell, bool) else cell for cell in row]
+    for row in _pair_rows(spec, answers) if spec.vocabulary.is_pairs else _column_rows(answers):
+        yield [("yes" if cell else "no") if isinstance(cell, bool) else cell for cell in row]
 
 
 def _pair_rows(spec: ModelSpec, answers: Answers) -> Rows:
-    """A verdict is about the best pair, so it stands in that row alone."""
+    """Yields the header, and a row for each image and pair. The best pair has the verdict."""
     header, titles = [*prediction_mark(spec), "probability"], spec.vocabulary.titles
     verdicts = ["accepted", "familiar"] if "accepted" in answers[0] else []
     keys = ["probability", "accepted"] if verdicts else []
     # Programs read "attribute" and "object", so the user's own titles come after them.
-    own = [n for n, title in enumerate(titles) if fold(title) not in map(fold, header)]
+    repeated = [n for n, title in enumerate(titles) if fold(title) not in map(fold, header)]
     judged = [f"{name}_{key}" for name in header[2:4] for key in keys]
-    yield header + verdicts + judged + [titles[n] for n in own]
+    yield header + verdicts + judged + [titles[n] for n in repeated]
     for answer in answers:
         verdict = [answer[key] for key in verdicts]
         verdict += [
@@ -102,12 +105,12 @@ def _pair_rows(spec: ModelSpec, answers: Answers) -> Rows:
             yield [
                 *first,
                 *(cell if rank == 1 else None for cell in verdict),
-                *(pair[n] for n in own),
+                *(pair[n] for n in repeated),
             ]
 
 
 def _column_rows(answers: Answers) -> Rows:
-    """One for each image."""
+    """Yields the header, and a row for each image."""
     verdicts = ["accepted", "familiar"] if "accepted" in answers[0] else []
     keys = ["value", "probability", *verdicts[:1]]
     titles = [
@@ -117,9 +120,9 @@ def _column_rows(answers: Answers) -> Rows:
     ]
     yield ["image", *titles, "combination", "probability", "seen", *verdicts]
     for answer in answers:
-        each = [ranked[0][key] for ranked in answer["columns"].values() for key in keys]
+        cells = [ranked[0][key] for ranked in answer["columns"].values() for key in keys]
         whole = _combination(answer), *map(answer["combination"].get, ("probability", "seen"))
-        yield [answer["image"], *each, *whole, *map(answer.get, verdicts)]
+        yield [answer["image"], *cells, *whole, *map(answer.get, verdicts)]
 
 
 def match_rows(answers: Answers) -> Rows:

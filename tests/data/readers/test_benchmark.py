@@ -6,10 +6,10 @@ from etils import epath
 
 from feature_extraction import InputError
 from feature_extraction.common.torch_file import read_torch_file
-from hidc_tce_jax.data.holdout import hold_out
 from hidc_tce_jax.data.labels import rows_of
 from hidc_tce_jax.data.readers.pair_lists import read_pairs
 from hidc_tce_jax.data.sources import read_labels
+from hidc_tce_jax.data.splits.holdout import hold_out
 from hidc_tce_jax.settings import DataSettings
 
 from ...support import ATTRIBUTES, NATURAL_METADATA, OBJECTS, write_t7, write_toy_benchmark

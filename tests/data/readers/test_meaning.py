@@ -17,8 +17,8 @@ from hidc_tce_jax.data import limits
 from hidc_tce_jax.data.audit.cells import CellReader
 from hidc_tce_jax.data.audit.image_files import find_paths
 from hidc_tce_jax.data.names import find_similar, fold, merge_spellings
-from hidc_tce_jax.data.readers.choosing import read_listing
 from hidc_tce_jax.data.readers.dataframe import read_dataframe
+from hidc_tce_jax.data.readers.root import read_listing
 from hidc_tce_jax.settings import DataSettings
 
 from ...support import write_images

@@ -9,8 +9,8 @@ import numpy as np
 from hidc_tce_jax.data.labels import Vocabulary, rows_of
 from hidc_tce_jax.evaluation.candidates import Candidates
 from hidc_tce_jax.evaluation.summary import summarise
-from hidc_tce_jax.runs.evaluate import Run
 from hidc_tce_jax.runs.folder import HeldOut
+from hidc_tce_jax.runs.run import Run
 from hidc_tce_jax.scoring.trained_model import BestEpoch, TrainedModel
 
 _VOID = ("meta", "link", "img")

@@ -18,10 +18,11 @@ from feature_extraction.common.folders import as_path
 from hidc_tce_jax import InputError, write_report
 from hidc_tce_jax.data.labels import rows_of
 from hidc_tce_jax.reporting.page import charts, exports, run_report
-from hidc_tce_jax.reporting.page.rendering import render_report
+from hidc_tce_jax.reporting.page.pages import render_report
 from hidc_tce_jax.reporting.page.run_report import examine, find_image_folder
 from hidc_tce_jax.reporting.tables import write_table
-from hidc_tce_jax.runs.evaluate import Run
+from hidc_tce_jax.runs.evaluate import evaluate
+from hidc_tce_jax.runs.run import Run
 from hidc_tce_jax.settings import flatten
 
 from ...support import (
@@ -44,7 +45,7 @@ def made_up_runs_need_no_network(monkeypatch):
         run_report,
         "retrieval_scores",
         lambda p, *inputs: (
-            p.fitted.retrieved(*inputs) if hasattr(p.fitted, "retrieved") else real(p, *inputs)
+            p.trained.retrieved(*inputs) if hasattr(p.trained, "retrieved") else real(p, *inputs)
         ),
     )
 
@@ -128,7 +129,7 @@ def row_shown(figure):
 
 
 def test_the_metrics_are_those_of_evaluate(report, trained):
-    results = trained.evaluate("test")
+    results = evaluate(trained, "test")
     means, spreads, chances = flatten(results), flatten(results["std"]), flatten(results["chance"])
     cells = report.page.findall(".//td[@data-figure]")
     assert {cell.get("data-figure") for cell in cells} == set(spreads)

@@ -19,16 +19,16 @@ from hidc_tce_jax.data.labels import Column, Vocabulary
 from hidc_tce_jax.data.names import fold
 from hidc_tce_jax.model.backbone import Backbone
 from hidc_tce_jax.model.index import Index
-from hidc_tce_jax.model.opening import Learnt
-from hidc_tce_jax.model.words import find_value, read_column, read_pair
+from hidc_tce_jax.model.loaded_model import LoadedModel
+from hidc_tce_jax.model.query import find_value, read_column, read_pair
 from hidc_tce_jax.scoring.predictor import Predictor
 from hidc_tce_jax.scoring.retrieval import (
     Derivation,
     embedded,
     for_retrieval,
+    log_fraction,
     log_probability_of_cells,
     log_probability_of_pairs,
-    log_share,
     pair_scores,
     word_masses,
 )
@@ -42,25 +42,25 @@ _LOG = logging.getLogger(__name__)
 
 
 class Search(NamedTuple):
-    backbones: list[Backbone]  # Whose features it ranks.
+    backbones: list[Backbone]  # It ranks the features that these give.
     rank: Ranking
 
 
 def plan_search(
-    learnt: Learnt | None, backbones: list[Backbone], query: Query, world: str | None
+    loaded: LoadedModel | None, backbones: list[Backbone], query: Query, world: str | None
 ) -> Search:
-    """A text that names none of the model's labels is a sentence, if a backbone can read one."""
+    """Reads the query. A text that is none of the labels is a sentence, if a backbone reads one."""
     readers = [backbone for backbone in backbones if backbone.has_text_tower]
-    if learnt:
+    if loaded:
         try:
-            return Search(backbones, _ranking_for(learnt.predictor(world), query))
+            return Search(backbones, _ranking_for(loaded.predictor(world), query))
         except InputError as error:
             if not (readers and isinstance(query, str) and "=" not in query):
                 raise
             _LOG.info("Searching by sentence. %s", error)
     if not isinstance(query, str) or not query.strip():
         raise InputError("Without labels, a query is a sentence, such as 'red suede ankle boots'.")
-    reader = (readers or backbones)[0].own_output
+    reader = (readers or backbones)[0].text_aligned
     sentence = in_background(reader.texts, [query])  # While the folder is looked through.
     return Search([reader], lambda index: by_cosine(sentence.result())(index))
 
@@ -68,7 +68,7 @@ def plan_search(
 def by_cosine(
     examples: Float[np.ndarray, "examples size"], spec: ModelSpec | None = None
 ) -> Ranking:
-    """With the examples' mean direction, among features as that model takes them."""
+    """Ranks by the cosine with the examples' mean direction, on features scaled as in `spec`."""
 
     def scaled(rows: Float[np.ndarray, "n size"]) -> Float[np.ndarray, "n size"]:
         return spec.scaled(rows) if spec else rows
@@ -88,10 +88,10 @@ def by_cosine(
 
 
 def _products(rows: Float[np.ndarray, "n size"], x: Float[np.ndarray, " size"]) -> np.ndarray:
-    """Not `rows @ x`, whose rounding depends on a row's place: copies of an image must tie."""
+    """Returns `rows @ x`, but rounded alike in every row, so that copies of an image tie."""
     with ThreadPoolExecutor(cores := usable_cores()) as pool:
-        parts = pool.map(lambda part: np.vecdot(part, x), np.array_split(rows, cores))
-        return np.concatenate(list(parts))
+        blocks = pool.map(lambda block: np.vecdot(block, x), np.array_split(rows, cores))
+        return np.concatenate(list(blocks))
 
 
 def _lengths(rows: Float[np.ndarray, "n size"]) -> Float[np.ndarray, " n"]:
@@ -99,8 +99,8 @@ def _lengths(rows: Float[np.ndarray, "n size"]) -> Float[np.ndarray, " n"]:
 
 
 def _ranking_for(predictor: Predictor, query: Query) -> Ranking:
-    """A whole pair is ranked by `pair_scores`, and anything else by its log-probability."""
-    fitted, vocabulary = predictor.fitted, predictor.fitted.spec.vocabulary
+    """Ranks by `pair_scores` for a whole pair, and else by the log-probability of the query."""
+    trained, vocabulary = predictor.trained, predictor.trained.spec.vocabulary
     conditions = _conditions(vocabulary, query)
     if conditions is None:
         return _for_pair(
@@ -109,28 +109,28 @@ def _ranking_for(predictor: Predictor, query: Query) -> Ranking:
     columns = vocabulary.columns
     allowed = [np.ones(len(column.cells), bool) for column in columns]
     for condition in conditions:
-        place = read_column(fitted.spec, condition.column)
-        allowed[place] &= _allowed_cells(vocabulary, place, condition)
-        if not allowed[place].any():
-            raise InputError(f"No value of {columns[place].name} meets the query.")
+        column_index = read_column(trained.spec, condition.column)
+        allowed[column_index] &= _allowed_cells(vocabulary, column_index, condition)
+        if not allowed[column_index].any():
+            raise InputError(f"No value of {columns[column_index].name} meets the query.")
     if not vocabulary.is_pairs:
-        return lambda index: log_probability_of_cells(predictor, _embedded(fitted, index), allowed)
+        return lambda index: log_probability_of_cells(predictor, _embedded(trained, index), allowed)
     if all(cells.sum() == 1 for cells in allowed):
         return _for_pair(predictor, np.array([[cells.argmax() for cells in allowed]], np.int32))
     predictor = dataclasses.replace(predictor, candidates="all")
-    for place in (0, 1):
-        if allowed[1 - place].all():
-            return functools.partial(_for_column, predictor, place, allowed[place])
+    for column_index in (0, 1):
+        if allowed[1 - column_index].all():
+            return functools.partial(_for_column, predictor, column_index, allowed[column_index])
     wanted = np.outer(*allowed).ravel()
-    return lambda index: log_probability_of_pairs(predictor, _embedded(fitted, index), wanted)
+    return lambda index: log_probability_of_pairs(predictor, _embedded(trained, index), wanted)
 
 
 def _for_column(
-    predictor: Predictor, place: int, allowed: Bool[np.ndarray, " values"], index: Index
+    predictor: Predictor, column_index: int, allowed: Bool[np.ndarray, " values"], index: Index
 ) -> Float[np.ndarray, " images"]:
     masses = _derived(predictor, index, "word masses", functools.partial(word_masses, predictor))
-    by_column = np.split(masses, [predictor.fitted.spec.task.num_attributes], axis=1)
-    return log_share(by_column[place], allowed)
+    by_column = np.split(masses, [predictor.trained.spec.task.num_attributes], axis=1)
+    return log_fraction(by_column[column_index], allowed)
 
 
 def _for_pair(predictor: Predictor, pair: Int[np.ndarray, "1 2"]) -> Ranking:
@@ -138,32 +138,32 @@ def _for_pair(predictor: Predictor, pair: Int[np.ndarray, "1 2"]) -> Ranking:
 
     def rank(index: Index) -> Float[np.ndarray, " images"]:
         derive = functools.partial(_derived, ranker, index, "totals")
-        return pair_scores(ranker, _embedded(ranker.fitted, index), pair, derive)[:, 0]
+        return pair_scores(ranker, _embedded(ranker.trained, index), pair, derive)[:, 0]
 
     return rank
 
 
 def _derived(predictor: Predictor, index: Index, name: str, function: Derivation) -> np.ndarray:
     """Returns a function of the embedded rows that depends on the calibration too."""
-    fitted = predictor.fitted
+    trained = predictor.trained
     numbers = np.array([predictor.bias, predictor.calibration.temperature])
-    rows = index._replace(features=_embedded(fitted, index))
-    return rows.derived(lambda: digest_of({f"{name} {fitted.digest}": numbers}), function)
+    rows = index._replace(features=_embedded(trained, index))
+    return rows.derived(lambda: digest_of({f"{name} {trained.digest}": numbers}), function)
 
 
-def _embedded(fitted: TrainedModel, index: Index) -> Float[np.ndarray, "images width"]:
-    return index.derived(lambda: fitted.digest, functools.partial(embedded, fitted))
+def _embedded(trained: TrainedModel, index: Index) -> Float[np.ndarray, "images width"]:
+    return index.derived(lambda: trained.digest, functools.partial(embedded, trained))
 
 
 def best_first(scores: Float[np.ndarray, " n"], top_k: int | None) -> Int[np.ndarray, " k"]:
-    """Without those that are ruled out. Equal scores keep their order."""
+    """Returns the best rows that are not ruled out. Equal scores keep their order."""
     last = min(top_k or len(scores), len(scores))
     near = np.flatnonzero((scores >= np.partition(scores, -last)[-last]) & (scores > -np.inf))
     return near[np.argsort(-scores[near], kind="stable")][:top_k]
 
 
 def _conditions(vocabulary: Vocabulary, query: Query) -> list[Condition] | None:
-    """None for an attribute and an object, which a label with an equals sign may be too."""
+    """Returns None if the query is an attribute and an object. A label may hold an equals sign."""
     if isinstance(query, Mapping) and query:
         return [
             Condition(name, list(map(str, value if isinstance(value, list | tuple) else [value])))
@@ -183,11 +183,11 @@ def _conditions(vocabulary: Vocabulary, query: Query) -> list[Condition] | None:
 
 
 def _allowed_cells(
-    vocabulary: Vocabulary, place: int, condition: Condition
+    vocabulary: Vocabulary, column_index: int, condition: Condition
 ) -> Bool[np.ndarray, " cells"]:
-    column: Column = vocabulary.columns[place]
+    column: Column = vocabulary.columns[column_index]
     wanted, unwanted = (
-        {find_value(vocabulary, place, word) for word in words}
+        {find_value(vocabulary, column_index, word) for word in words}
         for words in (condition.wanted, condition.unwanted)
     )
     return np.array(

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 from etils import epath
 
@@ -11,7 +11,7 @@ from feature_extraction.common.errors import InputError, name_some
 from feature_extraction.common.folders import PathLike, as_path
 from hidc_tce_jax.formats import MODEL_FORMAT, RUN_FORMAT
 from hidc_tce_jax.model.backbone import Backbone, backbones_of
-from hidc_tce_jax.model.words import read_candidates, read_column, read_words
+from hidc_tce_jax.model.query import read_candidates, read_column, read_words
 from hidc_tce_jax.runs.folder import REFIT, read_inner_model
 from hidc_tce_jax.runs.saved_model import SavedModel, read_model
 from hidc_tce_jax.scoring.calibration import WORLDS, Calibration
@@ -25,22 +25,24 @@ CandidatesLike = PathLike | Iterable[Sequence[str]]
 _LOG = logging.getLogger(__name__)
 
 
-class Learnt(NamedTuple):
-    fitted: TrainedModel
+class LoadedModel(NamedTuple):
+    """What a `Model` holds once it is fitted or loaded."""
+
+    trained: TrainedModel
     backbones: list[Backbone]
     calibration: Calibration
 
-    def with_words(self, words: object) -> "Learnt":
+    def with_words(self, words: object) -> "LoadedModel":
         columns, names = read_words(words)
-        by_place: dict[int, tuple[str, ...]] = {}
+        by_column: dict[int, tuple[str, ...]] = {}
         for column in columns:
-            if (place := read_column(self.fitted.spec, column.name)) in by_place:
+            if (index := read_column(self.trained.spec, column.name)) in by_column:
                 raise InputError(f"The column {column.name} is named twice.")
-            by_place[place] = column.values
-        spec = with_words(self.fitted.spec, [by_place.get(n, ()) for n in (0, 1)], names)
-        texts = PairTexts(spec, lambda part: self.backbones[part].texts)
-        fitted = extend(self.fitted, self.calibration, spec, texts)
-        return Learnt(fitted, self.backbones, Calibration())
+            by_column[index] = column.values
+        spec = with_words(self.trained.spec, [by_column.get(n, ()) for n in (0, 1)], names)
+        texts = PairTexts(spec, lambda source: self.backbones[source].texts)
+        trained = extend(self.trained, self.calibration, spec, texts)
+        return LoadedModel(trained, self.backbones, Calibration())
 
     def predictor(
         self,
@@ -49,28 +51,27 @@ class Learnt(NamedTuple):
         unseen_share: float | None = None,
         adapt: bool = False,
     ) -> Predictor:
-        options, vocabulary = (bias, unseen_share, adapt), self.fitted.spec.vocabulary
-        if candidates is None or (isinstance(candidates, str) and candidates in WORLDS):
-            return Predictor(self.fitted, self.calibration, candidates, *options)
-        if not vocabulary.is_pairs:
-            raise InputError(
-                "A list of candidates is for models of pairs. This one takes all or listed."
-            )
-        pairs = read_candidates(vocabulary, candidates)
-        return Predictor(self.fitted, self.calibration, pairs, *options)
+        vocabulary, chosen = self.trained.spec.vocabulary, cast(Any, candidates)
+        if candidates is not None and not (isinstance(candidates, str) and candidates in WORLDS):
+            if not vocabulary.is_pairs:
+                raise InputError(
+                    "A list of candidates is for models of pairs. This one takes all or listed."
+                )
+            chosen = read_candidates(vocabulary, candidates)
+        return Predictor(self.trained, self.calibration, chosen, bias, unseen_share, adapt)
 
 
 def open_model(
     path: PathLike, seed: int | None = None, weights: PathLike | None = None, refit: bool = True
-) -> Learnt:
+) -> LoadedModel:
     folder = as_path(path)
 
-    def backbones(fitted: TrainedModel) -> list[Backbone]:
-        return backbones_of(fitted, str(folder), os.fspath(weights or ""))
+    def backbones(trained: TrainedModel) -> list[Backbone]:
+        return backbones_of(trained, str(folder), os.fspath(weights or ""))
 
     if MODEL_FORMAT.is_at(folder) and not RUN_FORMAT.is_at(folder):
         model = read_model(folder)
-        _choose_seed(folder, [model.fitted], seed)
+        _choose_seed(folder, [model.trained], seed)
     elif RUN_FORMAT.is_at(folder):
         model = _open_run(folder, seed, refit, backbones)
         if model.is_refit:
@@ -83,7 +84,7 @@ def open_model(
     else:
         reason = "it has no model.json or run.json" if folder.exists() else "it does not exist"
         raise InputError(f"{folder} is neither a saved model nor a run folder: {reason}.")
-    return Learnt(model.fitted, backbones(model.fitted), model.calibration)
+    return LoadedModel(model.trained, backbones(model.trained), model.calibration)
 
 
 def _open_run(
@@ -95,17 +96,19 @@ def _open_run(
     """Takes the model that training left in the run, or else makes one from the checkpoints."""
     RUN_FORMAT.read(folder)  # Refuses a newer release's run.
     model = read_inner_model(folder)
-    if model and seed in (None, model.fitted.best.seed) and (refit or not model.is_refit):
+    if model and seed in (None, model.trained.best.seed) and (refit or not model.is_refit):
         return model
-    from hidc_tce_jax.runs.evaluate import Run  # It imports Orbax.
+    from hidc_tce_jax.runs.run import Run
 
     run = Run.open(folder)
     index = run.best_seed_index if seed is None else _choose_seed(folder, run.seeds, seed)
-    return run.deployed_model(index, refit, lambda part: backbones(run.seeds[index])[part].texts)
+    return run.deployed_model(
+        index, refit, lambda source: backbones(run.seeds[index])[source].texts
+    )
 
 
-def _choose_seed(folder: epath.Path, held: Sequence[TrainedModel], seed: int | None) -> int:
-    seeds = [fitted.best.seed for fitted in held]
+def _choose_seed(folder: epath.Path, models: Sequence[TrainedModel], seed: int | None) -> int:
+    seeds = [trained.best.seed for trained in models]
     if seed is not None and seed not in seeds:
         raise InputError(f"{folder} has no seed {seed}; it has {name_some(seeds, 10)}.")
     return 0 if seed is None else seeds.index(seed)

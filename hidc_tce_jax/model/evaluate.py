@@ -13,28 +13,28 @@ from jaxtyping import Bool, Int
 from feature_extraction.common.errors import InputError
 from hidc_tce_jax.data.labels import BLANK, Column
 from hidc_tce_jax.data.names import fold, tidy
-from hidc_tce_jax.data.readers.choosing import read_listing
 from hidc_tce_jax.data.readers.dataframe import is_dataframe, read_dataframe
-from hidc_tce_jax.model.answering import checked_thresholds, explain
-from hidc_tce_jax.model.completing import known_cells
-from hidc_tce_jax.model.opening import Learnt
+from hidc_tce_jax.data.readers.root import read_listing
+from hidc_tce_jax.evaluation.results import in_percent
+from hidc_tce_jax.model.loaded_model import LoadedModel
+from hidc_tce_jax.model.predictions import checked_thresholds, explain, known_cells
 from hidc_tce_jax.model.tables import read_cells, row_images, table_settings
-from hidc_tce_jax.runs.column_results import figures_of, kinds_of_images
+from hidc_tce_jax.scoring.metrics import answer_metrics, kinds_of_images
 from hidc_tce_jax.scoring.predictor import Predictor
 
 _LOG = logging.getLogger(__name__)
 
 
 def evaluate_table(
-    learnt: Learnt,
+    loaded: LoadedModel,
     predictor: Predictor,
     data: Any,
     reading: Mapping[str, Any],
     precision: float | None,
     skip_bad: bool,
 ) -> dict[str, Any]:
-    """Returns the figures that docs/evaluation.md describes."""
-    spec, is_path = learnt.fitted.spec, isinstance(data, str | os.PathLike)
+    """Returns the metrics that docs/evaluation.md describes."""
+    spec, is_path = loaded.trained.spec, isinstance(data, str | os.PathLike)
     if not is_path and not is_dataframe(data):
         raise InputError(
             "The data must be a table's path, a folder, or a pandas or Polars DataFrame; this is "
@@ -53,7 +53,7 @@ def evaluate_table(
     if len(rows) < len(cells):
         _LOG.warning("%d rows have no label, and are not scored.", len(cells) - len(rows))
     predictor.check_count(len(rows))
-    rows, features = row_images(learnt, listing, rows, settings, skip_bad)
+    rows, features = row_images(loaded, listing, rows, settings, skip_bad)
     explain(predictor)
 
     encoded = [_encode(c, [cells[row][n] for row in rows]) for n, c in enumerate(predictor.columns)]
@@ -61,15 +61,18 @@ def evaluate_table(
     labels, unknown = np.column_stack(by_column), np.any(is_unknown, axis=0)
     kinds = {k: images & ~unknown for k, images in kinds_of_images(spec, columns, labels).items()}
     kinds["unknown"] = unknown
+    answers = predictor.answers(features)
     return {
         "method": spec.settings.method,
         "preset": spec.settings.preset,
-        "seed": learnt.fitted.best.seed,
+        "seed": loaded.trained.best.seed,
         "unseen_share": predictor.unseen_share,
         "deployed_bias": predictor.chosen_bias,
         "images": {name: int(images.sum()) for name, images in kinds.items()},
         "unknown_values": {c.name: v for c, v in zip(columns, unknown_values, strict=True) if v},
-        **figures_of(predictor, features, columns, labels, kinds, thresholds),
+        **in_percent(
+            answer_metrics(predictor, features, answers, columns, labels, kinds, thresholds)
+        ),
     }
 
 

@@ -18,7 +18,7 @@ from hidc_tce_jax.data.readers.dataframe import is_dataframe, read_dataframe, re
 from hidc_tce_jax.formats import RUN_FORMAT
 from hidc_tce_jax.methods import check_settings, find_method
 from hidc_tce_jax.runs import checkpoints
-from hidc_tce_jax.runs.evaluate import Run, validation_figures
+from hidc_tce_jax.runs.evaluate import validation_metrics
 from hidc_tce_jax.runs.folder import (
     REFIT,
     fold_folder,
@@ -29,7 +29,8 @@ from hidc_tce_jax.runs.folder import (
     write_calibrations,
     write_inner_model,
 )
-from hidc_tce_jax.scoring.calibrating import calibrate
+from hidc_tce_jax.runs.run import Run
+from hidc_tce_jax.scoring.calibrator import calibrate
 from hidc_tce_jax.settings import RunSettings
 from hidc_tce_jax.training.config_files import settings_of
 from hidc_tce_jax.training.input_cache import InputCache
@@ -97,7 +98,7 @@ def train_model(
             run = dataclasses.replace(run)  # The copy looks for the refit again.
             if job.is_first and not read_inner_model(workdir):
                 write_inner_model(workdir, run.deployed_model(run.best_seed_index))
-            return validation_figures(run)
+            return validation_metrics(run)
 
 
 def _cross_fit(run: Run, settings: RunSettings, dataset: Dataset) -> None:

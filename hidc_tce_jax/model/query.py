@@ -1,4 +1,4 @@
-"""A user's words as a run's attributes and objects."""
+"""Finds a user's words among a model's columns and values, and explains those that it lacks."""
 
 import difflib
 import os
@@ -13,8 +13,7 @@ from feature_extraction.common.folders import PathLike, as_path
 from feature_extraction.common.lists import split_names
 from hidc_tce_jax.data import limits
 from hidc_tce_jax.data.labels import PAIR_COLUMNS, Column, NamedPair, Vocabulary
-from hidc_tce_jax.data.names import fold, tidy
-from hidc_tce_jax.data.readers.header import title_key
+from hidc_tce_jax.data.names import fold, tidy, title_key
 from hidc_tce_jax.data.readers.pair_lists import read_pairs
 from hidc_tce_jax.scoring.spec import ModelSpec
 
@@ -26,7 +25,7 @@ _LEAST_LIKENESS = 0.7
 
 
 def read_words(words: object) -> tuple[list[Column], tuple[tuple[str, str], ...]]:
-    """With the plainer names. Values keep the order that they were given in."""
+    """Returns the columns, with their values in the given order, and the plainer names."""
     if not isinstance(words, Mapping) or not 0 < len(words) <= limits.COLUMNS:
         raise InputError(
             f'The vocabulary must have 1 to {limits.COLUMNS} columns, as in {{"colour": ["red"]}}.'
@@ -46,7 +45,7 @@ def read_words(words: object) -> tuple[list[Column], tuple[tuple[str, str], ...]
 def read_candidates(
     vocabulary: Vocabulary, candidates: PathLike | Iterable[Sequence[str]]
 ) -> Int[np.ndarray, "pairs 2"]:
-    """From a pair list, or from pairs of names."""
+    """Returns the pairs of a file, or of a list of names."""
     if isinstance(candidates, str | os.PathLike):
         path = as_path(candidates)
         if not path.exists() or path.is_dir():
@@ -65,30 +64,24 @@ def read_candidates(
 
 
 def read_column(spec: ModelSpec, column: str) -> int:
-    """Its place. The columns of pairs go by "attribute" and "object" too."""
-    data, vocabulary = spec.settings.data, spec.vocabulary
-    names = {one.name: place for place, one in enumerate(vocabulary.columns)}
-    if vocabulary.is_pairs:
-        names = {
-            "attribute": 0,
-            "object": 1,
-            data.attribute_column: 0,
-            data.object_column: 1,
-        } | names
-        names.pop("", None)
+    """Returns the index of the column with this title. Pairs also go by their settings' names."""
+    data, names = spec.settings.data, {title: n for n, title in enumerate(spec.vocabulary.titles)}
+    if spec.vocabulary.is_pairs:
+        aliases = {"attribute": 0, "object": 1, data.attribute_column: 0, data.object_column: 1}
+        names = {name: index for name, index in aliases.items() if name} | names
     for key in (fold, title_key):
-        if (place := {key(name): n for name, n in names.items()}.get(key(column))) is not None:
-            return place
+        if (index := {key(name): n for name, n in names.items()}.get(key(column))) is not None:
+            return index
     raise InputError(f"There is no column '{shown(column)}'. {suggest(column, names)}")
 
 
-def find_value(vocabulary: Vocabulary, place: int, word: str) -> int:
-    """In the column at this place, whatever its case or spacing."""
-    column = vocabulary.columns[place]
+def find_value(vocabulary: Vocabulary, column_index: int, word: str) -> int:
+    """Returns the word's index among a column's values, whatever its case or spacing."""
+    column = vocabulary.columns[column_index]
     for spell in (str, fold):
         if spell(word) in (values := list(map(spell, column.values))):
             return values.index(spell(word))
-    known = {one.name: one.values for one in vocabulary.columns}
+    known = {other.name: other.values for other in vocabulary.columns}
     raise InputError(_explain(column.name, word, known))
 
 
@@ -110,18 +103,18 @@ def read_pair(vocabulary: Vocabulary, query: str | Sequence[str]) -> Int[np.ndar
 def find_pairs(
     vocabulary: Vocabulary, pairs: Sequence[NamedPair], source: str = ""
 ) -> Int[np.ndarray, "pairs 2"]:
-    """The distinct pairs, whatever their case or spacing. Unknown words are named together."""
+    """Returns the distinct pairs, whatever their case or spacing. One error names all unknowns."""
     known = {"attribute": vocabulary.attributes, "object": vocabulary.objects}
     columns, unknown = [], []
     for (kind, names), words in zip(known.items(), zip(*pairs, strict=True), strict=True):
-        # An old run may have two labels that fold alike, so the exact spelling comes first.
+        # Two labels may differ only in case, so the exact spelling comes first.
         exact = {name: index for index, name in enumerate(names)}
         folded = {fold(name): index for name, index in exact.items()}
-        found = {w: exact.get(w, folded.get(fold(w), -1)) for w in dict.fromkeys(words)}
-        unknown += [(kind, word) for word, index in found.items() if index < 0]
-        columns.append([found[word] for word in words])
+        indices = {w: exact.get(w, folded.get(fold(w), -1)) for w in dict.fromkeys(words)}
+        unknown += [(kind, word) for word, index in indices.items() if index < 0]
+        columns.append([indices[word] for word in words])
     if unknown:
-        lines = [source + _explain(*each, known) for each in unknown[:_MOST_EXPLAINED]]
+        lines = [source + _explain(kind, word, known) for kind, word in unknown[:_MOST_EXPLAINED]]
         if rest := [shown(word) for _, word in unknown[_MOST_EXPLAINED:]]:
             lines.append(f"Also unknown: {name_some(rest, _MOST_LISTED)}.")
         raise InputError("\n".join(lines))
@@ -140,7 +133,7 @@ def _explain(kind: str, word: str, known: dict[str, tuple[str, ...]]) -> str:
 
 
 def nearest(word: str, names: Sequence[str]) -> list[str]:
-    """The names that are spelt like the word, as a whole or in their parts; the likest first."""
+    """Returns the names that are spelt like the word, wholly or in parts; the likest first."""
     wanted = _parts(shown(word))
 
     def ratio(first: str, second: str) -> float:

@@ -1,4 +1,4 @@
-"""A predictor's numbers as what `predict` returns, and what it says about them."""
+"""Turns a predictor's posteriors into what `predict` returns, and into filled cells."""
 
 import logging
 from collections.abc import Sequence
@@ -8,7 +8,8 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from feature_extraction.store import Features
-from hidc_tce_jax.data.labels import Column
+from hidc_tce_jax.data.labels import BLANK, Column
+from hidc_tce_jax.data.names import fold
 from hidc_tce_jax.scoring.posterior import Combinations, Posterior
 from hidc_tce_jax.scoring.predictor import Predictor
 from hidc_tce_jax.scoring.rejection import Threshold
@@ -21,7 +22,7 @@ _LOG = logging.getLogger(__name__)
 
 def explain(predictor: Predictor) -> None:
     """Says where the bias comes from, and what the probabilities are worth."""
-    if predictor.fitted.spec.new_words:
+    if predictor.trained.spec.new_words:
         _LOG.info("No held-out image has the new words, so their probabilities are a guess.")
         return
     if not predictor.calibration.has_held_out:
@@ -38,9 +39,11 @@ def explain(predictor: Predictor) -> None:
             "No bias is added to unseen pairs: the run has no held-out images that one could "
             "be chosen on. Set one with --bias."
         )
-    elif share := predictor.unseen_share:
+    elif unseen_share := predictor.unseen_share:
         _LOG.info(
-            "Bias on unseen pairs: %.4g, for an --unseen_share of %.2g", predictor.bias, share
+            "Bias on unseen pairs: %.4g, for an --unseen_share of %.2g",
+            predictor.bias,
+            unseen_share,
         )
     else:
         _LOG.info("Bias on unseen pairs: %.4g", predictor.bias)
@@ -53,8 +56,8 @@ def checked_thresholds(
     if precision is None:
         return None
     thresholds = predictor.thresholds(precision, for_filling)
-    targets = ["pair" if predictor.has_pairs else "combination"]
-    targets += [column.name for column in predictor.columns]
+    whole = "pair" if predictor.has_pairs else "combination"
+    targets = [whole, *predictor.trained.spec.vocabulary.titles]
     for target, threshold in zip(targets[-len(thresholds) :], thresholds, strict=True):
         if threshold.probability < np.inf:
             new = f", and {threshold.new_coverage:.0%} of those with new combinations"
@@ -89,7 +92,9 @@ def probability_matrix(
     predictor: Predictor, features: Float[np.ndarray, "images size"], column: int | None
 ) -> Probabilities:
     if column is None:
-        return np.concatenate([each.probabilities for each in predictor.pair_posteriors(features)])
+        return np.concatenate(
+            [block.probabilities for block in predictor.pair_posteriors(features)]
+        )
     posteriors = predictor.posteriors(features)
     return np.concatenate([posterior.value_probabilities[column] for posterior in posteriors])
 
@@ -98,8 +103,7 @@ def describe(
     predictor: Predictor, images: Features, top_k: int, thresholds: list[Threshold] | None
 ) -> list[dict[str, Any]]:
     described: list[dict[str, Any]] = []
-    for posterior in predictor.posteriors(images.features):
-        rows = slice(len(described), len(described) + len(posterior))
+    for rows, posterior in predictor.blocks(images.features):
         described += _describe(predictor, posterior, images.files[rows], top_k)
         if thresholds:
             features, answers = images.features[rows], posterior.answers()
@@ -120,7 +124,7 @@ def describe(
 def _describe(
     predictor: Predictor, posterior: Posterior, files: Sequence[str], top_k: int
 ) -> list[dict[str, Any]]:
-    spec, columns = predictor.fitted.spec, predictor.columns
+    spec, columns = predictor.trained.spec, predictor.columns
     best = posterior.top_k(top_k if predictor.has_pairs else 1)
     is_unseen = spec.is_unseen(best.cells.reshape(-1, len(columns))).reshape(best.scores.shape)
     described = []
@@ -159,7 +163,7 @@ def _ranked_combinations(
             {"seen": not unseen, "probability": probability},
         )
         for cells, score, probability, unseen in zip(
-            *(part[row].tolist() for part in (*best, is_unseen)), strict=True
+            *(field[row].tolist() for field in (*best, is_unseen)), strict=True
         )
         if score > -np.inf
     ]
@@ -184,7 +188,7 @@ def _add_verdict(
     is_accepted: Bool[np.ndarray, " targets"],
     is_familiar: bool,
 ) -> None:
-    """A column's verdict is about its answered value, which is listed however it ranks."""
+    """Marks what is accepted. A column's answered value is listed for that, however it ranks."""
     for target, (column, value) in enumerate(zip(columns, values.tolist(), strict=True), start=1):
         ranked, name = answer["columns"][column.name], column.values[value]
         if not ranked:  # Every candidate is ruled out.
@@ -194,3 +198,27 @@ def _add_verdict(
         entry = next(entry for entry in ranked if entry["value"] == name)
         entry["accepted"] = bool(is_accepted[target])
     answer |= {"accepted": bool(is_accepted[0] and probabilities[0]), "familiar": is_familiar}
+
+
+def known_cells(column: Column, cells: Sequence[Sequence[str]]) -> list[int]:
+    """Returns each cell's number. One that the model does not know counts as blank."""
+    numbers = {frozenset(map(fold, column.words(n))): n for n in range(len(column.cells))}
+    return [numbers.get(frozenset(map(fold, values)), BLANK) for values in cells]
+
+
+def complete(
+    predictor: Predictor,
+    features: Float[np.ndarray, "n size"],
+    given: Int[np.ndarray, "n columns"],
+    thresholds: list[Threshold] | None,
+) -> tuple[
+    Int[np.ndarray, "n columns"], Float[np.ndarray, "n columns"], Bool[np.ndarray, "n columns"]
+]:
+    """Returns each column's likeliest cell, its probability, and whether it is accepted."""
+    cells, probabilities = np.zeros_like(given), np.zeros(given.shape)
+    for rows, posterior in predictor.blocks(features):
+        for index, table in enumerate(posterior.marginals(given[rows])):
+            cells[rows, index], probabilities[rows, index] = table.argmax(axis=1), table.max(axis=1)
+    if thresholds is None:
+        return cells, probabilities, probabilities > 0
+    return cells, probabilities, predictor.accepted(features, probabilities, thresholds)

@@ -11,7 +11,7 @@ from hidc_tce_jax.data.names import join_cell, separator_of
 from hidc_tce_jax.data.sources import Audited, read_labels
 from hidc_tce_jax.methods import check_settings
 from hidc_tce_jax.reporting.inspection import other_columns, summarise
-from hidc_tce_jax.reporting.page.rendering import check_page, render_suspects
+from hidc_tce_jax.reporting.page.pages import check_page, render_suspects
 from hidc_tce_jax.reporting.tables import Cell, check_new_table, write_table
 from hidc_tce_jax.scoring.spec import ModelSpec
 from hidc_tce_jax.training.config_files import load_config

@@ -9,10 +9,10 @@ from hidc_tce_jax.deployment.heads import column_head, pair_head
 from hidc_tce_jax.deployment.pipeline import Pipeline
 from hidc_tce_jax.deployment.stablehlo import as_stablehlo
 from hidc_tce_jax.formats import MODEL_FORMAT
-from hidc_tce_jax.model.answering import explain
-from hidc_tce_jax.model.opening import CandidatesLike, Learnt, open_model
+from hidc_tce_jax.model.loaded_model import CandidatesLike, LoadedModel, open_model
+from hidc_tce_jax.model.predictions import explain
+from hidc_tce_jax.model.query import Words
 from hidc_tce_jax.model.saving import save_model
-from hidc_tce_jax.model.words import Words
 
 _CONVERTERS = {".onnx": onnx.as_onnx, ".stablehlo": as_stablehlo}
 
@@ -29,7 +29,7 @@ def export_model(
     refit: bool = True,
     words: Words | None = None,
 ) -> list[str]:
-    """Writes a model with its backbone, so that it works offline, and gives the written paths.
+    """Writes a model with its backbone, so that it works offline, and returns the written paths.
 
     Args:
         workdir: A run folder or a saved model.
@@ -37,11 +37,15 @@ def export_model(
         candidates: With `bias` and `unseen_share`, as in `Model.predict`. A file fixes them.
         seed: With `weights` and `refit`, as in `Model.load`.
         words: New ones, as in `Model.with_words`.
+
+    Example:
+        >>> export_model("run", "model.stablehlo")
+        ['.../model.stablehlo', '.../model.stablehlo.json']
     """
 
-    def opened() -> Learnt:
-        learnt = open_model(workdir, seed, weights, refit)
-        return learnt.with_words(words) if words else learnt
+    def opened() -> LoadedModel:
+        loaded = open_model(workdir, seed, weights, refit)
+        return loaded.with_words(words) if words else loaded
 
     path = as_path(output)
     ending = path.suffix.lower()
@@ -57,25 +61,25 @@ def export_model(
                 f"them, name a file that ends in {' or '.join(_CONVERTERS)}."
             )
         MODEL_FORMAT.check_usable(path)
-        learnt = opened()
-        for backbone in learnt.backbones:
+        loaded = opened()
+        for backbone in loaded.backbones:
             backbone.encoder  # noqa: B018  It refuses weights that are unknown or do not fit.
-        save_model(path, *learnt, copies_hub_weights=True)
+        save_model(path, loaded, copies_hub_weights=True)
         return [str(path)]
 
     # StableHLO has no place for metadata.
     paths = [path] if ending == ".onnx" else [path, path.with_name(f"{path.name}.json")]
-    if taken := [one for one in paths if one.exists()]:
+    if taken := [file for file in paths if file.exists()]:
         raise InputError(f"{taken[0]} exists. Remove it, or name a new file.")
     if ending == ".onnx":
         onnx.check_installed()
-    learnt = opened()
-    explain(predictor := learnt.predictor(candidates, bias, unseen_share))
+    loaded = opened()
+    explain(predictor := loaded.predictor(candidates, bias, unseen_share))
     head = pair_head(predictor) if predictor.has_pairs else column_head(predictor)
-    pipeline = Pipeline(learnt.fitted.spec, learnt.backbones, head)
+    pipeline = Pipeline(loaded.trained.spec, loaded.backbones, head)
     contents = _CONVERTERS[ending](pipeline), json.dumps(pipeline.metadata()).encode()
     path.parent.mkdir(parents=True, exist_ok=True)
     # The model comes last, so that it is never there without its metadata.
-    for one, content in reversed(list(zip(paths, contents, strict=False))):
-        write_whole(one, content, replaces=False)
+    for file, content in reversed(list(zip(paths, contents, strict=False))):
+        write_whole(file, content, replaces=False)
     return list(map(str, paths))

@@ -19,9 +19,8 @@ from hidc_tce_jax.data.readers.table import list_table
 from hidc_tce_jax.data.readers.table_files import open_table
 from hidc_tce_jax.data.readers.text_files import full_ending
 from hidc_tce_jax.data.readers.workbooks import Sheet
-from hidc_tce_jax.model.answering import checked_thresholds
-from hidc_tce_jax.model.completing import complete, known_cells
-from hidc_tce_jax.model.opening import Learnt
+from hidc_tce_jax.model.loaded_model import LoadedModel
+from hidc_tce_jax.model.predictions import checked_thresholds, complete, known_cells
 from hidc_tce_jax.model.tables import read_cells, row_images, table_settings
 from hidc_tce_jax.reporting.copies.json_text import JsonCopy
 from hidc_tce_jax.reporting.copies.table_copy import Changes, Conversion, TableCopy
@@ -41,7 +40,7 @@ _INTEGER = re.compile(r"-?\d+")
 
 
 def fill_table(
-    learnt: Learnt,
+    loaded: LoadedModel,
     source: str,
     output: str,
     reading: dict[str, str],
@@ -53,17 +52,17 @@ def fill_table(
     skip_bad: bool = False,
 ) -> epath.Path:
     """Returns the copy's path. The table is read as the model's was, but for `reading`'s keys."""
-    path, columns = as_path(source), learnt.fitted.spec.vocabulary.columns
+    path, columns = as_path(source), loaded.trained.spec.vocabulary.columns
     if not path.exists() or path.is_dir():
         state = "is a folder" if path.exists() else "does not exist"
         raise InputError(f"--fill takes a table, and {path} {state}.")
     ending = full_ending(path)
     target = as_path(output or path.with_name(f"{path.name.removesuffix(ending)}.filled{ending}"))
     check_new_table(target, also=ending.lower())
-    predictor = learnt.predictor(candidates, bias, unseen_share)
+    predictor = loaded.predictor(candidates, bias, unseen_share)
     thresholds = checked_thresholds(predictor, precision, for_filling=True)
 
-    settings = table_settings(learnt.fitted.spec, source, reading)
+    settings = table_settings(loaded.trained.spec, source, reading)
     table = open_table(path, settings)
     table.keep_rows()
     listing = list_table(table, settings)
@@ -74,7 +73,7 @@ def fill_table(
             filler.check(index, column.values)
 
     if rows := [row for row, row_cells in cells.items() if not all(row_cells)]:
-        rows, features = row_images(learnt, listing, rows, settings, skip_bad)
+        rows, features = row_images(loaded, listing, rows, settings, skip_bad)
         given = [known_cells(c, [cells[row][n] for row in rows]) for n, c in enumerate(columns)]
         best, probabilities, is_accepted = complete(
             predictor, features, np.array(given, np.int32).T, thresholds

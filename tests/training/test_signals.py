@@ -1,7 +1,7 @@
 import signal
 import types
 
-from hidc_tce_jax.training.stopping import agree_to_stop
+from hidc_tce_jax.training.signals import agree_to_stop
 
 
 def test_a_signal_during_the_exchange_stops_no_process_until_all_know_of_it():

@@ -30,9 +30,9 @@ from openpyxl.worksheet.datavalidation import DataValidation
 from openpyxl.worksheet.formula import ArrayFormula
 
 from feature_extraction import InputError
-from hidc_tce_jax.data.readers.choosing import read_listing
+from hidc_tce_jax.data.readers.root import read_listing
 from hidc_tce_jax.data.readers.text_files import full_ending
-from hidc_tce_jax.reporting.filling import Filler
+from hidc_tce_jax.reporting.fill import Filler
 from hidc_tce_jax.settings import DataSettings
 
 from ..workbooks import parts_of, write_raw_book
