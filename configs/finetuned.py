@@ -13,10 +13,12 @@ from hidc_tce_jax.presets import RECOMMENDED_FEATURES, THREE_BACKBONES, Changes,
 
 _COMMON: Changes = {
     **RECOMMENDED_FEATURES,
+    # The frozen copy gives a second view, and the average beats the tuned network alone.
     "data.resolutions": (128, 224),
     "model.ensemble": True,
     "optimizer.learning_rate": 2e-3,
     "optimizer.rate_decay": 0.8,
+    # On validation this beat a rate of 3e-5, and three stages with augmentation.
     "finetune.rates": "stages.2-3=1.5e-4",
     "finetune.frozen_epochs": 4,
     "finetune.smooth_decay": 0.4,

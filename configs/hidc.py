@@ -92,7 +92,7 @@ _NO_COMPOSITIONS = {
 
 
 def _tce_rebuild(preset: str) -> Changes:
-    """HiDC as TCE's Appendix A.2.5 describes it."""
+    """Returns HiDC as TCE's Appendix A.2.5 describes it."""
     by_data: Changes = {"optimizer.group_rates.attribute_embeddings": 5e-6}
     if preset.startswith("mit_states"):
         by_data = {"model.cls_weight": 1000.0}

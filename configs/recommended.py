@@ -3,7 +3,7 @@ r"""The config to pick for accuracy, on any data.
     python -m hidc_tce_jax.main --config=configs/recommended.py:ut_zappos \
         --config.data.root=ut-zap50k
 
-docs/methods.md has the scores to expect, and the evidence for each choice.
+docs/results.md has the scores to expect, and the evidence for each choice.
 """
 
 from typing import Any

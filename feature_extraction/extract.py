@@ -68,6 +68,11 @@ def extract_features(
         draft: Decodes large JPEGs at a fraction of their size, so their features differ a little.
         colour_profiles: "apply" converts pictures that have an ICC profile to sRGB, and "ignore"
             does not, like the papers' loader. By default a new store applies them.
+
+    Example:
+        >>> extract_features("photos", "new-store", view="whole")
+        >>> load_features("new-store").files[0]
+        'canvas_boots_0.jpg'
     """
     job = hosts.everyone() if across_hosts else hosts.ALONE
     with job.in_step():

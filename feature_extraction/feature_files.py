@@ -21,6 +21,11 @@ def load_features(path: PathLike, *, array: str | Sequence[str] = "features") ->
         path: The store or file. A file holds `files` (N relative paths) and arrays of N x D.
         array: The array to read, or several to join, as a list or with commas. A store also takes
             patterns such as "stage*_std". "all" is a store's every array, and a file's `features`.
+
+    Example:
+        >>> stored = load_features("store")
+        >>> stored.features.ndim, len(stored.features) == len(stored.files)
+        (2, True)
     """
     names = split_names(array)
     source = as_path(path)

@@ -64,6 +64,12 @@ class Features:
         recipe: The backbone, its weights and the preprocessing. Only a store records it.
         arrays: The names of the arrays that stand side by side in a row.
         digests: A digest of each image's content. Only a store records them.
+
+    Example:
+        >>> stored = load_features("store")
+        >>> by_file = dict(zip(stored.files, stored.features))
+        >>> by_file["suede_sandals_0.jpg"].dtype
+        dtype('float32')
     """
 
     features: Float[np.ndarray, "images size"]

@@ -101,16 +101,18 @@ def lift_model(manifest: Manifest, arrays: Arrays) -> tuple[Manifest, Arrays]:
     kept = {name: array for name, array in arrays.items() if not name.startswith("calibration.")}
     if lifted["new_words"] and manifest["unseen_share"] and not lifted["is_benchmark"]:
         # The head's bias is one of the weights here. It is raised to that for a fifth.
-        share, mix = manifest["unseen_share"], kept["buffers.mix"].copy()
-        mix[2] += max(math.log((1 - share) / share / 4), 0) / mix[0]
+        unseen_share, mix = manifest["unseen_share"], kept["buffers.mix"].copy()
+        mix[2] += max(math.log((1 - unseen_share) / unseen_share / 4), 0) / mix[0]
         kept["buffers.mix"] = mix
     return lifted, kept | _prefixed("calibration.", new)
 
 
 def _with_later_keys(manifest: Manifest) -> Manifest:
     # Benchmarks once had an unseen share of exactly a half. Before that, the preset tells.
-    share, preset = manifest.get("unseen_share"), manifest["config"].get("preset", "")
-    is_benchmark = share == 0.5 if share else preset.partition(",")[0] not in ("custom", "")
+    unseen_share, preset = manifest.get("unseen_share"), manifest["config"].get("preset", "")
+    is_benchmark = (
+        unseen_share == 0.5 if unseen_share else preset.partition(",")[0] not in ("custom", "")
+    )
     vocabulary = _LATER_VOCABULARY | manifest["vocabulary"]
     return _LATER_KEYS | {"is_benchmark": is_benchmark} | manifest | {"vocabulary": vocabulary}
 

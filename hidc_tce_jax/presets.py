@@ -25,7 +25,7 @@ THREE_BACKBONES: Changes = {
     "data.weights": "",
     "data.default_weights": f"microsoft/resnet-18,facebook/dinov2-small,{IMAGE_TEXT_WEIGHTS}",
     "data.resolutions": (128, 140, 128),
-    "model.ensemble": True,
+    "model.ensemble": True,  # A network for each backbone beats one on the joined features.
 }
 # CSP's published recipe. CoOp shares it.
 SOFT_PROMPTS: Changes = {

@@ -47,8 +47,8 @@ def fit_regressions(
                 x, y = features[rows], cells[rows]
                 model = _fit(x, y, cost or _best_cost(x, y, in_val[rows]))
                 # With two classes, scikit-learn keeps the second one's logit alone.
-                learnt = classes[-len(model.coef_) :]
-                kernel[:, learnt], offset[learnt] = model.coef_.T, model.intercept_
+                modelled = classes[-len(model.coef_) :]
+                kernel[:, modelled], offset[modelled] = model.coef_.T, model.intercept_
             kernels.append(kernel)
             offsets.append(offset)
             bar.update()

@@ -5,7 +5,15 @@ from collections.abc import Iterable, Mapping
 
 
 class InputError(ValueError):
-    """A fault in a user's files or settings. Commands print it without a traceback."""
+    """A fault in a user's files or settings. Commands print it without a traceback.
+
+    Example:
+        >>> try:
+        ...     load_features("missing")
+        ... except InputError as error:
+        ...     print(error)
+        There is no feature store or file .../missing.
+    """
 
 
 def name_some(items: Iterable[object], limit: int = 5, between: str = ", ") -> str:

@@ -108,6 +108,8 @@ def with_features(
     labels, held_rows = audited.labels, audited.held_rows
     fingerprints = {"labels": labels.fingerprint()}
     _LOG.info("Data: %s; fingerprint %.12s", _describe(labels), fingerprints["labels"])
+    if audited.replaced:  # Or a run that resumes would take added rows for these, and drop them.
+        fingerprints["unused_rows"] = hashlib.sha256(ascii(audited.replaced).encode()).hexdigest()
 
     words = labels.vocabulary.attributes + labels.vocabulary.objects
     word_vectors = np.zeros((len(words), 0), np.float32)

@@ -45,6 +45,7 @@ class Audited(NamedTuple):
     table: Table | None = None  # If the source is one table.
     rows: Sequence[Row] = ()  # With the user's own groups, for the tables that are written.
     held_rows: Sequence[Row] = ()  # Those of `data.holdout_words`, which are in no split.
+    replaced: Sequence[str] = ()  # A table's validation images, if `data.holdout` replaced them.
 
 
 def read_labels(
@@ -76,6 +77,8 @@ def read_labels(
         audited = _audited(listing, settings, source, most, needs_pairs, stored_split)
     labels = audited.labels
     if settings.holdout:
+        if audited.split_by != "benchmark" and "val" in labels.splits:
+            audited = audited._replace(replaced=labels.splits["val"].files)
         labels = hold_out(
             labels, settings.holdout, settings.holdout_seed, audited.groups, stored_split
         )

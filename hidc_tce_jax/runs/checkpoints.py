@@ -53,7 +53,7 @@ class Checkpoint:
 
     @property
     def best(self) -> Weights:
-        """These are the method's weights at each seed's best epoch."""
+        """Returns the method's weights at each seed's best epoch."""
         return self.best_state.weights
 
 
@@ -175,7 +175,7 @@ def _write(path: epath.Path, checkpoint: Checkpoint, steps_per_epoch: int) -> No
 
 
 def _check_room(folder: epath.Path, arrays: list[Any]) -> None:
-    """Orbax would lose nothing on a full disk either, but it cannot say how much is needed."""
+    """Refuses a save that will not fit. Orbax would fail too, without saying what it needs."""
     needed = sum(array.nbytes + _BYTES_BESIDE_AN_ARRAY for array in arrays)
     disk = shutil.disk_usage(folder)
     if disk.total and disk.free < needed:  # Some network file systems report no size at all.

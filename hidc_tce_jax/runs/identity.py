@@ -112,7 +112,7 @@ def refuse_other_inputs(
         return
     manifest = read_run_manifest(workdir)
     old = manifest["fingerprints"]
-    changes = [name.replace("_", " ") for name, new in fingerprints.items() if old[name] != new]
+    changes = [k.replace("_", " ") for k, new in fingerprints.items() if old.get(k, new) != new]
     digests = [(source["recipe"] or {}).get("weights_sha256") for source in manifest["parts"]]
     if weights and all(digests) and digests != list(weights):
         changes.append("backbone's weights")

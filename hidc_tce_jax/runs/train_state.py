@@ -25,12 +25,12 @@ class TrainState(NamedTuple):
 
     @property
     def weights(self) -> Weights:
-        """These are the method's arrays, in the form that a `Scorer` takes."""
+        """Returns the method's arrays, in the form that a `Scorer` takes."""
         return Weights(self.params[METHOD], self.buffers[METHOD])
 
     @property
     def backbone(self) -> Arrays:
-        """These are the backbone's arrays that train. A frozen run has none."""
+        """Returns the backbone's arrays that train. A frozen run has none."""
         return self.params.get(BACKBONE, {})
 
     def with_weights(self, weights: Weights) -> "TrainState":

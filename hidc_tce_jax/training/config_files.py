@@ -31,6 +31,11 @@ def load_config(
     copy. `RUN/run.json` gives a run's own settings, whatever has become of its preset since.
     If it `has_data`, or is given some, the default preset is `custom`, and else the demo.
     Text is converted as on the command line.
+
+    Example:
+        >>> config = load_config("hidc:ut_zappos", {"train.epochs": 1})
+        >>> config.method, config.train.epochs
+        ('hidc', 1)
     """
     overrides = overrides or {}
     if pathlib.PurePath(name).name == RUN_FORMAT.manifest:

@@ -52,7 +52,7 @@ class Layout:
     def explain(self, settings: RunSettings) -> str:
         """Returns a sentence that says how many of several devices it uses, and why."""
         seeds = settings.num_seeds
-        used, each = len(self.devices) or 1, self.seeds_per_device(seeds)
+        used, per_device = len(self.devices) or 1, self.seeds_per_device(seeds)
         if self.split == "batches":
             why = "each takes a part of every batch"
         elif settings.train.across_devices == "none":
@@ -60,8 +60,8 @@ class Layout:
         elif seeds == 1:
             why = "there is one seed. config.train.across_devices=batches would use all"
         else:
-            why = f"each takes up to {each} of {seeds} seeds"
-            if used < jax.device_count() and each > 1:
+            why = f"each takes up to {per_device} of {seeds} seeds"
+            if used < jax.device_count() and per_device > 1:
                 why += ", as the busiest would with all devices"
         return f"Using {used} of {jax.device_count()} devices: {why}."
 

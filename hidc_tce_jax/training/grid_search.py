@@ -45,8 +45,14 @@ def run_sweep(config: Any, grid: Mapping[str, Sequence[Any]], workdir: PathLike)
 
     Returns:
         `ranked_by`, and `runs`, best first. Each has its `values`, `workdir`, `score` (the mean
-        over seeds), `std`, and all its `validation` figures; or an `error` if it diverged. The test
+        over seeds), `std`, and all its `validation` metrics; or an `error` if it diverged. The test
         set is never scored here.
+
+    Example:
+        >>> config = load_config("recommended", {"data.root": "labels.csv"})
+        >>> sweep = run_sweep(config, {"model.dropout": [0.2, 0.5]}, "sweep")
+        >>> sweep["ranked_by"], len(sweep["runs"])
+        ('standard.auc', 2)
     """
     if jax.process_count() > 1:
         raise InputError("A sweep runs in one process. Give each host a sweep of its own.")

@@ -48,8 +48,13 @@ def train_and_evaluate(config: Any, workdir: PathLike) -> dict[str, Any] | None:
         workdir: A new or empty folder, or the folder of the same run.
 
     Returns:
-        The validation figures of each seed's best epoch, as `evaluate_run` gives them; None if
+        The validation metrics of each seed's best epoch, as `evaluate_run` gives them; None if
         the data has no validation set. The test set is never scored here.
+
+    Example:
+        >>> config = load_config("recommended", {"data.root": "labels.csv"})
+        >>> train_and_evaluate(config, "new-run")["split"]
+        'val'
     """
     with hosts.everyone().in_step():
         settings, folder = check_settings(config), as_path(workdir)

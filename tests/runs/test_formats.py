@@ -79,9 +79,11 @@ def test_a_released_run_on_a_table_gets_its_own_split_back(name, tmp_path):
     run, manifest = epath.Path(SAMPLES / name), str(SAMPLES / name / "run.json")
     settings = check_settings(load_config(manifest, write_table(tmp_path))).data
     fingerprints = RUN_FORMAT.read(run)["fingerprints"]
-    assert load_dataset(settings, False, earlier_run(run)).fingerprints == fingerprints
+    assert (
+        load_dataset(settings, False, earlier_run(run)).fingerprints.items() >= fingerprints.items()
+    )
     if name != "run-5-table-columns":  # Pairs are split otherwise now.
-        assert load_dataset(settings, False).fingerprints != fingerprints
+        assert load_dataset(settings, False).fingerprints["labels"] != fingerprints["labels"]
     write_table(tmp_path, count=5)
     with pytest.raises(InputError, match="the labels differ"):
         load_dataset(settings, False, earlier_run(run))
@@ -92,6 +94,14 @@ def test_a_run_does_not_go_on_with_a_longer_table(tmp_path):
     settings = check_settings(load_config(f"{run}/run.json", write_table(tmp_path, count=7)))
     with pytest.raises(InputError, match=r"the labels differ.*--keep_split"):
         load_dataset(settings.data, False, earlier_run(run))
+
+
+@pytest.mark.slow
+def test_a_run_whose_validation_set_was_replaced_notices_added_rows(tmp_path):
+    saved = f"{SAMPLES}/run-5-table-holdout/run.json"
+    train_and_evaluate(load_config(saved, write_table(tmp_path)), tmp_path / "run")
+    with pytest.raises(InputError, match="the unused rows differ"):
+        train_and_evaluate(load_config(saved, write_table(tmp_path, count=7)), tmp_path / "run")
 
 
 @pytest.mark.slow

@@ -32,6 +32,10 @@ def write_report(
         images: The folder of photos, if it has moved since training.
         predictions: A `.csv` or `.xlsx` file for each image's prediction.
         table: A `.tex`, `.md`, `.csv` or `.xlsx` file for the metrics.
+
+    Example:
+        >>> write_report("run", "report.html", table="metrics.md")
+        ['.../report.html', '.../metrics.md']
     """
     if isinstance(workdirs, str | os.PathLike):
         workdirs = [workdirs]
