@@ -31,7 +31,7 @@ def test_the_commands_are_listed_and_a_wrong_one_is_corrected():
 
 
 def test_a_label_that_the_locale_cannot_print_is_escaped(tmp_path):
-    table = draw_shop(tmp_path) / "labels.csv"
+    table = draw_shop(tmp_path / "shop") / "labels.csv"
     table.write_text(table.read_text().replace(",red,", ",crème,"), encoding="utf-8")
     plain = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0", "PYTHONIOENCODING": None}
     assert r"cr\xe8me" in run("hidc_tce_jax.dataset", table, **plain)[0]

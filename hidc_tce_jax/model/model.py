@@ -1,4 +1,4 @@
-"""The model that users hold: it is trained or loaded, names images' pairs, and searches images."""
+"""The model that users hold: it is fitted or loaded, names images' pairs, and searches images."""
 
 import copy
 import dataclasses
@@ -374,7 +374,7 @@ class Model:
 
         if (settings := settings_of(self.config, self.overrides)).method != "zero_shot":
             raise MissingAttributeError(
-                "This model is not trained. Call fit, or open one with Model.load."
+                "This model is not fitted. Call fit, or open one with Model.load."
             )
         return settings
 
