@@ -13,6 +13,7 @@ from hidc_tce_jax.presets import RECOMMENDED_FEATURES, THREE_BACKBONES, Changes,
 
 _COMMON: Changes = {
     **RECOMMENDED_FEATURES,
+    "data.dtype": "auto",
     # The frozen copy gives a second view, and the average beats the tuned network alone.
     "data.resolutions": (128, 224),
     "model.ensemble": True,

@@ -13,6 +13,7 @@ from hidc_tce_jax.presets import RECOMMENDED_FEATURES, THREE_BACKBONES, Changes,
 
 _COMMON: Changes = {
     **RECOMMENDED_FEATURES,
+    "data.dtype": "auto",
     "model.input_dropout": 0.375,
     "optimizer.kind": "adamw",
     "optimizer.weight_decay": 0.5,

@@ -25,6 +25,9 @@ _DRAFT = flags.DEFINE_bool("draft", False, "Decode large JPEGs faster, at a smal
 _PROFILES = flags.DEFINE_string(
     "colour_profiles", "auto", "apply or ignore. A new store applies them, and the papers do not."
 )
+_DTYPE = flags.DEFINE_string(
+    "dtype", "float32", "float32, bfloat16, or auto: bfloat16 on an accelerator that has it."
+)
 _BATCH_SIZE = flags.DEFINE_integer("batch_size", None, "Default: chosen for the device.")
 
 
@@ -48,6 +51,7 @@ def main() -> None:
         poolings=_POOLINGS.value,
         draft=_DRAFT.value,
         colour_profiles=_PROFILES.value,
+        dtype=_DTYPE.value,
     )
     if job.is_first:
         print(_OUTPUT.value)

@@ -70,6 +70,7 @@ class FeatureCache:
         encoder: Returns the network. It is called only if an image must be computed.
         stores: Feature stores that may have rows too. They are only read.
         dtype: The type in which rows are kept and returned.
+        store_recipe: What those stores must have been made with. By default, `recipe`.
     """
 
     def __init__(
@@ -78,7 +79,9 @@ class FeatureCache:
         encoder: Callable[[], Encoder],
         stores: Sequence[epath.Path] = (),
         dtype: type[np.floating] = np.float32,
+        store_recipe: Mapping[str, Any] | None = None,
     ) -> None:
+        self._store_identity = recipe_identity(store_recipe or recipe)
         self.recipe, self._encoder, self._stores, self._dtype = recipe, encoder, stores, dtype
         self._key = hashlib.sha256(recipe_identity(recipe).encode()).hexdigest()[:16]
         self._locations: dict[str, tuple[_Shard, int]] = {}  # A digest gives a shard and a row.
@@ -143,7 +146,7 @@ class FeatureCache:
         for store in self._stores:
             with contextlib.suppress(*_DAMAGE):  # A damaged store only costs time.
                 manifest = STORE_FORMAT.read(store)
-                if recipe_identity(manifest["recipe"]) == recipe_identity(self.recipe):
+                if recipe_identity(manifest["recipe"]) == self._store_identity:
                     arrays = tuple(manifest["arrays"])
                     shards += [_StoreShard(path, arrays) for path in shard_paths(store)]
         return shards

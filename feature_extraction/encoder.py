@@ -18,6 +18,7 @@ from feature_extraction.backbones.convolution import for_many_images
 from feature_extraction.common.accelerators import is_out_of_memory
 from feature_extraction.common.compilation import jit_for_backend
 from feature_extraction.common.errors import InputError
+from feature_extraction.dtypes import with_dtype
 from feature_extraction.images import Preprocessing
 from feature_extraction.pooling import pool
 
@@ -68,8 +69,9 @@ class Encoder:
         return {name: np.concatenate([batch[name] for batch in batches]) for name in self.sizes}
 
     def trace(self, pixels: UInt8[Array, "batch size size 3"]) -> Pooled:
-        """Encodes inside a larger program, such as an export, with the weights as constants."""
-        return inspect.unwrap(encode)(self._backbone, pixels, self.preprocessing, self._poolings)
+        """Encodes in float32 inside a larger program, such as an export, which may run anywhere."""
+        backbone = with_dtype(self._backbone, "float32")
+        return inspect.unwrap(encode)(backbone, pixels, self.preprocessing, self._poolings)
 
     def _run(self, pixels: UInt8[np.ndarray, "batch size size 3"], is_many: bool) -> Pooled:
         with self._placing:

@@ -46,6 +46,7 @@ def extract_features(
     poolings: Sequence[str] = (),
     draft: bool = False,
     colour_profiles: str = "auto",
+    dtype: str = "float32",
 ) -> None:
     """Brings the store `output` up to date with the folder `images`.
 
@@ -68,6 +69,8 @@ def extract_features(
         draft: Decodes large JPEGs at a fraction of their size, so their features differ a little.
         colour_profiles: "apply" converts pictures that have an ICC profile to sRGB, and "ignore"
             does not, like the papers' loader. By default a new store applies them.
+        dtype: The type of the network's products, "float32" or "bfloat16". "auto" keeps a store's
+            own, and for a new one is bfloat16 on an accelerator that has it. Rows are float32.
 
     Example:
         >>> extract_features("photos", "new-store", view="whole")
@@ -79,7 +82,9 @@ def extract_features(
         folder, store = as_path(images), as_path(output)
         if batch_size is not None and batch_size < 1:
             raise InputError(f"The batch size must be at least 1, not {batch_size}.")
-        options = Options(view, resolution, flip, split_names(poolings), draft, colour_profiles)
+        options = Options(
+            view, resolution, flip, split_names(poolings), draft, colour_profiles, dtype
+        )
         names = _list_images(folder, files)
         STORE_FORMAT.check_usable(store)
         earlier = _manifest(store).get("recipe")

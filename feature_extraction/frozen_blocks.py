@@ -17,8 +17,10 @@ from feature_extraction.backbones.tower import ImageTower, Outputs
 from feature_extraction.cache import FeatureCache, Images
 from feature_extraction.common.cache_folder import cache_folder
 from feature_extraction.common.errors import InputError
+from feature_extraction.dtypes import with_dtype
 from feature_extraction.encoder import Encoder
 from feature_extraction.images import Preprocessing
+from feature_extraction.recipes import dtype_of
 
 _LOG = logging.getLogger(__name__)
 
@@ -42,7 +44,8 @@ def cached_blocks(
     """Returns a function from positions in `paths` to block `stop`'s input, in half precision."""
     image = jax.ShapeDtypeStruct((1, preprocessing.crop, preprocessing.crop, 3), np.float32)
     shape = jax.eval_shape(lambda x: tower.below(x, stop), image).shape[1:]
-    encoder = functools.cache(lambda: Encoder(_Below(tower, stop), preprocessing, ()))
+    below = with_dtype(_Below(tower, stop), dtype_of(recipe))
+    encoder = functools.cache(lambda: Encoder(below, preprocessing, ()))
     cache = FeatureCache({**recipe, "blocks": stop}, encoder, dtype=np.float16)
     images = Images.of(paths)
     if lacking := cache.lacks(images):

@@ -9,6 +9,7 @@ from feature_extraction.backbones.families import FAMILIES, identify, image_towe
 from feature_extraction.backbones.tower import ImageTower
 from feature_extraction.common.errors import InputError, suggest
 from feature_extraction.common.hub import cached_hub_file, repository_of
+from feature_extraction.dtypes import DTYPES, check_dtype, fastest_dtype, with_dtype
 from feature_extraction.encoder import Encoder
 from feature_extraction.images import Preprocessing
 from feature_extraction.pooling import POOLINGS
@@ -31,8 +32,11 @@ class Options:
     poolings: tuple[str, ...] = ()
     draft: bool = False
     colour_profiles: str = "auto"
+    dtype: str = "float32"
 
     def __post_init__(self) -> None:
+        if self.dtype not in (dtypes := [*DTYPES, "auto"]):
+            raise InputError(f"dtype cannot be {self.dtype}. {suggest(str(self.dtype), dtypes)}")
         if (profiles := self.colour_profiles) not in _PROFILES:
             raise InputError(
                 f"colour_profiles cannot be {profiles}. {suggest(profiles, _PROFILES)}"
@@ -77,7 +81,18 @@ def make_recipe(weights: WeightsFile, options: Options | None = None) -> dict[st
         "preprocessing": {key: value for key, value in vars(options.apply(usual)).items() if value},
         "poolings": [name for name in POOLINGS if name in options.poolings],
     }
-    return {key: value for key, value in recipe.items() if value}
+    dtype = fastest_dtype() if options.dtype == "auto" else options.dtype
+    return in_dtype({key: value for key, value in recipe.items() if value}, dtype)
+
+
+def dtype_of(recipe: Mapping[str, Any]) -> str:
+    return recipe.get("dtype", "float32")
+
+
+def in_dtype(recipe: Mapping[str, Any], dtype: str) -> dict[str, Any]:
+    """Returns the recipe with another dtype. One in float32 names none."""
+    others = {key: value for key, value in recipe.items() if key != "dtype"}
+    return others if dtype == "float32" else others | {"dtype": dtype}
 
 
 def plan_recipe(
@@ -85,8 +100,10 @@ def plan_recipe(
 ) -> tuple[dict[str, Any], WeightsFile]:
     """Returns a recipe for the named weights, and their file.
 
-    Work that goes on from an `earlier` recipe keeps its hub revision and its colour handling.
+    Work that goes on from an `earlier` recipe keeps its hub revision, and what `auto` chose then.
     """
+    if earlier and options.dtype == "auto":
+        options = dataclasses.replace(options, dtype=dtype_of(earlier))
     if earlier and options.colour_profiles == "auto" and not earlier["preprocessing"].get("srgb"):
         options = dataclasses.replace(options, colour_profiles="ignore")
     if earlier and earlier["weights"] == name and "weights_revision" in earlier:
@@ -97,10 +114,11 @@ def plan_recipe(
 
 
 def is_same_network(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
-    """Says whether two recipes give the same features for pictures without a colour profile."""
+    """Says whether two recipes give the same features, but for rounding and colour profiles."""
 
     def identity(recipe: Mapping[str, Any]) -> str:
-        return recipe_identity({**recipe, "preprocessing": recipe["preprocessing"] | {"srgb": 0}})
+        preprocessing = recipe["preprocessing"] | {"srgb": 0}
+        return recipe_identity(in_dtype(recipe, "float32") | {"preprocessing": preprocessing})
 
     return identity(first) == identity(second)
 
@@ -133,14 +151,16 @@ def follow_recipe(
 ) -> Encoder:
     """Returns the recipe's encoder. A fine-tuned recipe needs the `tuned` arrays too."""
     assert bool(tuned) == ("tuned" in recipe)
+    check_dtype(dtype := dtype_of(recipe))
     tower, preprocessing, poolings = load_tower(recipe, weights)
-    return Encoder(with_arrays(tower, tuned) if tuned else tower, preprocessing, poolings)
+    tower = with_dtype(with_arrays(tower, tuned) if tuned else tower, dtype)
+    return Encoder(tower, preprocessing, poolings)
 
 
 def load_tower(
     recipe: Mapping[str, Any], weights: WeightsFile
 ) -> tuple[ImageTower, Preprocessing, tuple[str, ...]]:
-    """Returns the recipe's network, preprocessing and poolings."""
+    """Returns the recipe's network in float32, its preprocessing and its poolings."""
     preprocessing = read_preprocessing(recipe)
     tower = image_tower(recipe["backbone"], weights, recipe.get("network", {}), preprocessing.crop)
     return tower, preprocessing, tuple(recipe.get("poolings", ()))
@@ -148,8 +168,13 @@ def load_tower(
 
 def read_preprocessing(recipe: Mapping[str, Any]) -> Preprocessing:
     """Returns the recipe's preprocessing, and refuses a recipe that this release cannot follow."""
-    known = {*FAMILIES, *POOLINGS, *vars(Preprocessing())}
-    names = recipe["backbone"], *recipe.get("poolings", ()), *recipe["preprocessing"]
+    known = {*FAMILIES, *DTYPES, *POOLINGS, *vars(Preprocessing())}
+    names = (
+        recipe["backbone"],
+        dtype_of(recipe),
+        *recipe.get("poolings", ()),
+        *recipe["preprocessing"],
+    )
     if unknown := [name for name in names if name not in known]:
         raise InputError(f"This release does not know {unknown[0]}. Upgrade hidc_tce_jax.")
     fields: Any = {
@@ -167,6 +192,7 @@ def describe(recipe: Mapping[str, Any]) -> str:
         "colour profiles ignored": not preprocessing.get("srgb"),
         **dict.fromkeys(recipe.get("poolings", ()), True),
         "fine-tuned": "tuned" in recipe,
+        f"in {dtype_of(recipe)}": "dtype" in recipe,
     }
     view = f"{'whole' if preprocessing.get('whole') else 'crop'} at {preprocessing['crop']}"
     phrases = [recipe["weights"], f"sha256 {recipe['weights_sha256'][:8]}", view]

@@ -82,7 +82,8 @@ class Features:
 def recipe_identity(recipe: Mapping[str, Any]) -> str:
     """Returns equal texts for recipes that give equal features. Weights count by their content."""
     fields = [recipe["backbone"], recipe["weights_sha256"], recipe["preprocessing"]]
-    fields += [recipe[key] for key in ("network", "poolings", "tuned", "blocks") if key in recipe]
+    optional = "network", "poolings", "tuned", "blocks", "dtype"
+    fields += [recipe[key] for key in optional if key in recipe]
     return json.dumps(fields, sort_keys=True)
 
 

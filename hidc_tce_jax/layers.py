@@ -19,8 +19,6 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "leaky_relu": lambda x: jax.nn.leaky_relu(x, 0.1),
     "tanh": jnp.tanh,
 }
-# JAX's name for products of bfloat16 inputs that are summed in float32.
-BFLOAT16 = "BF16_BF16_F32"
 
 
 class Constant(nnx.Variable):
@@ -38,28 +36,15 @@ def linear(
 
     initializer: Any = uniform
     return nnx.Linear(
-        inputs,
-        outputs,
-        use_bias=bias,
-        kernel_init=initializer,
-        bias_init=initializer,
-        dot_general=_product,
-        rngs=rngs,
+        inputs, outputs, use_bias=bias, kernel_init=initializer, bias_init=initializer, rngs=rngs
     )
 
 
-def _product(x: Array, kernel: Array, *arguments: Any, **options: Any) -> Array:
-    """A CPU ignores a request for bfloat16, so there the rounding is done here."""
-    if jax.default_backend() != "cpu" or jax.default_matmul_precision.value != BFLOAT16:
-        return jax.lax.dot_general(x, kernel, *arguments, **options)
-
-    def rounded(values: Array) -> Array:
-        return jax.lax.reduce_precision(values, exponent_bits=8, mantissa_bits=7)
-
-    x, kernel = (part + jax.lax.stop_gradient(rounded(part) - part) for part in (x, kernel))
-    y = jax.lax.dot_general(x, kernel, *arguments, **options)
-    # Equal to y, but its gradient is rounded before it enters the two backward products.
-    return rounded(y) + jax.lax.stop_gradient(y - rounded(y))
+def multiply_in_bfloat16(network: nnx.Module) -> None:
+    """Has its linear layers take bfloat16 and give float32, so that norms and losses keep that."""
+    for _, layer in nnx.iter_modules(network):
+        if isinstance(layer, nnx.Linear):
+            layer.dtype, layer.preferred_element_type = jnp.bfloat16, jnp.float32
 
 
 class MLP(nnx.Module):

@@ -35,6 +35,9 @@ _WORKDIR = flags.DEFINE_string("workdir", "", "Default: under runs/, named after
 _REFIT = flags.DEFINE_bool(
     "refit", None, "Then train on every row. Default: if the data has no split of its own."
 )
+_DTYPE = flags.DEFINE_string(
+    "dtype", None, "The backbone's: float32, bfloat16 or auto. It is --config.data.dtype."
+)
 
 
 def main(overrides: dict[str, Any], data: Sequence[str] = ()) -> None:
@@ -88,7 +91,8 @@ def _settings(overrides: dict[str, Any], data: Sequence[str]) -> RunSettings:
 
 
 def _with_flags(overrides: dict[str, str]) -> dict[str, Any]:
-    if twice := overrides.keys() & (as_flags := given_data_flags()):
+    as_flags = given_data_flags() | ({"data.dtype": _DTYPE.value} if _DTYPE.present else {})
+    if twice := overrides.keys() & as_flags:
         raise InputError(f"{min(twice)} is given both as a flag and as --config.{min(twice)}.")
     return overrides | as_flags
 

@@ -69,6 +69,8 @@ class DataSettings:
     draft: bool = False
     # auto applies them, except with a benchmark's preset.
     colour_profiles: Literal["auto", "apply", "ignore"] = "auto"
+    # The backbone's, also in tuning. auto is bfloat16 on an accelerator that has it.
+    dtype: Literal["float32", "bfloat16", "auto"] = "float32"
     extraction_batch_size: int = at_least(0, default=0)  # 0 fits it to the device.
     standardize: bool = False
     word_vectors: str = ""

@@ -1,6 +1,6 @@
 """A ResNet's convolution, and copies of a network that use the faster ones of `cpu`."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -10,11 +10,11 @@ from jaxtyping import Array, Float
 from feature_extraction.backbones.cpu import (
     convolve,
     plain_convolution,
+    suits_winograd,
     winograd_convolution,
     winograd_kernel,
 )
-
-Network = TypeVar("Network", bound=nnx.Module)
+from feature_extraction.dtypes import Network
 
 
 class Convolution(nnx.Module):
@@ -22,6 +22,7 @@ class Convolution(nnx.Module):
 
     kernel: Any  # With three axes, it is transformed for Winograd's method.
     bias: Any
+    dtype: str | None = None  # The inputs, the kernel and the outputs are cast to it.
 
     def __init__(self, inputs: int, outputs: int, size: int, stride: int) -> None:
         self.kernel = nnx.Param(jax.ShapeDtypeStruct((size, size, inputs, outputs), np.float32))
@@ -29,14 +30,15 @@ class Convolution(nnx.Module):
         self.stride, self.has_fast_gradient = stride, False
 
     def __call__(self, x: Float[Array, "batch h w inputs"]) -> Float[Array, "batch _ _ outputs"]:
-        kernel = self.kernel.get_value()
+        x, kernel = (y.astype(self.dtype or np.float32) for y in (x, self.kernel.get_value()))
         if kernel.ndim == 3:
             y = winograd_convolution(x, kernel)
         elif self.has_fast_gradient:
             y = convolve(x, kernel, self.stride)
         else:
             y = plain_convolution(x, kernel, self.stride)
-        return y + self.bias.get_value()[None, None, None]
+        # The bias is the batch norm's shift, so it and the sum in its gradient stay in float32.
+        return (y + self.bias.get_value()[None, None, None]).astype(y.dtype)
 
 
 def with_fast_gradients(network: Network) -> Network:
@@ -52,7 +54,7 @@ def for_many_images(network: Network) -> Network:
     copy = nnx.clone(network)
     for layer in _cpu_convolutions(copy):
         kernel = layer.kernel.get_value()
-        if (len(kernel), layer.stride) == (3, 1):
+        if suits_winograd(kernel, layer.stride, layer.dtype or kernel.dtype):
             layer.kernel = nnx.Param(winograd_kernel(np.asarray(kernel)))
     return copy
 

@@ -13,6 +13,7 @@ slower.
 import functools
 import operator
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -34,9 +35,14 @@ def convolve(
     """Returns `plain_convolution` of a square input, in a form whose gradient is fast."""
     batch, height, width, _ = x.shape
     is_large = min(height, width) > 2 and batch * height * width >= _MIN_CELLS_FOR_WINOGRAD
-    if is_large and (len(kernel), stride) == (3, 1):
+    if is_large and suits_winograd(kernel, stride, kernel.dtype):
         return winograd_convolution(x, winograd_kernel(kernel))
     return _direct_convolution(x, kernel, stride)
+
+
+def suits_winograd(kernel: Array | np.ndarray, stride: int, dtype: Any) -> bool:
+    """Says whether the method applies. Its transforms magnify rounding, so it needs float32."""
+    return (len(kernel), stride) == (3, 1) and dtype == np.float32
 
 
 def plain_convolution(x: Array, kernel: Array | np.ndarray, stride: int) -> Array:

@@ -52,7 +52,8 @@ class Block(nnx.Module):
         *inner, last = self.layers
         for layer in inner:
             x = jax.nn.relu(layer(x))
-        return jax.nn.relu(shortcut + last(x))
+        x = last(x)
+        return jax.nn.relu(shortcut.astype(x.dtype) + x)
 
 
 class ResNet(ImageTower):

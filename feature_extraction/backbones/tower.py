@@ -1,9 +1,11 @@
 """The interface of an image backbone: a stem, blocks in four stages, and perhaps a head."""
 
 import abc
+import contextlib
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, PRNGKeyArray
 
@@ -16,6 +18,8 @@ class Outputs(NamedTuple):
 
 
 class ImageTower(nnx.Module, abc.ABC):
+    dtype: str | None = None  # `with_dtype` sets it, with that of the layers.
+
     @property
     @abc.abstractmethod
     def layers(self) -> dict[str, Any]:
@@ -44,10 +48,11 @@ class ImageTower(nnx.Module, abc.ABC):
 
     def below(self, images: Float[Array, "batch h w 3"], stop: int) -> Array:
         """Returns the input of block number `stop`."""
-        x = self.stem(images)
-        for block in list(self.layers.values())[:stop]:
-            x = block(x)
-        return x
+        with self._precision():
+            x = self.stem(images)
+            for block in list(self.layers.values())[:stop]:
+                x = block(x)
+        return x.astype(np.float32)
 
     def __call__(
         self,
@@ -60,12 +65,18 @@ class ImageTower(nnx.Module, abc.ABC):
 
         With `remat`, a gradient keeps only each block's input, and computes the rest again.
         """
-        if start is None:
-            x = self.stem(x)
         outputs = {}
-        for number, block in list(enumerate(self.layers.values()))[start:]:
-            block_key = None if key is None else jax.random.fold_in(key, number)
-            call = jax.checkpoint(type(block).__call__) if remat else type(block).__call__
-            outputs[number] = x = call(block, x, block_key)
+        with self._precision():
+            if start is None:
+                x = self.stem(x)
+            for number, block in list(enumerate(self.layers.values()))[start:]:
+                block_key = None if key is None else jax.random.fold_in(key, number)
+                call = jax.checkpoint(type(block).__call__) if remat else type(block).__call__
+                outputs[number] = x = call(block, x, block_key)
+            summary = self.summary(x)
         maps = [self.as_maps(outputs[end]) if end in outputs else None for end in self.stage_ends]
-        return Outputs(maps, self.summary(x))
+        return jax.tree.map(lambda array: array.astype(np.float32), Outputs(maps, summary))
+
+    def _precision(self) -> contextlib.AbstractContextManager[Any]:
+        """Returns a context that keeps the precision asked of float32 away from bfloat16."""
+        return jax.default_matmul_precision("default") if self.dtype else contextlib.nullcontext()

@@ -48,6 +48,8 @@ class Block(nnx.Module):
     # Fine-tuning may give a block these.
     adapters: Any = None
     lora: Any = None
+    # A benchmark may set this to "cudnn", whose attention refuses float32.
+    bfloat16_attention: Any = None
 
     def __init__(self, config: TransformerConfig, rngs: nnx.Rngs) -> None:
         self.config, width = config, config.width
@@ -78,8 +80,12 @@ class Block(nnx.Module):
         query, key, value = (
             y.reshape(*y.shape[:2], self.config.heads, -1) for y in (query, key, value)
         )
-        mixed = jax.nn.dot_product_attention(query, key, value, is_causal=self.config.is_causal)
-        return self.out(mixed.reshape(queries.shape))
+        implementation = self.bfloat16_attention if query.dtype == jnp.bfloat16 else None
+        mixed = jax.nn.dot_product_attention(
+            query, key, value, is_causal=self.config.is_causal, implementation=implementation
+        )
+        # The sum of the blocks' outputs stays in float32, as under PyTorch's autocast.
+        return self.out(mixed.reshape(queries.shape)).astype(x.dtype)
 
     def with_mlp(self, x: Float[Array, "batch tokens c"]) -> Float[Array, "batch tokens c"]:
         return x + self.fc2(ACTIVATIONS[self.config.activation](self.fc1(self.norm2(x))))
@@ -118,7 +124,7 @@ class VisionTransformer(ImageTower):
         return [(len(self.blocks) * number - 1) // 4 for number in (1, 2, 3, 4)]
 
     def stem(self, images: Float[Array, "batch h w 3"]) -> Array:
-        grid = self.patches(images)
+        grid = self.patches(images).astype(images.dtype)
         x = grid.reshape(grid.shape[0], -1, self.config.width)
         if self.config.has_class_token:
             x = jnp.concatenate([self._first_token(x), x], axis=1)

@@ -13,6 +13,7 @@ from tqdm import tqdm
 
 from feature_extraction import extract_features, load_features
 from feature_extraction.batches import encode_in_shards
+from feature_extraction.dtypes import why_no_bfloat16
 from feature_extraction.encoder import choose_batch_size
 from feature_extraction.image_folders import walk_images
 from feature_extraction.recipes import follow_recipe, make_recipe
@@ -24,7 +25,6 @@ from hidc_tce_jax.runs.logs import read_records
 from hidc_tce_jax.scoring.scorer import Scorer, of_seed
 from hidc_tce_jax.scoring.spec import ModelSpec
 from hidc_tce_jax.training.config_files import load_config
-from hidc_tce_jax.training.devices import why_no_bfloat16
 from hidc_tce_jax.training.input_cache import InputCache
 from hidc_tce_jax.training.runner import Runner
 from hidc_tce_jax.training.workflow import train_and_evaluate

@@ -37,7 +37,7 @@ def planned_passes(settings: DataSettings) -> list[tuple[str, Options]]:
         profiles = "ignore"  # A benchmark's preset reads images as the papers' loader does.
     others = settings.flip, split_names(settings.poolings), settings.draft, profiles
     return [
-        (weights, Options(view, resolution, *others))
+        (weights, Options(view, resolution, *others, settings.dtype))
         for weights, resolution in zip(names, resolutions, strict=True)
         for view in split_names(settings.view) or [""]
     ]

@@ -3,7 +3,7 @@
 import functools
 import logging
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from feature_extraction.backbones.families import FAMILIES
@@ -12,8 +12,16 @@ from feature_extraction.common.errors import InputError
 from feature_extraction.common.folders import as_path, is_remote
 from feature_extraction.common.hub import is_hub_name
 from feature_extraction.common.lists import split_paths
+from feature_extraction.dtypes import fastest_dtype
 from feature_extraction.encoder import Encoder, small_batch_size
-from feature_extraction.recipes import describe, find_recorded, follow_recipe, make_recipe
+from feature_extraction.recipes import (
+    describe,
+    dtype_of,
+    find_recorded,
+    follow_recipe,
+    in_dtype,
+    make_recipe,
+)
 from feature_extraction.store import choose_arrays
 from feature_extraction.texts import TextEncoder
 from feature_extraction.tuning import Arrays
@@ -101,6 +109,21 @@ class Backbone:
         )
         return recipe
 
+    @property
+    def local_recipe(self) -> dict[str, Any]:
+        """Returns the recipe that this machine follows: in float32, unless bfloat16 is faster."""
+        is_float32 = dtype_of(self.recipe) == "float32"
+        return self.recipe if is_float32 else in_dtype(self.recipe, fastest_dtype())
+
+    def warn_of_rounding(self, store: object, recipe: Mapping[str, Any]) -> None:
+        """Warns if a store's rows are coarser than those that the model was trained on."""
+        if dtype_of(recipe) not in ("float32", dtype_of(self.recipe)):
+            _LOG.warning(
+                "%s was made in %s, and the model's features in float32. Close answers may swap.",
+                store,
+                dtype_of(recipe),
+            )
+
     @functools.cached_property
     def cache(self) -> FeatureCache:
         """Returns its cache, which also takes rows from the stores that the run was trained on."""
@@ -110,11 +133,12 @@ class Backbone:
                 return self.encoder
 
         self.weights  # noqa: B018  Wrong weights are refused, whether or not an image needs them.
-        return FeatureCache(self.recipe, load, list(map(as_path, self._stores)))
+        stores = list(map(as_path, self._stores))
+        return FeatureCache(self.local_recipe, load, stores, store_recipe=self.recipe)
 
     @functools.cached_property
     def encoder(self) -> Encoder:
-        encoder = follow_recipe(self.recipe, self.weights, self._tuned)
+        encoder = follow_recipe(self.local_recipe, self.weights, self._tuned)
         arrays = choose_arrays(encoder.sizes, self.arrays, self.weights.name)
         self.check_width(self.weights.name, sum(encoder.sizes[name] for name in arrays))
         encoder.fixed_batch_size = small_batch_size(encoder.preprocessing.crop)

@@ -13,8 +13,8 @@ from feature_extraction.common.errors import InputError, name_some, shown
 from feature_extraction.common.folders import as_path
 from feature_extraction.feature_files import load_features
 from feature_extraction.images import ImageSource, has_colour_profile
-from feature_extraction.recipes import describe, is_same_network
-from feature_extraction.store import Features, recipe_identity
+from feature_extraction.recipes import describe, is_same_network, read_preprocessing
+from feature_extraction.store import Features
 from hidc_tce_jax.model.backbone import Backbone
 from hidc_tce_jax.model.images import screen
 
@@ -79,11 +79,12 @@ def _given_rows(path: epath.Path, backbone: Backbone, images: Images) -> Rows:
                 f"{path} was made with other weights or preprocessing ({describe(loaded.recipe)}) "
                 f"than the run's features ({describe(backbone.recipe)}). Leave out --features."
             )
-        elif recipe_identity(loaded.recipe) != recipe_identity(backbone.recipe):
-            # Only one of the two applies colour profiles.
-            matches = {
-                n: r for n, r in matches.items() if not has_colour_profile(images.sources[n])
-            }
+        else:
+            backbone.warn_of_rounding(path, loaded.recipe)
+            if read_preprocessing(loaded.recipe).srgb != read_preprocessing(backbone.recipe).srgb:
+                matches = {
+                    n: r for n, r in matches.items() if not has_colour_profile(images.sources[n])
+                }
     rows = {n: loaded.features[row] for n, row in matches.items()}
     if broken := [shown(loaded.files[matches[n]]) for n in rows if not np.isfinite(rows[n]).all()]:
         raise InputError(

@@ -78,6 +78,7 @@ def _store_for(backbone: Backbone, recipes: Mapping[epath.Path, dict[str, Any]])
         if is_same_network(recipe, backbone.recipe):
             if "srgb" in backbone.recipe["preprocessing"].keys() - recipe["preprocessing"].keys():
                 _LOG.warning("%s ignored its photos' colour profiles. A new store has them.", store)
+            backbone.warn_of_rounding(store, recipe)
             return store
     made = "; ".join(f"{store} has {describe(recipe)}" for store, recipe in recipes.items())
     raise InputError(f"This search needs features of {describe(backbone.recipe)}, but {made}.")
@@ -89,7 +90,7 @@ def _index(
     given: str,
     read: Callable[[], tuple[list[str], Blocks]],
 ) -> Index:
-    recipes = [(recipe_identity(backbone.recipe), backbone.arrays) for backbone in backbones]
+    recipes = [(recipe_identity(backbone.local_recipe), backbone.arrays) for backbone in backbones]
     key = b"\0".join(map(os.fsencode, folders)) + repr([recipes, given]).encode()
     path = cache_folder() / "indexes" / hashlib.sha256(key).hexdigest()[:16]
     state, listing = folder_state(*folders), path.with_suffix(".files")

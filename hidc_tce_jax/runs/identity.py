@@ -11,6 +11,7 @@ from typing import Any
 from etils import epath
 
 from feature_extraction.common.errors import InputError, name_some
+from feature_extraction.recipes import dtype_of
 from hidc_tce_jax.data.dataset import EarlierRun
 from hidc_tce_jax.data.splits.stored import read_stored_split
 from hidc_tce_jax.formats import RUN_FORMAT
@@ -39,6 +40,7 @@ _FREE_KEYS = (
     "data.aliases",
     "data.images",
     "data.encoding",
+    "data.dtype",
     "data.extraction_batch_size",
     "data.skip_bad_rows",
     "data.group_copies",
@@ -66,6 +68,8 @@ def run_name(settings: RunSettings, also: Iterable[str] = (), digits: int = 6) -
     flat = flatten(dataclasses.asdict(settings))
     chosen |= {key: flat[key] for key in also if key in _FREE_KEYS}
     data = settings.data
+    if data.dtype == "bfloat16":  # A run in float32 has the name that it has under `auto`.
+        chosen["data.dtype"] = data.dtype
     sources = [data.root, data.split, data.features, data.weights, data.word_vectors]
     described = json.dumps([chosen, sources], sort_keys=True)
     name = re.sub(r"\W+", "-", f"{settings.method}-{settings.preset}")
@@ -76,8 +80,12 @@ def refuse_other_settings(workdir: epath.Path, settings: RunSettings) -> None:
     RUN_FORMAT.check_usable(workdir)
     if not RUN_FORMAT.is_at(workdir):
         return
-    old = _fixed_settings(check_settings(RUN_FORMAT.read(workdir)["config"]))
-    new = _fixed_settings(settings)
+    earlier = check_settings(RUN_FORMAT.read(workdir)["config"])
+    old, new = _fixed_settings(earlier), _fixed_settings(settings)
+    if settings.data.dtype != "auto":  # That goes on with whichever the run has.
+        old["data.dtype"], new["data.dtype"] = earlier.data.dtype, settings.data.dtype
+        if earlier.data.dtype == "auto":
+            old["data.dtype"] = dtype_of(read_run_manifest(workdir)["parts"][0]["recipe"] or {})
     keys = ["method"] if old["method"] != new["method"] else sorted(old.keys() | new.keys())
     changes = [f"{k} was {old.get(k)}, is {new.get(k)}" for k in keys if old.get(k) != new.get(k)]
     if changes:
@@ -128,4 +136,5 @@ def shared_by_processes(run: ModelSpec) -> dict[str, Any]:
     """Returns what must be the same in every process of a job. Paths may differ."""
     train = flatten(dataclasses.asdict(run.settings.train), "train.")
     train["finetune.remat"] = run.settings.finetune.remat
+    train["data.dtype"] = run.settings.data.dtype
     return _fixed_settings(run.settings) | train | run.fingerprints

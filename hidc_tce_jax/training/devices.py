@@ -11,10 +11,10 @@ from jax.experimental import multihost_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from feature_extraction.common.errors import InputError
+from feature_extraction.dtypes import check_dtype, why_no_bfloat16
 from hidc_tce_jax.settings import RunSettings
 
 _AXIS = "devices"
-_AMPERE = 8  # Its compute capability.
 # A CPU's copy of the features would be a second one in the same memory.
 _CPU_FEATURE_BYTES = 2**27
 
@@ -133,19 +133,10 @@ def has_accelerator() -> bool:
     return jax.default_backend() != "cpu"
 
 
-def why_no_bfloat16() -> str:
-    """Returns why this device cannot multiply in bfloat16, or nothing if it can."""
-    device = jax.local_devices()[0]
-    # NVIDIA's compute capability is a version, such as 7.5; AMD's is a name.
-    major = str(getattr(device, "compute_capability", "")).partition(".")[0]
-    if device.platform == "gpu" and major.isdecimal() and int(major) < _AMPERE:
-        return f"a {device.device_kind} has no bfloat16 products, which came with Ampere"
-    return ""
-
-
 def check_devices(settings: RunSettings) -> None:
     """Refuses what these devices cannot do, before any long work."""
     Layout.choose(settings)
+    check_dtype(settings.data.dtype)
     if settings.train.precision == "bfloat16" and (reason := why_no_bfloat16()):
         raise InputError(f"config.train.precision must be float32 here: {reason}.")
 

@@ -85,6 +85,8 @@ class Runner:
         if not self.backbone:
             return trainer
         blocks = self.backbone.blocks
+        if settings.train.precision == "bfloat16":
+            blocks = dataclasses.replace(blocks, dtype="bfloat16")
         optimizer = trainer.optimizer.with_backbone(
             dict(blocks.paths.rates), settings.finetune, examples.steps_per_epoch
         )

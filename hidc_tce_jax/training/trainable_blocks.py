@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, PRNGKeyArray, Shaped
 
+from feature_extraction.dtypes import with_dtype
 from feature_extraction.encoder import normalised
 from feature_extraction.images import Preprocessing
 from feature_extraction.pooling import pool
@@ -30,6 +31,7 @@ class TrainableBlocks:
     outputs: tuple[tuple[str, int], ...] = dataclasses.field(metadata=_STATIC)
     micro_batches: int = dataclasses.field(metadata=_STATIC)
     remat: bool = dataclasses.field(metadata=_STATIC)
+    dtype: str = dataclasses.field(metadata=_STATIC)
     feature_mean: Any
     feature_scale: Any
 
@@ -59,7 +61,9 @@ class TrainableBlocks:
         def run(x: Array, number: int | Array) -> Mapping[str, Array]:
             x = normalised(x, self.preprocessing) if self.first_block is None else jnp.float32(x)
             dropout_key = None if key is None else jax.random.fold_in(key, number)
-            tower = with_arrays(nnx.merge(self.graph, self.pretrained), arrays)
+            tower = with_dtype(
+                with_arrays(nnx.merge(self.graph, self.pretrained), arrays), self.dtype
+            )
             return pool(tower(x, self.first_block, dropout_key, self.remat), self.poolings)
 
         size = len(inputs)

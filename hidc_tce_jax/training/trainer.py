@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from feature_extraction.common.compilation import jit_for_backend
 from feature_extraction.soft_prompts import PromptReader
 from hidc_tce_jax import sampling
-from hidc_tce_jax.layers import BFLOAT16
+from hidc_tce_jax.layers import multiply_in_bfloat16
 from hidc_tce_jax.methods.contract import Batch, Sampler
 from hidc_tce_jax.runs.train_state import BACKBONE, METHOD, TrainState
 from hidc_tce_jax.scoring.scorer import Scorer, Weights, weights_of
@@ -30,7 +30,8 @@ Logs = dict[str, Any]  # Arrays, by the name of a loss term or a statistic.
 # No key is carried along, so a resumed run draws what an unbroken one does.
 _INITIAL_WEIGHTS, _SHUFFLE, _STEP, _EPOCH, _ADAPTERS, _BACKBONE_STEP = range(6)
 _STATIC = {"static": True}
-_PRECISIONS = {"float32": "highest", "tensorfloat32": "high", "bfloat16": BFLOAT16}
+# On an accelerator these reach every matrix product, but no convolution. A CPU ignores them.
+_PRECISIONS = {"float32": "highest", "tensorfloat32": "high", "bfloat16": "BF16_BF16_F32"}
 
 
 class TrainData(NamedTuple):
@@ -286,6 +287,8 @@ class Trainer:
     def _loss(self, weights: Weights, batch: Batch, draws: Any) -> tuple[Array, tuple[Logs, Any]]:
         """Returns the loss, with the logs and the buffers as the method left them."""
         method = self.model.bind(weights, self.texts)
+        if self.precision == "bfloat16":
+            multiply_in_bfloat16(method)
         loss = method.loss(batch, draws)
         factors = (
             1 if self.pair_weights is None else jnp.asarray(self.pair_weights)[batch.seen_rows]

@@ -15,10 +15,11 @@ from feature_extraction.common.compilation import jit_for_backend
 from feature_extraction.common.errors import InputError, name_some
 from feature_extraction.common.folders import as_path, is_remote
 from feature_extraction.common.lists import split_paths
+from feature_extraction.dtypes import fastest_dtype
 from feature_extraction.encoder import Encoder, choose_batch_size
 from feature_extraction.frozen_blocks import cached_blocks
 from feature_extraction.images import decode, decode_random_crop
-from feature_extraction.recipes import make_recipe, read_preprocessing
+from feature_extraction.recipes import dtype_of, in_dtype, make_recipe, read_preprocessing
 from feature_extraction.store import STORE_FORMAT
 from feature_extraction.tuning import Arrays, TrainablePaths, plan_tuning
 from feature_extraction.weights import find_weights
@@ -26,7 +27,7 @@ from hidc_tce_jax.data.dataset import Dataset
 from hidc_tce_jax.data.extraction import planned_passes
 from hidc_tce_jax.runs.folder import sample_rows
 from hidc_tce_jax.scoring.spec import ModelSpec
-from hidc_tce_jax.settings import FinetuneSettings, RunSettings
+from hidc_tce_jax.settings import DataSettings, FinetuneSettings, RunSettings
 from hidc_tce_jax.training.input_cache import InputCache
 from hidc_tce_jax.training.input_pipeline import read_ahead
 from hidc_tce_jax.training.trainable_blocks import TrainableBlocks
@@ -87,12 +88,13 @@ class TunedBackbone:
 
         tower, preprocessing = inputs.image_tower(recipe), read_preprocessing(recipe)
         paths, poolings = _trainable_paths(tower, finetune), tuple(recipe.get("poolings", ()))
+        dtype = _tuning_dtype(spec.settings.data, dtype_of(recipe))
         first_block = paths.start if finetune.cache and not finetune.augment else None
         self._read_cached = None
         if first_block is not None:
             batch_size = spec.settings.data.extraction_batch_size or None
             self._read_cached = cached_blocks(
-                recipe, tower, preprocessing, first_block, self._paths, batch_size
+                in_dtype(recipe, dtype), tower, preprocessing, first_block, self._paths, batch_size
             )
         widths = Encoder(tower, preprocessing, poolings).sizes
         graph, pretrained = nnx.split(with_fast_gradients(tower))
@@ -106,6 +108,7 @@ class TunedBackbone:
             tuple((name, widths[name]) for name in outputs),
             finetune.micro_batches,
             finetune.remat,
+            dtype,
             spec.feature_mean,
             spec.feature_scale,
         )
@@ -140,6 +143,13 @@ class TunedBackbone:
 
     def features_by_split(self, arrays: Arrays) -> dict[str, np.ndarray]:
         return {split: self.features(arrays, split) for split in self._stored}
+
+
+def _tuning_dtype(data: DataSettings, features_dtype: str) -> str:
+    """Returns the blocks' dtype. Under `auto`, a run that extracted in float32 stays with that."""
+    if data.dtype != "auto":
+        return data.dtype
+    return fastest_dtype() if data.features or features_dtype == "bfloat16" else "float32"
 
 
 def _trainable_paths(tower: ImageTower, settings: FinetuneSettings) -> TrainablePaths:

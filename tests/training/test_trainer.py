@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from hidc_tce_jax.layers import BFLOAT16, linear
+from hidc_tce_jax.layers import linear, multiply_in_bfloat16
 from hidc_tce_jax.methods import check_settings
 from hidc_tce_jax.methods.contract import Loss, Method
 from hidc_tce_jax.scoring.scorer import Scorer
@@ -101,7 +101,7 @@ def test_training_lowers_for_gpu_and_tpu(method, precision, monkeypatch):
     assert all("HIGHEST" in line for line in set(products) - set(rounded))
 
 
-def test_bfloat16_rounds_the_inputs_of_a_layers_three_products():
+def test_a_layer_in_bfloat16_rounds_its_inputs_and_gives_float32():
     def rounded(values):
         return np.float32(np.asarray(values).astype(jnp.bfloat16))
 
@@ -113,12 +113,13 @@ def test_bfloat16_rounds_the_inputs_of_a_layers_three_products():
         y, backward = jax.vjp(lambda layer, x: layer(x), layer, x)
         return y, *jax.tree.leaves(backward(pull))
 
-    with jax.default_matmul_precision(BFLOAT16):
-        found = products(layer, x)
-    x, kernel, pull = map(rounded, (x, layer.kernel[...], pull))
-    for own, expected in zip(found, (x @ kernel, x.T @ pull, pull @ kernel.T), strict=True):
-        assert own.dtype == np.float32
-        np.testing.assert_allclose(own, expected, atol=1e-6)
+    multiply_in_bfloat16(layer)
+    y, *gradients = products(layer, x)
+    x, kernel = map(rounded, (x, layer.kernel[...]))
+    assert {array.dtype for array in (y, *gradients)} == {np.dtype(np.float32)}
+    np.testing.assert_allclose(y, x @ kernel, atol=1e-6)
+    for gradient, expected in zip(gradients, (x.T @ pull, pull @ kernel.T), strict=True):
+        np.testing.assert_allclose(gradient, expected, rtol=2**-8)  # It is rounded to bfloat16.
 
 
 @pytest.mark.parametrize("kind", ["adam", "adamw", "sgd"])
