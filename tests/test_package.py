@@ -1,5 +1,6 @@
 """What is installed: the wheel, used from outside the checkout, and the versions beside it."""
 
+import importlib.metadata
 import os
 import pathlib
 import subprocess
@@ -27,6 +28,19 @@ def test_no_release_upstream_enters_the_libraries_that_break_together():
         assert {bound.operator for bound in ranges[name]} & {"<=", "=="}, name
 
 
+def test_each_cuda_extra_brings_its_own_plugin_alone():
+    extras = project()["optional-dependencies"]
+
+    def plugins(extra):
+        wanted = map(Requirement, importlib.metadata.requires("jax"))
+        names = {each.name for each in wanted if each.marker and each.marker.evaluate(extra)}
+        return names - {"jaxlib"}
+
+    for name, version in (("cuda", 12), ("cuda12", 12), ("cuda13", 13)):
+        (extra,) = Requirement(*extras[name]).extras
+        assert plugins({"extra": extra}) == {f"jax-cuda{version}-plugin"}
+
+
 @pytest.mark.parametrize("python", ["3.11", "3.12", "3.13"])
 def test_the_lock_pins_every_dependency_within_its_range_and_names_no_address(python):
     text = (CHECKOUT / "requirements.lock").read_text()
@@ -35,7 +49,7 @@ def test_the_lock_pins_every_dependency_within_its_range_and_names_no_address(py
     pins = [Requirement(line) for line in text.splitlines() if not line.startswith("#")]
     pins = [pin for pin in pins if not pin.marker or pin.marker.evaluate(machine)]
     locked = {pin.name: str(pin.specifier).removeprefix("==") for pin in pins}
-    assert "jax-cuda12-plugin" in locked
+    assert locked["jax-cuda12-plugin"] == locked["jax-cuda13-plugin"] == locked["jaxlib"]
     for wanted in map(Requirement, project()["dependencies"]):
         assert locked[canonicalize_name(wanted.name)] in wanted.specifier, "Run .ci/lock."
 
