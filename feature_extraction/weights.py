@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import hashlib
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -27,8 +28,14 @@ from feature_extraction.common.torch_file import read_torch_file
 Tensors = Mapping[str, np.ndarray]
 
 PAPERS_WEIGHTS = "timm/resnet18.tv_in1k"
-# The second is all that some older models have, such as OpenAI's base CLIPs.
-WEIGHTS_FILES = ("model.safetensors", "pytorch_model.bin")
+# The second is all that some older models have, such as OpenAI's base CLIPs. An index lists shards.
+WEIGHTS_FILES = (
+    "model.safetensors",
+    "pytorch_model.bin",
+    "model.safetensors.index.json",
+    "pytorch_model.bin.index.json",
+)
+_FILE_NAME = re.compile(r"\w[\w .+-]*")
 # The integer tensors are counters and indices.
 _TYPES = {
     "F64": "<f8",
@@ -42,17 +49,20 @@ _TYPES = {
 
 @dataclasses.dataclass(frozen=True)
 class WeightsFile:
+    """One file of tensors, or the index of several shards."""
+
     name: str
     path: epath.Path
     sha256: str
     revision: str = ""  # Weights from the hub have its commit.
+    shards: Mapping[str, epath.Path] = dataclasses.field(default_factory=dict, compare=False)
 
     def beside(self, name: str) -> epath.Path | None:
         """Returns the file of that name that was saved with the weights, or None."""
         if self.revision:
             model = f"{repository_of(self.name)}@{self.revision}"
             with contextlib.suppress(NoSuchFileError):
-                return epath.Path(hub_file(model, [name], "A transformer needs this file too."))
+                return epath.Path(hub_file(model, [name], "The weights need this file too."))
             return None
         # In a saved model, a file whose usual name was taken has the stem of the weights.
         paths = self.path.with_suffix(f".{name}"), self.path.with_name(name)
@@ -64,19 +74,25 @@ class WeightsFile:
         return json.loads(path.read_bytes()) if path else None
 
     def read(self) -> Tensors:
-        """Returns the state dict of a safetensors or `torch.save` file."""
-        with self.path.open("rb") as file:
-            # A safetensors file is a length of eight bytes, then JSON.
-            if file.read(9)[8:] == b"{" or self.path.suffix == ".safetensors":
-                return _map_safetensors(self.path)
-        saved = read_torch_file(self.path)
-        if isinstance(saved, dict):
-            saved = saved.get("state_dict", saved)
-        if not isinstance(saved, dict) or not all(
-            isinstance(name, str) and isinstance(value, np.ndarray) for name, value in saved.items()
-        ):
-            raise InputError(f"{self.path} is not a state dict. Save model.state_dict().")
-        return {name.removeprefix("module."): tensor for name, tensor in saved.items()}
+        """Returns the state dict, joined from all shards."""
+        paths = self.shards.values() or [self.path]
+        return {name: tensor for path in paths for name, tensor in _read_tensors(path).items()}
+
+
+def _read_tensors(path: epath.Path) -> Tensors:
+    """Returns the state dict of a safetensors or `torch.save` file."""
+    with path.open("rb") as file:
+        # A safetensors file is a length of eight bytes, then JSON.
+        if file.read(9)[8:] == b"{" or path.suffix == ".safetensors":
+            return _map_safetensors(path)
+    saved = read_torch_file(path)
+    if isinstance(saved, dict):
+        saved = saved.get("state_dict", saved)
+    if not isinstance(saved, dict) or not all(
+        isinstance(name, str) and isinstance(value, np.ndarray) for name, value in saved.items()
+    ):
+        raise InputError(f"{path} is not a state dict. Save model.state_dict().")
+    return {name.removeprefix("module."): tensor for name, tensor in saved.items()}
 
 
 def _map_safetensors(path: epath.Path) -> dict[str, np.ndarray]:
@@ -132,7 +148,24 @@ def find_weights(name: str, files: Sequence[str] = WEIGHTS_FILES) -> WeightsFile
         raise InputError(
             f"There is no weights file {path}. Name a file, or a hub model like {PAPERS_WEIGHTS}."
         )
-    return WeightsFile(name, path, _sha256(path), revision)
+    weights = WeightsFile(name, path, _sha256(path), revision)
+    return _with_shards(weights) if path.suffix == ".json" else weights
+
+
+def _with_shards(index: WeightsFile) -> WeightsFile:
+    """Returns the index with its shards. The digest is of their contents, and not of any name."""
+    try:
+        names = sorted(set(json.loads(index.path.read_bytes())["weight_map"].values()))
+        if not names or not all(_FILE_NAME.fullmatch(name) for name in names):
+            raise ValueError("its weight_map must name files in its own folder")
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        reason = "it has no weight_map" if isinstance(error, KeyError) else first_line(error)
+        raise InputError(f"{index.path} is not an index of shards: {reason}.") from error
+    shards = {name: path for name in names if (path := index.beside(name))}
+    if missing := [name for name in names if name not in shards]:
+        raise InputError(f"{index.name} lacks shards that its index lists: {name_some(missing)}.")
+    digest = hashlib.sha256("".join(map(_sha256, shards.values())).encode()).hexdigest()
+    return dataclasses.replace(index, sha256=digest, shards=shards)
 
 
 def _sha256(path: epath.Path) -> str:

@@ -8,6 +8,7 @@ class Hub(http.server.ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.commits, self.downloads = {}, []
+        self.refusal = None  # A status and an error code, with which every request is answered.
 
     def commit(self, files):
         """Makes these files `main`, and gives the commit's hash."""
@@ -18,6 +19,13 @@ class Hub(http.server.ThreadingHTTPServer):
 
 class _Handler(http.server.BaseHTTPRequestHandler):
     def do_HEAD(self):
+        if self.server.refusal:
+            status, code = self.server.refusal
+            self.content = b""
+            self.send_response(status)
+            self.send_header("X-Error-Code", code)
+            self.end_headers()
+            return
         revision, filename = self.path.split("/")[-2:]
         commit, files = self.server.commits.get(revision, (None, {}))
         self.content = files.get(filename, b"")

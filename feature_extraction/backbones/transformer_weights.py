@@ -19,9 +19,11 @@ from feature_extraction.backbones.transformer import (
 )
 from feature_extraction.backbones.transformer_settings import Variant
 from feature_extraction.common.errors import InputError
+from feature_extraction.common.hub import IMAGE_TEXT_WEIGHTS
 from feature_extraction.weights import Tensors, check_tensors
 
-# Applied in order, these turn each family's names into the Flax network's.
+# Applied in order, these turn each family's names into the Flax network's. Transformers 5 has one
+# set of names in the files that it saves, and another in `state_dict()`.
 _RENAMINGS = {
     r"^(vit|dinov2|vision_model)\.": "",
     r"^embeddings\.(patch_embeddings\.projection|patch_embedding)\.": "patches.",
@@ -34,13 +36,13 @@ _RENAMINGS = {
     r"^head\.attention\.(out_proj\.|in_proj_)": r"pooling.self_attn.\1",
     r"^head\.layernorm\.": "pooling.norm2.",
     r"^head\.": "pooling.",
-    r"^encoder\.layers?\.": "blocks.",
+    r"^(encoder\.layers?|layers)\.": "blocks.",
     r"\.(layernorm_before|layer_norm1)\.": ".norm1.",
     r"\.(layernorm_after|layer_norm2)\.": ".norm2.",
-    r"\.(attention\.attention\.query|self_attn\.q_proj)\.": ".query.",
-    r"\.(attention\.attention\.key|self_attn\.k_proj)\.": ".key.",
-    r"\.(attention\.attention\.value|self_attn\.v_proj)\.": ".value.",
-    r"\.(attention\.output\.dense|self_attn\.out_proj)\.": ".out.",
+    r"\.(attention\.attention\.query|(self_attn|attention)\.q_proj)\.": ".query.",
+    r"\.(attention\.attention\.key|(self_attn|attention)\.k_proj)\.": ".key.",
+    r"\.(attention\.attention\.value|(self_attn|attention)\.v_proj)\.": ".value.",
+    r"\.(attention\.output\.dense|self_attn\.out_proj|attention\.o_proj)\.": ".out.",
     r"\.(intermediate\.dense|mlp\.fc1)\.": ".fc1.",
     r"\.(output\.dense|mlp\.fc2)\.": ".fc2.",
     r"\.layer_scale1\.lambda1$": ".out.scale",
@@ -53,11 +55,31 @@ _UNUSED = re.compile(
 )
 _TEXT_RENAMINGS = {r"^text_model\.": "", r"^text_projection\.": "projection."} | _RENAMINGS
 TOKEN_TABLE = "text_model.embeddings.token_embedding.weight"
+# These resemble a family, but have layers that it lacks. The first to match a tensor's name counts.
+_OTHER_DESIGNS = {
+    "DINOv3": r"(model\.)?(layer\.0\.layer_scale1|stages\.0\.downsample_layers)\.|storage_tokens",
+    "DINOv2 with registers": r"(\w+\.)*register_tokens",
+    "DINOv2 with SwiGLU": r"(dinov2\.)?encoder\.layer\.0\.mlp\.(weights_in|gate_proj)\.",
+}
 
 
 def image_tensors(tensors: Tensors) -> dict[str, np.ndarray]:
-    """Returns the image tower's tensors, under the Flax network's names."""
-    return _renamed(tensors, _RENAMINGS)
+    """Returns the image tower's tensors under the Flax network's names, or refuses its design."""
+    renamed = _renamed(tensors, _RENAMINGS)
+    designs = [
+        design
+        for design, pattern in _OTHER_DESIGNS.items()
+        if any(re.match(pattern, name) for name in tensors)
+    ]
+    if np.ndim(renamed.get("patches.weight", 0)) == 2:  # It takes patches that are already cut.
+        designs.append("SigLIP 2 NaFlex")
+    if designs:
+        raise InputError(
+            f"These are weights of {designs[0]}, which this release cannot run. Use another "
+            f"backbone, such as facebook/dinov2-base or {IMAGE_TEXT_WEIGHTS}, or give its features "
+            "as an .npz file in data.features."
+        )
+    return renamed
 
 
 def trained_resolution(tensors: Tensors) -> int:
@@ -75,16 +97,15 @@ def convert_vision(
     tensors = image_tensors(tensors)
     config = _config(tensors, network, "patches.weight", complaint)
     patch = tensors["patches.weight"].shape[-1]
-    if resolution % patch:
-        lower = max(resolution // patch, 1) * patch
+    if resolution < patch:
         raise InputError(
-            f"The resolution must be a multiple of this backbone's patch size, {patch}, "
-            f"such as {lower} or {lower + patch}, not {resolution}."
+            f"The resolution must be at least this backbone's patch size, {patch}, "
+            f"not {resolution}."
         )
     config = dataclasses.replace(
         config,
         patch=patch,
-        side=resolution // patch,
+        side=resolution // patch,  # As in Transformers, pixels past the last patch are not read.
         norm_first=variant.norm_first,
         has_class_token=variant.has_class_token,
     )

@@ -11,7 +11,9 @@ import huggingface_hub
 from feature_extraction.common.errors import InputError, first_line
 
 _LOG = logging.getLogger(__name__)
-_FILE_ENDINGS = (".safetensors", ".pth", ".pt", ".bin", ".txt", ".vec", ".gz", ".zip", ".npz")
+_WEIGHTS_ENDINGS = (".safetensors", ".pth", ".pt", ".bin", ".json")
+_FILE_ENDINGS = (*_WEIGHTS_ENDINGS, ".txt", ".vec", ".gz", ".zip", ".npz")
+_LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
 IMAGE_TEXT_WEIGHTS = "google/siglip2-base-patch16-224"
 _NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@\w[\w./-]*)?")
 _COMMIT = re.compile(r"[0-9a-f]{40}")
@@ -48,9 +50,16 @@ def hub_file(name: str, filenames: Sequence[str], hint: str) -> str:
         except errors.RemoteEntryNotFoundError:
             continue
         except Exception as error:  # The client lets its HTTP library's own errors through.
-            is_offline = isinstance(error, errors.LocalEntryNotFoundError)
-            if is_offline and filename != filenames[-1] and _is_known_absent(name, filename):
+            if filename != filenames[-1] and _is_known_absent(name, filename):
                 continue
+            if isinstance(error, errors.GatedRepoError):
+                raise InputError(
+                    f"{repository} is gated. Accept its licence on its page of the Hugging Face "
+                    f"hub, and then {_LOG_IN}."
+                ) from error
+            if isinstance(error, errors.RepositoryNotFoundError):
+                hint = f"If the model is private, {_LOG_IN}. {hint}"
+            is_offline = isinstance(error, errors.LocalEntryNotFoundError)
             if is_offline and (path := _nearest_cached_file(name, filenames)):
                 return path
             reason = first_line(error.__cause__ or error)

@@ -24,6 +24,7 @@ def save_model(folder: epath.Path, model: LoadedModel, copies_hub_weights: bool 
             stem = COPY_PREFIX + recipe["weights_sha256"][:8]
             name = stem + (weights.path.suffix or ".weights")
             recipe, copies[name] = recipe | {"weights": name}, weights.path
+            copies |= {f"{stem}.{shard}": path for shard, path in weights.shards.items()}
             if number == find_text_part(spec.sources):
                 for file in _TEXT_FILES:
                     if path := weights.beside(file):

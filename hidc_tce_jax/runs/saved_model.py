@@ -5,6 +5,7 @@ import dataclasses
 import hashlib
 import os
 import re
+import shutil
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ import safetensors.numpy
 from etils import epath
 
 from feature_extraction.common.errors import InputError
-from feature_extraction.common.folders import is_remote, list_folder, write_whole
+from feature_extraction.common.folders import is_remote, list_folder, whole_file, write_whole
 from hidc_tce_jax.arrays import below
 from hidc_tce_jax.formats import MODEL_FORMAT
 from hidc_tce_jax.migrations import lift_model
@@ -56,7 +57,8 @@ def write_model(
     with MODEL_FORMAT.claim(folder, waits=True):
         write_whole(staged, content)
         for name, path in (copies or {}).items():
-            write_whole(folder / name, path.read_bytes())
+            with path.open("rb") as source, whole_file(folder / name) as copy:
+                shutil.copyfileobj(source, copy)
         MODEL_FORMAT.write(folder, manifest)
         if is_remote(folder):
             write_whole(folder / WEIGHTS, content)

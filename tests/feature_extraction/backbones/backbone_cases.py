@@ -16,6 +16,7 @@ from safetensors.numpy import load_file, save_file
 from ...support import SAMPLES
 
 RECORDED = SAMPLES / "backbones.json"
+NAMES = SAMPLES / "backbone-names.json"
 _SMALL = {"hidden_size": 12, "num_hidden_layers": 4, "num_attention_heads": 3, "patch_size": 8}
 _TEXT = {"hidden_size": 4, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 4}
 _TOWER = _SMALL | {"image_size": 32, "intermediate_size": 20}
@@ -68,6 +69,19 @@ _CASES = {
         "Siglip",
         {"size": {"height": 32, "width": 32}},
     ),
+    # Its size is no multiple of its patches', as in siglip2-so400m-patch14-384.
+    "siglip-remainder": (
+        "SiglipVisionModel",
+        _TOWER | {"image_size": 38},
+        "Siglip",
+        {"size": {"height": 38, "width": 38}},
+    ),
+    "dinov2-remainder": (
+        "Dinov2Model",
+        _SMALL | {"image_size": 56, "mlp_ratio": 2},
+        "Bit",
+        {"size": {"shortest_edge": 41}, "crop_size": {"height": 37, "width": 37}},
+    ),
     "resnet34": (
         "ResNetModel",
         _RESNET | {"layer_type": "basic", "hidden_sizes": [64, 128, 256, 512]},
@@ -75,6 +89,16 @@ _CASES = {
         None,
     ),
     "resnet50": ("ResNetForImageClassification", _RESNET, None, None),
+}
+# Of these, only the tensors' names and shapes are recorded: as saved, and in `state_dict()`.
+_ONE_BLOCK = _SMALL | {"num_hidden_layers": 1}
+_OTHERS = {
+    "DINOv3": ("DINOv3ViTModel", _ONE_BLOCK | {"num_register_tokens": 4}),
+    "DINOv3-gated": ("DINOv3ViTModel", _ONE_BLOCK | {"use_gated_mlp": True}),
+    "DINOv3-ConvNeXt": ("DINOv3ConvNextModel", {"hidden_sizes": [4] * 4, "depths": [1] * 4}),
+    "DINOv2 with registers": ("Dinov2WithRegistersModel", _ONE_BLOCK),
+    "DINOv2 with SwiGLU": ("Dinov2Model", _ONE_BLOCK | {"use_swiglu_ffn": True}),
+    "SigLIP 2 NaFlex": ("Siglip2VisionModel", _ONE_BLOCK),
 }
 
 
@@ -105,6 +129,19 @@ def write_model(folder, case):
     return folder
 
 
+def split_into_shards(folder, name="model.safetensors", write=None):
+    """Replaces a folder's weights by three shards and their index, named as Transformers does."""
+    tensors, shards = load_file(folder / "model.safetensors"), {}
+    (folder / "model.safetensors").unlink()
+    for number in range(3):
+        shard = name.replace(".", f"-0000{number + 1}-of-00003.")
+        part = {key: tensors[key] for key in sorted(tensors)[number::3]}
+        write(folder / shard, part) if write else save_file(part, folder / shard)
+        shards |= dict.fromkeys(part, shard)
+    (folder / f"{name}.index.json").write_text(json.dumps({"metadata": {}, "weight_map": shards}))
+    return folder
+
+
 def few(values):
     """Returns sixteen values from all over a row."""
     return values[:: max(len(values) // 16, 1)]
@@ -121,18 +158,43 @@ def _record(folder, kind, settings, processor, processing):
         getattr(transformers, f"{processor}ImageProcessorPil")(**processing).save_pretrained(folder)
     if reads := settings.get("text_config") is _READER:
         _save_tokenizer(folder, is_clip="CLIP" in kind)
-    shapes = {name: t.shape for name, t in load_file(folder / "model.safetensors").items()}
     case = {
-        "tensors": " ".join(f"{n}:{'x'.join(map(str, s))}" for n, s in sorted(shapes.items())),
+        "tensors": _shapes(load_file(folder / "model.safetensors")),
         "files": {path.name: json.loads(path.read_text()) for path in folder.glob("*.json")},
     }
     picture = write_picture(write_model(folder, case)) / "picture.png"
-    resolution = 32 if "Siglip" in kind else 0 if processor else 56
+    resolution = 32 if kind == "SiglipModel" else 0 if processor else 56
     arrays = reference_features(str(folder), [picture], resolution)
     if reads:
         ids, vectors = reference_texts(str(folder), TEXTS)
         case["texts"] = {"ids": ids.tolist(), "vectors": vectors.tolist()}
     return case | {"expected": {name: few(rows[0]).tolist() for name, rows in arrays.items()}}
+
+
+def _shapes(tensors):
+    return " ".join(f"{n}:{'x'.join(map(str, t.shape))}" for n, t in sorted(tensors.items()))
+
+
+def _record_names(scratch):
+    """Reads the cases that `_record` left in the folder, whose tensors all differ."""
+    import transformers
+
+    renamed, refused = {}, {}
+    for name in ("vit", "dinov2", "clip-tower", "siglip-remainder"):
+        model = getattr(transformers, _CASES[name][0]).from_pretrained(scratch / name)
+        saved = {t.tobytes(): n for n, t in load_file(scratch / name / "model.safetensors").items()}
+        renamed[name] = {saved[t.numpy().tobytes()]: n for n, t in model.state_dict().items()}
+    for name, (kind, settings) in _OTHERS.items():
+        model = getattr(transformers, kind)
+        (model := model(model.config_class(**settings))).save_pretrained(scratch / name)
+        forms = load_file(scratch / name / "model.safetensors"), model.state_dict()
+        refused[name] = sorted(set(map(_shapes, forms)))
+    return {"renamed": renamed, "refused": refused}
+
+
+def _write(path, entries):
+    lines = (f"{json.dumps(name)}: {json.dumps(entry)}" for name, entry in entries.items())
+    path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
 def _save_tokenizer(folder, is_clip):
@@ -157,5 +219,5 @@ def _save_tokenizer(folder, is_clip):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         cases = {n: _record(pathlib.Path(scratch, n), *case) for n, case in _CASES.items()}
-    lines = (f"{json.dumps(name)}: {json.dumps(case)}" for name, case in cases.items())
-    RECORDED.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+        _write(NAMES, _record_names(pathlib.Path(scratch)))
+    _write(RECORDED, cases)

@@ -15,13 +15,14 @@ from feature_extraction.common.lists import split_paths
 from feature_extraction.encoder import encode
 from feature_extraction.images import Preprocessing, decode
 from feature_extraction.pooling import POOLINGS, pool
-from feature_extraction.recipes import Options, follow_recipe, make_recipe
+from feature_extraction.recipes import Options, follow_recipe, load_tower, make_recipe
 from feature_extraction.weights import find_weights
 
 from ...support import write_t7
-from .backbone_cases import RECORDED, few, write_model, write_picture
+from .backbone_cases import NAMES, RECORDED, few, split_into_shards, write_model, write_picture
 
 CASES = json.loads(RECORDED.read_text())
+RENAMED, REFUSED = map(json.loads(NAMES.read_text()).get, ("renamed", "refused"))
 
 
 @pytest.fixture
@@ -31,6 +32,11 @@ def dinov2(tmp_path):
 
 def recipe_of(path, **options):
     return make_recipe(find_weights(str(path)), Options(**options))
+
+
+def parameters_of(path):
+    weights = find_weights(str(path))
+    return jax.device_get(jax.tree.leaves(load_tower(make_recipe(weights), weights)[0]))
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -143,7 +149,6 @@ def test_a_recipe_needs_only_the_weights_file_again(dinov2, tmp_path, caplog):
     [
         ({"view": "hole"}, "no view hole. Did you mean whole"),
         ({"resolution": 10**6}, "from 32 to 2048"),
-        ({"resolution": 50}, "multiple of this backbone's patch size, 8, such as 48 or 56"),
         ({"poolings": "sdt"}, "no pooling sdt"),
     ],
 )
@@ -182,10 +187,70 @@ def test_weights_saved_in_half_precision_are_computed_with_in_full(dinov2, half)
     np.testing.assert_array_equal(*actual)
 
 
+def test_a_picture_must_hold_one_patch(tmp_path):
+    tensors = CASES["vit"]["tensors"].replace(":12x3x8x8", ":12x3x40x40")
+    with pytest.raises(InputError, match="at least this backbone's patch size, 40, not 32"):
+        parameters_of(write_model(tmp_path, CASES["vit"] | {"tensors": tensors}))
+
+
+@pytest.mark.parametrize("name", RENAMED)
+def test_a_state_dict_of_transformers_5_gives_the_network_of_its_saved_file(name, tmp_path):
+    saved = load_file(write_model(tmp_path, CASES[name]) / "model.safetensors")
+    write_t7(tmp_path / "state.pt", {RENAMED[name][key]: saved[key] for key in saved})
+    np.testing.assert_equal(*(parameters_of(path) for path in (tmp_path / "state.pt", tmp_path)))
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_a_related_design_is_refused_by_its_name(name, tmp_path):
+    for tensors in REFUSED[name]:
+        write_model(
+            tmp_path, {"tensors": tensors, "files": {"config.json": {"hidden_act": "silu"}}}
+        )
+        with pytest.raises(InputError, match=f"weights of {name.partition('-')[0]}, which"):
+            recipe_of(tmp_path)
+
+
+@pytest.mark.parametrize("form", [(), ("pytorch_model.bin", write_t7)])
+def test_shards_give_the_network_of_the_whole_file_from_a_folder_or_the_hub(dinov2, hub, form):
+    whole = parameters_of(dinov2)
+    hub.commit({p.name: p.read_bytes() for p in split_into_shards(dinov2, *form).iterdir()})
+    names = [dinov2, *dinov2.glob("*.index.json"), "owner/large"]
+    for name in names:
+        np.testing.assert_equal(parameters_of(name), whole)
+    assert len({recipe_of(name)["weights_sha256"] for name in names}) == 1
+
+
+def test_every_shard_enters_the_digest_and_a_missing_one_is_named(dinov2):
+    digests = {find_weights(str(split_into_shards(dinov2))).sha256}
+    for shard in (shards := sorted(dinov2.glob("*.safetensors"))):
+        save_file({name: tensor + 1 for name, tensor in load_file(shard).items()}, shard)
+        digests.add(find_weights(str(dinov2)).sha256)
+    assert len(digests) == 4
+    shards[1].unlink()
+    with pytest.raises(InputError, match=r"lacks shards .*: model-00002-of-00003\.safetensors\."):
+        find_weights(str(dinov2))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("{", "Expecting"),
+        ("{}", "it has no weight_map"),
+        ('{"weight_map": {}}', "its weight_map must name files"),
+        ('{"weight_map": {"a": 1}}', "expected string"),
+        ('{"weight_map": {"a": "../model/model.safetensors"}}', ".* in its own folder"),
+    ],
+)
+def test_an_unusable_index_is_named(dinov2, content, message):
+    (dinov2 / "index.json").write_text(content)
+    with pytest.raises(InputError, match=f"index.json is not an index of shards: {message}"):
+        find_weights(str(dinov2 / "index.json"))
+
+
 def test_other_networks_are_refused(dinov2):
     file = dinov2 / "model.safetensors"
-    save_file(load_file(file) | {"embeddings.register_tokens": np.zeros((1, 4, 12))}, file)
-    with pytest.raises(InputError, match=r"DINOv2 .*unknown: embeddings\.register_tokens"):
+    save_file(load_file(file) | {"embeddings.distillation_token": np.zeros((1, 1, 12))}, file)
+    with pytest.raises(InputError, match=r"DINOv2 .*unknown: embeddings\.distillation_token"):
         follow_recipe(recipe_of(dinov2), find_weights(str(dinov2)))
     save_file({"blocks.0.attn.qkv.weight": np.zeros(2)}, file)
     with pytest.raises(InputError, match=r"is not a ResNet-18, .* It holds: blocks\.0\.attn"):

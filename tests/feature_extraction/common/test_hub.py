@@ -9,7 +9,7 @@ from feature_extraction.recipes import Options, make_recipe, plan_recipe, record
 from feature_extraction.store import recipe_identity
 from feature_extraction.weights import find_weights
 
-from ..backbones.backbone_cases import RECORDED, write_model
+from ..backbones.backbone_cases import RECORDED, split_into_shards, write_model
 
 MODEL = "owner/model"
 
@@ -67,6 +67,37 @@ def test_a_model_with_only_the_older_form_needs_no_hub_the_second_time(hub, go_o
     assert find_weights(MODEL) == first
     assert first.beside("config.json") is None
     assert not caplog.text
+
+
+@pytest.mark.parametrize("status", [401, 403])  # Not logged in; the licence is not accepted.
+def test_a_gated_model_asks_for_its_licence_and_a_login(hub, status):
+    hub.refusal = status, "GatedRepo"
+    with pytest.raises(InputError, match=r"^owner/model is gated\. Accept its licence .* log in"):
+        find_weights(f"{MODEL}@v1")
+
+
+def test_a_model_that_the_hub_does_not_show_may_be_private(hub):
+    hub.refusal = 401, "RepoNotFound"
+    with pytest.raises(InputError, match=r"If the model is private, log in .* Check the name"):
+        find_weights(MODEL)
+
+
+def test_shards_are_fetched_once_and_then_need_no_login_and_no_hub(
+    hub, go_offline, tmp_path, caplog
+):
+    folder = write_model(tmp_path / "saved", json.loads(RECORDED.read_text())["vit"])
+    hub.commit({path.name: path.read_bytes() for path in split_into_shards(folder).iterdir()})
+    recipe = make_recipe(first := find_weights(MODEL))
+    hub.refusal = 401, "GatedRepo"
+    assert find_weights(MODEL) == first
+    go_offline()
+    assert find_weights(MODEL) == first
+    assert recorded_weights(recipe).shards == first.shards
+    assert len(hub.downloads) == len(list(folder.iterdir()))
+    assert "is taken from the cache" not in caplog.text
+    first.shards["model-00003-of-00003.safetensors"].unlink()
+    with pytest.raises(InputError, match="Could not download model-00003-of-00003"):
+        find_weights(MODEL)
 
 
 def test_work_that_goes_on_keeps_its_revision_when_main_moves(hub, random_weights):
