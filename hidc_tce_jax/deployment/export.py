@@ -1,20 +1,23 @@
 """Opens a model, and writes it in the format that the output's name asks for."""
 
-import json
+import pathlib
+import shutil
+import tempfile
 
 from feature_extraction.common.errors import InputError
-from feature_extraction.common.folders import PathLike, as_path, write_whole
+from feature_extraction.common.folders import PathLike, as_path, whole_file
 from hidc_tce_jax.deployment import onnx
 from hidc_tce_jax.deployment.heads import column_head, pair_head
 from hidc_tce_jax.deployment.pipeline import Pipeline
-from hidc_tce_jax.deployment.stablehlo import as_stablehlo
+from hidc_tce_jax.deployment.stablehlo import write_stablehlo
 from hidc_tce_jax.formats import MODEL_FORMAT
 from hidc_tce_jax.model.loaded_model import CandidatesLike, LoadedModel, open_model
 from hidc_tce_jax.model.predictions import explain
 from hidc_tce_jax.model.query import Words
 from hidc_tce_jax.model.saving import save_model
 
-_CONVERTERS = {".onnx": onnx.as_onnx, ".stablehlo": as_stablehlo}
+# Each format's writer, and what the name of its second file adds to that of the first.
+_CONVERTERS = {".onnx": (onnx.write_onnx, ".data"), ".stablehlo": (write_stablehlo, ".json")}
 
 
 def export_model(
@@ -67,8 +70,8 @@ def export_model(
         save_model(path, loaded, copies_hub_weights=True)
         return [str(path)]
 
-    # StableHLO has no place for metadata.
-    paths = [path] if ending == ".onnx" else [path, path.with_name(f"{path.name}.json")]
+    write, second_ending = _CONVERTERS[ending]
+    paths = [path, path.with_name(path.name + second_ending)]
     if taken := [file for file in paths if file.exists()]:
         raise InputError(f"{taken[0]} exists. Remove it, or name a new file.")
     if ending == ".onnx":
@@ -77,9 +80,13 @@ def export_model(
     explain(predictor := loaded.predictor(candidates, bias, unseen_share))
     head = pair_head(predictor) if predictor.has_pairs else column_head(predictor)
     pipeline = Pipeline(loaded.trained.spec, loaded.backbones, head)
-    contents = _CONVERTERS[ending](pipeline), json.dumps(pipeline.metadata()).encode()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    # The model comes last, so that it is never there without its metadata.
-    for file, content in reversed(list(zip(paths, contents, strict=False))):
-        write_whole(file, content, replaces=False)
+    with tempfile.TemporaryDirectory() as scratch:
+        drafts = {file: pathlib.Path(scratch, file.name) for file in paths}
+        write(pipeline, *drafts.values())
+        paths = [file for file in paths if drafts[file].exists()]
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # The model comes last, so that it is never there without its second file.
+        for file in reversed(paths):
+            with drafts[file].open("rb") as draft, whole_file(file, replaces=False) as copy:
+                shutil.copyfileobj(draft, copy)
     return list(map(str, paths))

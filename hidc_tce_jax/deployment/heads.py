@@ -66,9 +66,7 @@ def column_head(predictor: Predictor) -> Head:
             has_value = np.zeros((len(sets), len(single)), np.float32)
             for row, values in enumerate(column.sets):
                 has_value[row, values] = 1
-            outputs.append(
-                single + jnp.dot(sets, has_value, precision="highest") if column.sets else single
-            )
+            outputs.append(single + sets @ has_value if column.sets else single)
         return tuple(outputs)
 
     names = {f"column_{n}": column for n, column in enumerate(columns, start=1)}

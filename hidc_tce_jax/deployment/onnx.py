@@ -3,13 +3,14 @@
 import importlib.util
 import json
 import logging
+import pathlib
 import warnings
 
 import jax
 import numpy as np
 
 from feature_extraction.common.errors import InputError, first_line
-from hidc_tce_jax.deployment.pipeline import Pipeline
+from hidc_tce_jax.deployment.pipeline import MOST_BYTES_IN_A_FILE, Pipeline
 
 _PACKAGES = ("jax2onnx", "onnx", "onnx_ir", "onnxruntime")
 _TOLERANCE = 1e-4
@@ -24,11 +25,13 @@ def check_installed() -> None:
         )
 
 
-def as_onnx(pipeline: Pipeline) -> bytes:
+def write_onnx(pipeline: Pipeline, path: pathlib.Path, data: pathlib.Path) -> None:
+    """Writes the model. Weights that do not fit in its file go to `data`, beside it."""
     # It warns of each plugin for a library that is not installed.
     for name in ("jax2onnx", "onnx_ir"):
         logging.getLogger(name).setLevel(logging.ERROR)
     import jax2onnx
+    import onnx_ir
     import onnxruntime
 
     # Smooth pictures: on noise a network's features are far from any that the model knows.
@@ -38,7 +41,7 @@ def as_onnx(pipeline: Pipeline) -> bytes:
         for batch in pipeline.shapes(2)
     ]
     probes = [pixels.astype(np.uint8) for pixels in probes]
-    expected = jax.jit(pipeline)(*probes)
+    expected = pipeline.run(*probes)
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _ERRORS_ONLY
     try:
@@ -48,16 +51,20 @@ def as_onnx(pipeline: Pipeline) -> bytes:
                 pipeline,
                 pipeline.shapes("batch"),
                 model_name=pipeline.method,
+                return_mode="ir",
                 input_names=list(pipeline.inputs),
                 output_names=pipeline.outputs,
             )
-        for key, value in pipeline.metadata().items():
-            model.metadata_props.add(key=key, value=json.dumps(value))
-        content = model.SerializeToString()
-        session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
+        model.metadata_props.update({k: json.dumps(v) for k, v in pipeline.metadata().items()})
+        size = sum(value.const_value.nbytes for value in model.graph.initializers.values())
+        onnx_ir.save(model, path, "protobuf", data.name if size > MOST_BYTES_IN_A_FILE else None)
+        del model  # The runtime needs as much memory again.
+        session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
         outputs = session.run(None, dict(zip(pipeline.inputs, probes, strict=True)))
         error = max(np.abs(x - y).max() for x, y in zip(outputs, expected, strict=True))
         fault = "" if error <= _TOLERANCE else f"its probabilities would be off by {error:.1g}"
+    except (OSError, MemoryError):  # These are no fault of the method's.
+        raise
     except Exception as failure:  # The converter and the runtime raise many kinds.
         fault = first_line(failure)
     if fault:
@@ -65,4 +72,3 @@ def as_onnx(pipeline: Pipeline) -> bytes:
             f"The method {pipeline.method} cannot be exported to ONNX: {fault}. "
             "Try StableHLO, or a saved model."
         )
-    return content

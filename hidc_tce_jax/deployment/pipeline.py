@@ -1,6 +1,7 @@
 """A model as one pure function from pixels to probabilities, with a free batch size."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +17,9 @@ from hidc_tce_jax.deployment.heads import Head
 from hidc_tce_jax.model.backbone import Backbone
 from hidc_tce_jax.scoring.spec import ModelSpec
 
+# FlatBuffers and Protocol Buffers both end at 2 GiB. The rest of that is for the program.
+MOST_BYTES_IN_A_FILE = 2_100_000_000
+
 
 class Pipeline:
     def __init__(self, spec: ModelSpec, backbones: Sequence[Backbone], head: Head) -> None:
@@ -29,7 +33,8 @@ class Pipeline:
         trace = jax.make_jaxpr(
             lambda x: head.function((x - spec.feature_mean) / spec.feature_scale)
         )
-        self._heads = jax.vmap(jax.extend.core.jaxpr_as_fun(trace(spec.feature_mean)))
+        with jax.default_matmul_precision("highest"):
+            self._heads = jax.vmap(jax.extend.core.jaxpr_as_fun(trace(spec.feature_mean)))
 
     def __call__(self, *pixels: UInt8[Array, "batch _ _ 3"]) -> tuple[Array, ...]:
         by_view = dict(zip(self.inputs.values(), pixels, strict=True))
@@ -41,6 +46,15 @@ class Pipeline:
                 arrays.get, choose_arrays(encoder.sizes, backbone.arrays, backbone.name)
             )
         return tuple(self._heads(jnp.concatenate(features, axis=1)))
+
+    def run(self, *pixels: UInt8[np.ndarray, "batch _ _ 3"]) -> list[Array]:
+        """Runs it with the weights as arguments, since a compiler copies constants many times."""
+        traced = jax.make_jaxpr(self)(*pixels)
+        return jax.jit(functools.partial(jax.core.eval_jaxpr, traced.jaxpr))(traced.consts, *pixels)
+
+    def weights(self) -> list[Array | np.ndarray]:
+        """Returns the arrays that a file must hold."""
+        return list(jax.make_jaxpr(self)(*self.shapes(1)).consts)
 
     def shapes(self, batch: Any) -> list[jax.ShapeDtypeStruct]:
         sides = (view.crop for view in self.inputs.values())

@@ -15,11 +15,12 @@ import pytest
 from PIL import Image
 
 from hidc_tce_jax import InputError, Model, export_model
+from hidc_tce_jax.deployment import onnx, stablehlo
 from hidc_tce_jax.methods.recommended import Recommended
 
-from ..feature_extraction.backbones.backbone_cases import RECORDED, write_model
+from ..feature_extraction.backbones.backbone_cases import RECORDED, split_into_shards, write_model
 from ..released import PAIRS, draw_shop
-from ..support import contents, run, small_sizes
+from ..support import SAMPLES, contents, run, small_sizes
 
 needs_converter = pytest.mark.skipif(
     not importlib.util.find_spec("jax2onnx"), reason="docs/exporting.md says how to install it"
@@ -96,7 +97,7 @@ def train(shop, random_weights):
 def test_onnx_runtime_gives_the_probabilities_without_jax(method, train, shop, tmp_path):
     (model, workdir), images = train(method), sorted(shop.glob("*.png"))[::8]
     flags = f"--workdir={workdir}", f"--output={tmp_path}/model.onnx", "--unseen_share=0.4"
-    path = run("hidc_tce_jax.export", *flags)[0].strip()
+    (path,) = run("hidc_tce_jax.export", *flags)[0].splitlines()
     printed = subprocess.check_output([sys.executable, "-c", WITHOUT_JAX, path, *images])
     about, outputs = json.loads(printed)
     assert list(map(tuple, about["pairs"])) == model.classes_
@@ -158,8 +159,50 @@ def test_a_method_that_cannot_be_converted_is_refused_by_name(small, tmp_path, m
 
 
 @pytest.mark.slow
-def test_an_exported_folder_needs_no_hub(shop, hub, tmp_path):
+@needs_converter
+def test_weights_past_one_files_limit_go_beside_it(small, shop, tmp_path, monkeypatch):
+    (model, folder), images = small, sorted(shop.glob("*.png"))[::20]
+    monkeypatch.setattr(onnx, "MOST_BYTES_IN_A_FILE", 9_000)  # The patches' kernel has 9,216.
+    paths = export_model(folder, tmp_path / "first/model.onnx")
+    assert paths == [f"{tmp_path}/first/model.onnx", f"{tmp_path}/first/model.onnx.data"]
+    moved = (tmp_path / "first").rename(tmp_path / "moved") / "model.onnx"
+    assert moved.with_suffix(".onnx.data").stat().st_size > 9_000
+    printed = subprocess.check_output([sys.executable, "-c", WITHOUT_JAX, moved, *images])
+    np.testing.assert_allclose(json.loads(printed)[1][0], model.predict_proba(images), atol=1e-4)
+    moved.unlink()
+    with pytest.raises(InputError, match=r"model\.onnx\.data exists"):
+        export_model(folder, moved)
+
+
+@pytest.fixture
+def of_columns(tmp_path):
+    """A model whose column has several values in a cell, and its backbone."""
+    weights = write_model(tmp_path / "vit", one_block(json.loads(RECORDED.read_text())["vit"]))
+    return {"workdir": SAMPLES / "model-4-columns", "weights": weights}
+
+
+def test_stablehlo_states_its_limit_before_it_converts(of_columns, tmp_path, monkeypatch):
+    monkeypatch.setattr(stablehlo, "MOST_BYTES_IN_A_FILE", 9_000)
+    monkeypatch.delattr(jax.export, "export")
+    with pytest.raises(InputError, match=r"StableHLO file holds at most .* Export it to ONNX"):
+        export_model(output=tmp_path / "model.stablehlo", **of_columns)
+    assert not list(tmp_path.glob("model*"))
+
+
+def test_every_product_is_exported_at_the_highest_precision(of_columns, tmp_path):
+    export_model(output=(path := tmp_path / "model.stablehlo"), **of_columns)
+    lines = jax.export.deserialize(bytearray(path.read_bytes())).mlir_module().splitlines()
+    products = [line for line in lines if re.search(r"stablehlo\.(dot|convolution)", line)]
+    assert len(products) > 8
+    assert all("HIGHEST" in line or "lhs_precision_type = f32" in line for line in products)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("has_shards", [False, True])
+def test_an_exported_folder_needs_no_hub(shop, hub, tmp_path, has_shards):
     backbone = write_model(tmp_path / "vit", one_block(json.loads(RECORDED.read_text())["vit"]))
+    if has_shards:
+        split_into_shards(backbone)
     hub.commit({path.name: path.read_bytes() for path in backbone.iterdir()})
     changes = {"data.weights": "owner/vit", "data.resolution": 32, "train.epochs": 3}
     model = Model("recommended", changes).fit(shop / "labels.csv", refit=False)
@@ -170,5 +213,8 @@ def test_an_exported_folder_needs_no_hub(shop, hub, tmp_path):
     export_model(tmp_path / "named", tmp_path / "whole")
     hub.commit({})
     shutil.rmtree(tmp_path / "hub")
-    assert Model.load(tmp_path / "whole").predict(shop / "red_hat_0.png") == expected
+    Model.load(tmp_path / "whole").save(tmp_path / "copy")
+    for name in ("whole", "copy"):
+        assert Model.load(tmp_path / name).predict(shop / "red_hat_0.png") == expected
+        shutil.rmtree(tmp_path / name)
     assert not (tmp_path / "hub").exists()
