@@ -6,12 +6,16 @@ so every image goes through the network once for each candidate.
 """
 
 import dataclasses
-from typing import Literal
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from optax import softmax_cross_entropy_with_integer_labels as cross_entropy
 
 from hidc_tce_jax import sampling
@@ -23,6 +27,8 @@ from hidc_tce_jax.settings import at_least
 # "#n" is 1 where all images share their candidates, and "#pairs" before any gate has acted.
 Gates = Float[Array, "pairs #n targets modules"]
 Outputs = Float[Array, "#pairs n modules size"]
+# A step needs about 60 bytes for each float of a layer. Blocks need less, but slow a small step.
+_MOST_FLOATS_AT_ONCE, _FLOATS_PER_BLOCK = 2**24, 2**21
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,6 +75,34 @@ class _Layer(nnx.Module):
         x = jnp.einsum("pnmi,mio->pnmo", x, self.kernels[...])
         return jax.nn.relu(self.after(x.reshape(flat))).reshape(x.shape)
 
+    def for_batch(
+        self, mean: Float[Array, "modules size"], covariance: Float[Array, "modules size size"]
+    ) -> "_Layer":
+        """Returns a copy that treats any part of a batch as this layer would treat all of it.
+
+        The running statistics take in the batch's, as they would in a call.
+        """
+        if self.before.use_running_average:
+            return self
+        assert self.before.scale is not None
+        variance = jnp.diagonal(covariance, axis1=1, axis2=2)
+        gains = self.before.scale[...].reshape(mean.shape) / jnp.sqrt(
+            variance + self.before.epsilon
+        )
+        kernels = gains[..., None] * self.kernels[...]
+        # The second norm sees a linear map of centred values, so its statistics follow from these.
+        after = jnp.einsum("mio,mij,mjo->mo", kernels, covariance, kernels, precision="highest")
+        fixed = nnx.view(nnx.clone(self), use_running_average=True)
+        for running, given, values in (
+            (self.before.mean, fixed.before.mean, mean),
+            (self.before.var, fixed.before.var, variance),
+            (self.after.mean, fixed.after.mean, jnp.zeros_like(mean)),
+            (self.after.var, fixed.after.var, after),
+        ):
+            given[...] = values.ravel()
+            running[...] += (1 - self.before.momentum) * (given[...] - running[...])
+        return fixed
+
 
 class TaskMod(Method):
     Settings = TaskModSettings
@@ -101,11 +135,13 @@ class TaskMod(Method):
 
     def loss(self, batch: Batch, draws: Int[Array, "negatives batch"] | None) -> Loss:
         images, gates = self.embed_images(batch.features), self.embed_pairs(self.seen_pairs[...])
-        if draws is None:
-            scores, labels = self._run(images, gates[:, None]), batch.seen_rows
+        rows, labels = jnp.arange(len(gates))[:, None], batch.seen_rows
+        if draws is not None:
+            rows, labels = jnp.concatenate([labels[None], draws]), jnp.zeros_like(labels)
+        if len(rows) * images.size > _MOST_FLOATS_AT_ONCE:
+            scores = self._run_in_blocks(images, gates, rows)
         else:
-            rows = jnp.concatenate([batch.seen_rows[None], draws])
-            scores, labels = self._run(images, gates[rows]), jnp.zeros_like(batch.seen_rows)
+            scores = self._run(images, gates[:, None] if draws is None else gates[rows])
         return Loss({"pair": cross_entropy(scores.T, labels)}, {})
 
     def _run(self, images: Float[Array, "n modules size"], gates: Gates) -> Float[Array, "pairs n"]:
@@ -113,6 +149,25 @@ class TaskMod(Method):
         for depth, layer in enumerate(self.body):
             x = layer(_mix(gates[:, :, depth * modules : (depth + 1) * modules], x))
         return self.head(self.head_norm(_mix(gates[:, :, -1:], x)))[..., 0, 0]
+
+    def _run_in_blocks(
+        self,
+        images: Float[Array, "n modules size"],
+        gates: Float[Array, "seen targets modules"],
+        rows: Int[Array, "pairs #n"],
+    ) -> Float[Array, "pairs n"]:
+        """Returns `_run(images, gates[rows])`, and keeps one array a layer for its gradient."""
+        count, modules = len(rows), self.settings.modules
+        blocks = math.ceil(count / max(1, _FLOATS_PER_BLOCK // images.size))
+        places = np.arange(blocks * math.ceil(count / blocks)).reshape(blocks, -1)
+        # The first candidates fill up the last block, and count in no statistic.
+        mix = functools.partial(_mix_blocks, rows[places % count], places < count)
+        x, previous = None, lambda _: images[None]
+        for depth, layer in enumerate(self.body):
+            x, *statistics = mix(gates[:, depth * modules : (depth + 1) * modules], previous, x)
+            previous = layer.for_batch(*statistics)
+        x, *_ = mix(gates[:, -1:], previous, x)
+        return self.head(self.head_norm(jax.lax.collapse(x, 0, 2)[:count]))[..., 0, 0]
 
     def embed_images(self, features: Float[Array, "n inputs"]) -> Float[Array, "n modules size"]:
         """Applies the first layer, which does not depend on the pair."""
@@ -132,3 +187,37 @@ class TaskMod(Method):
 def _mix(gates: Gates, x: Outputs) -> Float[Array, "pairs n targets size"]:
     """Returns each target's gate-weighted sum of the layer before."""
     return jnp.einsum("pntm,pnms->pnts", gates, x)
+
+
+def _mix_blocks(
+    rows: Int[Array, "blocks pairs #n"],
+    is_real: Bool[np.ndarray, "blocks pairs"],
+    gates: Float[Array, "seen targets modules"],
+    previous: Callable[[Any], Outputs],
+    inputs: Float[Array, "blocks pairs n modules size"] | None,
+) -> tuple[
+    Float[Array, "blocks pairs n targets size"],
+    Float[Array, "targets size"],
+    Float[Array, "targets size size"],
+]:
+    """Returns `_mix(gates[rows], previous(inputs))`, and each target's mean and covariance.
+
+    The gradient computes each block again, so that it keeps nothing but `inputs`.
+    """
+
+    @jax.checkpoint
+    def mix(block: tuple[Array, Array, Array | None]) -> tuple[Array, Array, Array]:
+        rows, is_real, inputs = block
+        x, mask = _mix(gates[rows], previous(inputs)), is_real[:, None, None, None]
+        mean = x.mean(axis=(0, 1), where=mask)
+        return x, mean, _sum_of_squares(mask * (x - mean[None, None]))
+
+    x, means, within = jax.lax.map(mix, (rows, is_real, inputs))
+    counts = x.shape[2] * is_real.sum(axis=1, dtype=np.float32).reshape(-1, 1, 1)
+    mean = (counts * means).sum(axis=0) / counts.sum()
+    between = _sum_of_squares((np.sqrt(counts) * (means - mean[None]))[None])
+    return x, mean, (within.sum(axis=0) + between) / counts.sum()
+
+
+def _sum_of_squares(x: Float[Array, "_ _ targets size"]) -> Float[Array, "targets size size"]:
+    return jnp.einsum("pnti,pntj->tij", x, x, precision="highest")

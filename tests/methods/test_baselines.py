@@ -6,8 +6,13 @@ import numpy as np
 import pytest
 from numpy.linalg import inv, norm
 
-from hidc_tce_jax import InputError
+from feature_extraction.common.compilation import compiler_options
+from hidc_tce_jax import InputError, load_config
+from hidc_tce_jax.methods import check_settings, taskmod
+from hidc_tce_jax.methods.contract import Task
 from hidc_tce_jax.methods.labelembed import Draws as MatchDraws
+from hidc_tce_jax.scoring.scorer import Scorer, weights_of
+from hidc_tce_jax.training.trainer import TrainData, Trainer
 
 from .transcription import BATCH, SEEN, TASK, build
 
@@ -252,6 +257,55 @@ def test_taskmod_gates_its_modules_by_the_pair(negatives):
 
     case.assert_terms(example)
     case.assert_scores(score)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("negatives", "layers"), [("all", 2), (4, 3)])
+def test_taskmod_in_blocks_has_the_statistics_of_the_whole_batch(negatives, layers, monkeypatch):
+    changes = {"model.modules": 3, "model.layers": layers, "model.size": 2}
+    case = Case("taskmod.py", changes | {"model.negatives": negatives})
+    # Three candidates a block, which divides neither 8 nor 5.
+    monkeypatch.setattr(taskmod, "_MOST_FLOATS_AT_ONCE", 0)
+    monkeypatch.setattr(taskmod, "_FLOATS_PER_BLOCK", 3 * len(X) * 6)
+    every = (ROWS + np.arange(8)[:, None]) % 8
+    rows = every if negatives == "all" else np.vstack([ROWS, case.draws])
+
+    def in_blocks(method):
+        return method.loss(BATCH, case.draws).terms["pair"]
+
+    def at_once(method):
+        """Flax's own norms see every image with every candidate."""
+        gates, x = method.embed_pairs(jnp.asarray(SEEN))[rows], method.embed_images(BATCH.features)
+        for depth, layer in enumerate(method.body):
+            x = layer(gates[:, :, 3 * depth : 3 * depth + 3] @ x)
+        scores = method.head(method.head_norm(gates[:, :, -1:] @ x))[..., 0, 0]
+        return -jax.nn.log_softmax(scores, axis=0)[0]
+
+    def step(terms):
+        def loss(params):
+            method = case.model.bind(case.weights._replace(params=params))
+            values = terms(method)
+            return values.mean(), (values, weights_of(method).buffers)
+
+        with jax.default_matmul_precision("highest"), jax.numpy_rank_promotion("allow"):
+            return jax.jit(jax.grad(loss, has_aux=True))(case.weights.params)
+
+    actual, expected = step(in_blocks), step(at_once)
+    assert all(np.any(gradient) for gradient in jax.tree.leaves(expected[0]))
+    jax.tree.map(lambda x, y: np.testing.assert_allclose(x, y, 2e-4, 2e-5), actual, expected)
+
+
+@pytest.mark.slow
+def test_taskmods_preset_trains_on_700_seen_pairs_in_little_memory():
+    pairs, vectors = np.stack(np.divmod(np.arange(700), 28), axis=1), np.ones((28, 300), np.float32)
+    task = Task(28, 28, 512, pairs, vectors, vectors, pairs, tuple(map(str, range(28))))
+    settings, seeds = check_settings(load_config("taskmod:mit_states")), jnp.arange(1)
+    trainer = Trainer.create(Scorer.create(settings, task), settings)
+    data = TrainData(jnp.zeros((256, 512)), jnp.zeros(256, int))
+    inputs = trainer, trainer.abstract(seeds), seeds, jnp.int32(0), jnp.int32(1), data
+    run = jax.jit(Trainer.run_epochs.__wrapped__, compiler_options=compiler_options(True))
+    # The rest of 2 GB is for the process itself.
+    assert run.lower(*inputs).compile().memory_analysis().temp_size_in_bytes < 1.25e9
 
 
 @pytest.mark.parametrize("negatives", ["any", "seen"])
