@@ -9,14 +9,17 @@ from typing import Any, Literal, NamedTuple
 import jax
 import numpy as np
 from etils import epath
+from flax import nnx
 from tqdm import tqdm
 
 from feature_extraction import extract_features, load_features
+from feature_extraction.backbones.transformer import TransformerConfig, VisionTransformer
 from feature_extraction.batches import encode_in_shards
-from feature_extraction.dtypes import why_no_bfloat16
-from feature_extraction.encoder import choose_batch_size
+from feature_extraction.dtypes import why_no_bfloat16, with_dtype
+from feature_extraction.encoder import Encoder, choose_batch_size
 from feature_extraction.image_folders import walk_images
-from feature_extraction.recipes import follow_recipe, make_recipe
+from feature_extraction.images import Preprocessing, decode
+from feature_extraction.recipes import Options, follow_recipe, make_recipe
 from feature_extraction.weights import find_weights
 from hidc_tce_jax.checking.inputs import made_up_dataset
 from hidc_tce_jax.methods import check_settings
@@ -60,12 +63,23 @@ def all_cases() -> list[Case]:
         run = Training(method, seeds, precision, "together", split)
         name = f"{method}, {precision}, {seeds} {'seed' if seeds == 1 else 'seeds'}"
         cases.append(Case(name, run, Training(method, several), *precisions[precision]))
+    # Real weights in bfloat16 put features 1e-2 to 3e-2 from those in float32.
+    rounded: dict[str, tuple[Any, Any]] = {
+        "extract features": (Extraction("device", "bfloat16"), Extraction("cpu")),
+        "a transformer": (Transformer("bfloat16"), Transformer()),
+        "fine-tune": (Finetuning("device", "bfloat16"), Finetuning("cpu")),
+    }
     return [
         *cases,
         Case("extract features", Extraction("device"), Extraction("cpu"), 1e-4),
+        Case("a transformer", Transformer(), Transformer(), 1e-4),
         Case("resume a checkpoint", Resuming("device"), Resuming("cpu"), 1e-3),
         Case("fine-tune", Finetuning("device"), Finetuning("cpu"), 1e-2),
         Case("predict", Predicting("device"), Predicting("cpu"), 1e-3),
+        *(
+            Case(f"{name}, bfloat16", *runs, 5e-2, why_no_bfloat16())
+            for name, runs in rounded.items()
+        ),
     ]
 
 
@@ -111,17 +125,36 @@ class Training:
 
 
 @dataclasses.dataclass(frozen=True)
+class Transformer:
+    """Encodes an image with a small, random vision transformer."""
+
+    dtype: str = "float32"
+
+    def __call__(self, folder: epath.Path) -> Outcome:
+        config = TransformerConfig(128, 2, 256, 2, 1e-6, "gelu", patch=16, side=14)
+        tower = with_dtype(VisionTransformer(config, nnx.Rngs(0)), self.dtype)
+        pixels = decode(_images(folder)[0].read_bytes(), Preprocessing(), "")
+        arrays = Encoder(tower, Preprocessing(), ())(np.stack([pixels] * jax.local_device_count()))
+        return Outcome({name: np.asarray(rows[:1]) for name, rows in arrays.items()})
+
+
+@dataclasses.dataclass(frozen=True)
 class _OnImages:
-    """These cases follow one another. Each uses what the one before left in `folder / where`."""
+    """These cases follow one another. Each uses what the one before left in its `home`."""
 
     where: Literal["device", "cpu"]
+    dtype: str = "float32"
+
+    def home(self, folder: epath.Path) -> epath.Path:
+        return folder / self.where / self.dtype
 
     def train(self, folder: epath.Path, config: str, name: str, changes: dict[str, Any]) -> Outcome:
         """Trains or resumes the run `name` on the extracted features, and returns its losses."""
-        workdir = folder / self.where / name
+        workdir = self.home(folder) / name
         data = {
             "data.root": folder / "images/labels.csv",
             "data.features": workdir.parent / "store",
+            "data.dtype": self.dtype,
         }
         train_and_evaluate(load_config(f"configs/{config}.py:custom", data | changes), workdir)
         records = read_records(workdir, changes["train.epochs"])
@@ -131,12 +164,14 @@ class _OnImages:
 class Extraction(_OnImages):
     def __call__(self, folder: epath.Path) -> Outcome:
         weights = find_weights(str(folder / "weights.safetensors"))
-        store, files = folder / self.where / "store", walk_images(folder / "images").images
-        extract_features(folder / "images", store, weights=weights.path, files=files)
+        store, files = self.home(folder) / "store", walk_images(folder / "images").images
+        extract_features(
+            folder / "images", store, weights=weights.path, files=files, dtype=self.dtype
+        )
         answers = {"features": load_features(store, array="all").features}
         if self.where == "cpu":
             return Outcome(answers)
-        encoder = follow_recipe(make_recipe(weights), weights)
+        encoder = follow_recipe(make_recipe(weights, Options(dtype=self.dtype)), weights)
         count = 4 * choose_batch_size(None, len(files), encoder.preprocessing.crop)
         sources = list(itertools.islice(itertools.cycle(_images(folder)), count))
         began = time.perf_counter()
@@ -165,7 +200,7 @@ class Predicting(_OnImages):
     """Both open the CPU's run, since rounding may have chosen another epoch on the device."""
 
     def __call__(self, folder: epath.Path) -> Outcome:
-        model = load_model(folder / "cpu/run")
+        model = load_model(folder / "cpu/float32/run")
         pairs = len(model.attributes) * len(model.objects)
         answers = model.predict(_images(folder)[0], top_k=pairs, candidates="all", bias=0)
         by_pair = sorted(
