@@ -12,7 +12,14 @@ import numpy as np
 
 from benchmarks.pictures import draw_large_pictures, draw_pictures
 from benchmarks.pytorch import DEVICE
-from benchmarks.pytorch.resnet import Network, ResNet18, extractor, in_bfloat16, in_onnx_runtime
+from benchmarks.pytorch.extraction import (
+    Network,
+    extract,
+    in_bfloat16,
+    in_onnx_runtime,
+    make_loader,
+)
+from benchmarks.pytorch.resnet import ResNet18
 from benchmarks.timing import alternate, print_table
 from feature_extraction import extract_features, load_features
 from feature_extraction.common.cores import usable_cores
@@ -52,9 +59,8 @@ def measure(options: argparse.Namespace, scratch: pathlib.Path) -> None:
     for (name, network), (batch_size, workers) in itertools.product(networks.items(), choices):
         label = f"{name}, batch {batch_size}, workers {workers}"
         outputs[label] = scratch / f"{len(outputs)}.npy"
-        contenders[label] = functools.partial(
-            extractor(network, paths, batch_size, workers), outputs[label]
-        )
+        loader = make_loader(paths, batch_size, workers)
+        contenders[label] = functools.partial(extract, network, loader, outputs[label])
     timings = alternate(contenders, options.rounds)
     features = {
         label: load_features(path).features if path.is_dir() else np.load(path)

@@ -2,20 +2,26 @@
 
 import pathlib
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from PIL import Image
 
+from feature_extraction.common.cores import usable_cores
 from hidc_tce_jax import Model
 
 
 def draw_pictures(folder: pathlib.Path, count: int) -> pathlib.Path:
     """Writes pictures of smooth blotches, of the size of UT-Zappos's photos."""
-    random = np.random.default_rng(0)
+    blotches = np.random.default_rng(0).integers(0, 256, (count, 12, 16, 3), np.uint8)
     folder.mkdir()
-    for number in range(count):
-        blotches = Image.fromarray(random.integers(0, 256, (12, 16, 3), np.uint8))
-        blotches.resize((136, 102), Image.Resampling.BICUBIC).save(folder / f"{number:06d}.jpg")
+
+    def draw(number: int) -> None:
+        picture = Image.fromarray(blotches[number]).resize((136, 102), Image.Resampling.BICUBIC)
+        picture.save(folder / f"{number:06d}.jpg")
+
+    with ThreadPoolExecutor(usable_cores()) as pool:
+        list(pool.map(draw, range(count)))
     return folder
 
 

@@ -60,20 +60,24 @@ def make_problem(size: Size) -> Problem:
 
 
 def write_benchmark(folder: pathlib.Path, size: Size, val: int, test: int) -> dict[str, str]:
-    """Writes a benchmark with that many held-out images, and returns its config keys."""
+    """Writes a benchmark with that many held-out images, and returns its config keys.
+
+    The images are only listed, under the names that `draw_pictures` gives.
+    """
     task, random = make_problem(size._replace(images=0)).task, np.random.default_rng(1)
     seen = task.seen_pairs
     unseen = np.array_split(task.listed_pairs[len(seen) :], 2)
     parts = {"train": (size.images, seen[:0]), "val": (val, unseen[0]), "test": (test, unseen[1])}
-    records = []
+    records: list[dict[str, str]] = []
     (folder / "compositional-split-natural").mkdir(parents=True)
     for part, (images, unseen_here) in parts.items():
         pairs = np.concatenate([unseen_here, seen])
         listing = "".join(f"a{a} o{o}\n" for a, o in pairs)
         (folder / f"compositional-split-natural/{part}_pairs.txt").write_text(listing)
+        labels = pairs[np.linspace(0, len(pairs) - 1, images, dtype=int)]
         records += [
-            {"image": f"{part}/{row}.jpg", "attr": f"a{a}", "obj": f"o{o}", "set": part}
-            for row, (a, o) in enumerate(pairs[np.linspace(0, len(pairs) - 1, images, dtype=int)])
+            {"image": f"{row:06d}.jpg", "attr": f"a{a}", "obj": f"o{o}", "set": part}
+            for row, (a, o) in enumerate(labels, start=len(records))
         ]
     # torch.save's older form: a magic number, a version, the platform, the object, its tensors.
     pickles: tuple[object, ...] = (

@@ -4,6 +4,7 @@ import dataclasses
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 # Both frameworks' threads spin for a while after their work, and would slow the next contender.
 _PAUSE_SECONDS = 0.25
@@ -28,12 +29,30 @@ class Timing:
         return f"{self.median:.3g} ({min(self.rounds):.3g} to {max(self.rounds):.3g})"
 
 
-def seconds(work: Callable[[], object]) -> float:
+class Speed(NamedTuple):
+    items: float  # What a round gets done, such as images.
+    timing: Timing
+    flops: float = 0  # For each item, if they were counted.
+
+    @property
+    def rate(self) -> float:
+        return self.items / self.timing.median
+
+
+def seconds(work: Callable[[], object], pause: float = _PAUSE_SECONDS) -> float:
     """Times `work`, which must return only when its devices have finished."""
-    time.sleep(_PAUSE_SECONDS)
+    time.sleep(pause)
     start = time.perf_counter()
     work()
     return time.perf_counter() - start
+
+
+def sustained(work: Callable[[], object], duration: float) -> Timing:
+    """Repeats `work` for that many seconds with no pause, in which a GPU would lower its clock."""
+    first, rounds = seconds(work, 0), [seconds(work, 0)]
+    while sum(rounds) < duration:
+        rounds.append(seconds(work, 0))
+    return Timing(first, rounds)
 
 
 def alternate(contenders: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, Timing]:

@@ -1,11 +1,9 @@
 """An epoch of the project beside four in PyTorch: plain and factored, eager and compiled."""
 
 import argparse
-import importlib
 import itertools
 import os
 import tempfile
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,16 +12,12 @@ import numpy as np
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks.problems import SIZES, Problem, make_problem
+from benchmarks import pytorch
+from benchmarks.cases import Case, product
 from benchmarks.pytorch import DEVICE
-from benchmarks.pytorch.training import Baseline, Loop, loss_and_gradient_norm
+from benchmarks.pytorch.training import Loop, loss_and_gradient_norm
 from benchmarks.timing import alternate, print_table
-from hidc_tce_jax import load_config
-from hidc_tce_jax.methods import check_settings, method_of
 from hidc_tce_jax.methods.contract import Batch
-from hidc_tce_jax.scoring.scorer import Scorer, Weights
-from hidc_tce_jax.settings import RunSettings
-from hidc_tce_jax.training.trainer import TrainData, Trainer
 
 CASES = (
     "hidc:ut_zappos",
@@ -33,91 +27,43 @@ CASES = (
     "attr_as_op:ut_zappos",
     "attr_as_op:mit_states",
 )
-# The PyTorch baselines have one form of each model: the papers' widths, and one drawn negative.
-_MODELS: dict[str, tuple[str, dict[str, Any]]] = {
-    "hidc": ("mit_states", {"model.cls_weight": 1.0}),
-    "tce": (
-        "custom,paper",
-        {
-            "model.image_activation": "relu",
-            "model.translation_activation": "none",
-            "model.reconstruction": "mean_square",
-        },
-    ),
-}
 _OURS = "this project"
 _TOLERANCE = 1e-4
 
 
 def product_peak(size: int) -> float:
     """Returns the most float32 FLOP/s that either framework reaches on square matrices."""
-    ours, theirs = jnp.ones((size, size)), torch.ones(size, size, device=DEVICE)
-    contenders: dict[str, Callable[[], object]] = {
-        "jax": lambda: jnp.matmul(ours, ours, precision="highest").block_until_ready(),
-        "torch": lambda: (theirs @ theirs)[0, 0].item(),
-    }
+    contenders = {"jax": product(size, "float32"), "torch": pytorch.product(size, "float32")}
     return 2 * size**3 / min(min(timing.rounds) for timing in alternate(contenders, 10).values())
 
 
-class Case:
-    def __init__(self, name: str, seeds: int = 1) -> None:
-        method, preset = name.split(":")
-        model, changes = _MODELS.get(method, (preset, {}))
-        config = load_config(f"configs/{method}.py:{model}", {"num_seeds": seeds, **changes})
-        self.settings: RunSettings = check_settings(config)
-        self.problem: Problem = make_problem(SIZES[preset])
-        self.model = Scorer.create(self.settings, self.problem.task)
-        self.weights: Weights = jax.jit(self.model.initial_weights)(jax.random.key(0))
-        self._baselines = importlib.import_module(f"benchmarks.pytorch.{method}")
+def compare(case: Case, form: str) -> tuple[float, float]:
+    """Returns the larger relative error of loss and gradient norm, and an example's FLOPs."""
+    task, size = case.problem.task, case.settings.train.batch_size
+    rows = jnp.asarray(case.problem.seen_rows[:size])
+    a, o = jnp.asarray(task.seen_pairs)[rows].T
+    batch = Batch(jnp.asarray(case.problem.features[:size]), a, o, rows, jnp.ones(size, bool))
+    draws = case.model.bind(case.weights).sampler(task)(jax.random.key(1), batch)
 
-    def baseline(self, form: str) -> Baseline:
-        model_settings = method_of(self.settings)[1]
-        return getattr(self._baselines, form)(
-            model_settings, self.problem.task, self.weights.params
-        )
+    def loss(params: Any) -> jax.Array:
+        terms = case.model.bind(case.weights._replace(params=params)).loss(batch, draws).terms
+        return jnp.stack([term.mean() for term in terms.values()]).sum()
 
-    def compare(self, form: str) -> tuple[float, float]:
-        """Returns the larger relative error of loss and gradient norm, and an example's FLOPs."""
-        task, size = self.problem.task, self.settings.train.batch_size
-        rows = jnp.asarray(self.problem.seen_rows[:size])
-        a, o = jnp.asarray(task.seen_pairs)[rows].T
-        batch = Batch(jnp.asarray(self.problem.features[:size]), a, o, rows, jnp.ones(size, bool))
-        draws = self.model.bind(self.weights).sampler(task)(jax.random.key(1), batch)
-
-        def loss(params: Any) -> jax.Array:
-            terms = self.model.bind(self.weights._replace(params=params)).loss(batch, draws).terms
-            return jnp.stack([term.mean() for term in terms.values()]).sum()
-
-        with jax.default_matmul_precision("highest"):
-            value, gradients = jax.jit(jax.value_and_grad(loss))(self.weights.params)
-        norm = np.sqrt(sum(np.sum(np.float64(g) ** 2) for g in jax.tree.leaves(gradients)))
-        with FlopCounterMode(display=False) as counter:
-            inputs = map(np.asarray, (*batch[:3], *draws))
-            theirs = loss_and_gradient_norm(self.baseline(form), *inputs)
-        error = float(np.abs(np.divide(theirs, [value, norm]) - 1).max())
-        if not error < _TOLERANCE:
-            raise SystemExit(f"The {form} baseline gives {theirs}, the project {value}, {norm}.")
-        return error, counter.get_total_flops() / size
-
-    def epochs(self) -> Callable[[], None]:
-        """Returns a function that trains one more epoch, as the training command does."""
-        trainer, seeds = Trainer.create(self.model, self.settings), jnp.array(self.settings.seeds)
-        data = TrainData(jnp.asarray(self.problem.features), jnp.asarray(self.problem.seen_rows))
-        states, numbers = [trainer.start(seeds, {})], itertools.count()
-
-        def epoch() -> None:
-            first, count = jnp.int32(next(numbers)), jnp.int32(1)
-            state, done, _ = trainer.run_epochs(states.pop(), seeds, first, count, data)
-            if done != 1:
-                raise SystemExit("The project's loss became non-finite.")
-            states.append(state)
-
-        return epoch
+    with jax.default_matmul_precision("highest"):
+        value, gradients = jax.jit(jax.value_and_grad(loss))(case.weights.params)
+    norm = np.sqrt(sum(np.sum(np.float64(g) ** 2) for g in jax.tree.leaves(gradients)))
+    with FlopCounterMode(display=False) as counter:
+        inputs = map(np.asarray, (*batch[:3], *draws))
+        theirs = loss_and_gradient_norm(case.baseline(form), *inputs)
+    error = float(np.abs(np.divide(theirs, [value, norm]) - 1).max())
+    if not error < _TOLERANCE:
+        raise SystemExit(f"The {form} baseline gives {theirs}, the project {value}, {norm}.")
+    return error, counter.get_total_flops() / size
 
 
 def measure(name: str, rounds: int, seeds: int, peak: float) -> None:
     case = Case(name, seeds)
-    checks = {form: case.compare(form) for form in ("Plain", "Factored")}
+    checks = {form: compare(case, form) for form in ("Plain", "Factored")}
     contenders = {_OURS: case.epochs()}
     operations = {_OURS: checks["Factored"][1]}
     torch.compiler.reset()

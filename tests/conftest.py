@@ -7,6 +7,7 @@ import pathlib
 import shutil
 import signal
 import subprocess
+import sys
 import tempfile
 import threading
 
@@ -18,7 +19,7 @@ from jaxtyping import install_import_hook
 os.environ.setdefault("HIDC_TCE_USER_CACHE", os.environ.get("XDG_CACHE_HOME") or "~/.cache")
 _USER_CACHE = pathlib.Path(os.environ["HIDC_TCE_USER_CACHE"]).expanduser()
 os.environ.setdefault("HF_HOME", str(_USER_CACHE / "huggingface"))
-# Each of the tests' processes would take most of a GPU. `hidc_tce_jax.check` is for accelerators.
+# Each of the tests' processes would take most of a GPU. Tests marked `gpu` start their own.
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUMPY_RANK_PROMOTION"] = "raise"
 # The tests' programs are tiny, so compiling them is most of the work.
@@ -75,6 +76,7 @@ def pytest_collection_modifyitems(config, items):
 def pytest_configure(config):
     # Here and not in pyproject.toml, so that they hold for an installed package too.
     config.addinivalue_line("markers", "hub: downloads a model from the Hugging Face hub")
+    config.addinivalue_line("markers", "gpu: is skipped without a GPU; its commands get the GPU")
     config.addinivalue_line("markers", "slow: an end-to-end test that runs only with --slow")
     config.addinivalue_line("filterwarnings", "error")
     # One library's use of another's deprecated names is not ours to mend.
@@ -92,6 +94,27 @@ def private_cache(request, tmp_path, monkeypatch):
         for name, value in {"HF_HUB_CACHE": str(tmp_path / "hub"), "HF_HUB_OFFLINE": True}.items():
             monkeypatch.setattr(f"huggingface_hub.constants.{name}", value)
             monkeypatch.setenv(name, str(value))
+
+
+@functools.cache
+def _has_gpu():
+    if not shutil.which("nvidia-smi"):
+        return False
+    probe = [sys.executable, "-c", "import jax; jax.devices('gpu')"]
+    return subprocess.run(probe, capture_output=True).returncode == 0
+
+
+@pytest.fixture(autouse=True)
+def gpu_for_commands(request, monkeypatch):
+    """The processes that a test marked `gpu` starts have the GPU, and compile as a user's do."""
+    if not request.node.get_closest_marker("gpu"):
+        return
+    importlib.import_module("jax").devices()  # So that this process stays as the others need it.
+    for name in ("JAX_PLATFORMS", "JAX_DISABLE_MOST_OPTIMIZATIONS", "XLA_FLAGS"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Tests may run side by side.
+    if not _has_gpu():
+        pytest.skip("needs a GPU")
 
 
 @pytest.fixture(scope="session", autouse=True)

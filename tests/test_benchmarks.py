@@ -19,6 +19,12 @@ def test_contenders_take_turns_and_the_first_call_is_kept_apart(monkeypatch):
     assert (str(found["a"]), found["a"].start_up) == ("3 (2 to 4)", 6)
 
 
+def test_sustained_work_is_repeated_until_its_time_is_up(monkeypatch):
+    clock = iter([9, 1, 2, 3, 4])
+    monkeypatch.setattr(timing, "seconds", lambda work, pause: next(clock))
+    assert timing.sustained(print, 4) == timing.Timing(9, [1, 2, 3])
+
+
 def test_the_made_up_benchmark_has_the_sizes_asked_for(tmp_path):
     from benchmarks.problems import Size, write_benchmark
     from hidc_tce_jax import load_config
@@ -35,11 +41,12 @@ def test_the_made_up_benchmark_has_the_sizes_asked_for(tmp_path):
 @pytest.mark.parametrize("name", ["hidc:ut_zappos", "tce:mit_states", "attr_as_op:ut_zappos"])
 def test_pytorchs_loss_and_gradient_equal_the_projects(name):
     pytest.importorskip("torch", reason="needs the benchmark extra")
-    from benchmarks.training import Case
+    from benchmarks.cases import Case
+    from benchmarks.training import compare
 
     case = Case(name)
     for form in ("Plain", "Factored"):
-        error, _ = case.compare(form)
+        error, _ = compare(case, form)
         assert error < 1e-5
 
 

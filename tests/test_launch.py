@@ -3,6 +3,7 @@
 import contextlib
 import os
 import pathlib
+import random
 import re
 import shlex
 import shutil
@@ -34,7 +35,7 @@ SCRIPTS = {
 TRAIN, EXTRACT = "hidc_tce_jax.main", "feature_extraction"
 # The scripts see only these and the stand-ins, so they cannot reach a real gcloud, sbatch or sky.
 TOOLS = """bash cat cksum cp dirname env flock gzip mkdir mktemp nohup rm sed sh sleep tail tar
-touch true"""
+touch tr true wc xz"""
 
 RECORD = r"""#!/usr/bin/env bash
 record() { printf '%s\0' "$@" >"$CALLS/$$-$1"; echo "$$-$1" >>"$CALLS/order"; }
@@ -53,7 +54,13 @@ STAND_INS = {
         fi
         echo "output of $1"
     """,
-    "uv": """record uv "$@"; OLD_PYTHON='' python3 -m venv "${!#}" """,
+    "uv": """
+        record uv "$@"
+        if [[ $1 != pip ]]; then OLD_PYTHON='' exec python3 -m venv "${!#}"; fi
+        mkdir -p "$5"
+        while (($#)) && [[ $1 != --excludes ]]; do shift; done
+        if (($#)); then cp "$2" "$REMOTE/excluded"; fi
+    """,
     "nvidia-smi": "[[ $HAS_GPU ]]",
     # Like Slurm, runs a copy of the batch script.
     "sbatch": """
@@ -119,7 +126,7 @@ class Site:
         self.folder = folder
         self.checkout = folder / "it's a $(touch hit) é *"
         shutil.copytree(CHECKOUT / "launch", self.checkout / "launch")
-        for name in ("configs", "feature_extraction", "hidc_tce_jax", "tests"):
+        for name in ("benchmarks", "configs", "feature_extraction", "hidc_tce_jax", "tests"):
             (self.checkout / name).mkdir()
         for name in ("pyproject.toml", "requirements.lock", "README.md", "LICENSE"):
             (self.checkout / name).touch()
@@ -243,6 +250,10 @@ def test_the_status_of_training_is_passed_on(site, script):
         ("skypilot.sh -- --config=c", "outlives the machine"),
         ("skypilot.sh --copy=data -- --config=c", "--copy=PATH=SOURCE"),
         ("skypilot.sh '--copy=a=b\nrun: c' -- --config=c", "control characters"),
+        ("pack_check.sh", "Name the archive"),
+        ("pack_check.sh absent/a.tar.xz", "no folder for absent/a.tar.xz"),
+        ("pack_check.sh --has=absent a.tar.xz", "The list absent cannot be read"),
+        ("pack_check.sh --megabytes=6.5 a.tar.xz", "a whole number"),
     ],
 )
 def test_a_mistake_is_one_line_and_starts_nothing(site, command, message):
@@ -428,6 +439,39 @@ def test_skypilot_copies_keep_their_names_and_a_local_workdir_gets_a_warning(sit
     _, log = site.run("skypilot.sh", *options, "--", CONFIG, "--workdir=run")
     assert "lost with the machine" in log
     assert yaml.safe_load((site.remote / "task.yaml").read_bytes())["file_mounts"] == copies
+
+
+@pytest.mark.parametrize(
+    "listing",
+    [
+        "# A comment, too\nPillow==11.0\nflax==0.1\norbax_checkpoint==0.1\n-e .\ntorch @ file:///t\n",
+        "pillow, flax, orbax-checkpoint,\r\ntorch.",
+    ],
+    ids=["pip freeze", "names"],
+)
+def test_a_pack_leaves_out_what_the_machine_has_unless_its_version_matters(site, listing):
+    site.run("pack_check.sh", "check.tar.xz")
+    usual = set((site.remote / "excluded").read_text().split())
+    (site.folder / "has.txt").write_text(listing)
+    site.run("pack_check.sh", "--has=has.txt", "check.tar.xz")
+    assert set((site.remote / "excluded").read_text().split()) - usual == {"pillow", "torch"}
+
+
+def test_a_pack_runs_the_benchmark_even_after_a_failed_check(site):
+    (site.checkout / "benchmarks/timing.py").touch()
+    site.run("pack_check.sh", "check.tar.xz")
+    site.run(shutil.which("tar"), "-xf", "check.tar.xz")
+    assert (site.folder / "hidc_tce_check/benchmarks/timing.py").exists()
+    site.run(site.folder / "hidc_tce_check/run", "--quick", FAIL="hidc_tce_jax.check", status=7)
+    assert site.calls()[-2:] == ["hidc_tce_jax.check", "benchmarks.accelerator"]
+    assert site.calls("benchmarks.accelerator") == [["--quick"]]
+
+
+def test_a_pack_that_is_too_large_is_not_written(site):
+    (site.checkout / "benchmarks/noise").write_bytes(random.Random(0).randbytes(1_100_000))
+    _, error = site.run("pack_check.sh", "--megabytes=1", "check.tar.xz", status=2)
+    assert "2 MB, over the limit of 1" in error
+    assert not (site.folder / "check.tar.xz").exists()
 
 
 def test_the_task_fits_skypilots_schema(site):

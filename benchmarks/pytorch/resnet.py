@@ -1,25 +1,17 @@
-"""JPEGs to features as a careful PyTorch user would: folded batch norms, channels last, workers."""
+"""ResNet-18 as a careful PyTorch user would run it: folded batch norms, and channels last."""
 
-import functools
-import pathlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from jaxtyping import Float, UInt8
-from PIL import Image
 from torch import Tensor, nn
 from torch.nn.functional import max_pool2d
 from torch.nn.utils import fuse_conv_bn_eval
-from torch.utils.data import DataLoader, Dataset
 
 from benchmarks.pytorch import DEVICE
-from feature_extraction.common.cores import usable_cores
-from feature_extraction.images import Preprocessing
-
-Network = Callable[[Tensor], Tensor]
-_STEPS = Preprocessing()
+from benchmarks.pytorch.extraction import PAPERS_PREPROCESSING, Normalize
 
 
 def _folded(tensors: Mapping[str, np.ndarray], convolution: str, norm: str, stride: int) -> Any:
@@ -50,67 +42,12 @@ class Block(nn.Module):
 class ResNet18(nn.Module):
     def __init__(self, tensors: Mapping[str, np.ndarray]) -> None:
         super().__init__()
+        self.normalize = Normalize(PAPERS_PREPROCESSING)
         self.stem = _folded(tensors, "conv1", "bn1", 2)
         names = [f"layer{stage}.{block}" for stage in range(1, 5) for block in range(2)]
         self.blocks = nn.Sequential(*(Block(tensors, name) for name in names))
         self.to(device=DEVICE, memory_format=torch.channels_last)  # type: ignore[call-overload, unused-ignore]
 
     def forward(self, pixels: UInt8[Tensor, "batch h w 3"]) -> Float[Tensor, "batch 512"]:
-        mean, std = (torch.tensor(values, device=DEVICE) for values in (_STEPS.mean, _STEPS.std))
-        x = ((pixels / 255 - mean) / std).permute(0, 3, 1, 2)
-        return self.blocks(max_pool2d(self.stem(x).relu_(), 3, 2, 1)).mean((2, 3))
-
-
-def pixels_of(path: pathlib.Path) -> UInt8[np.ndarray, "h w 3"]:
-    image = Image.open(path).convert("RGB")
-    width, height = (int(_STEPS.resize * side / min(image.size)) for side in image.size)
-    left, top = (round((side - _STEPS.crop) / 2) for side in (width, height))
-    image = image.resize((width, height), Image.Resampling.BILINEAR)
-    return np.array(image.crop((left, top, left + _STEPS.crop, top + _STEPS.crop)))
-
-
-class _Pictures(Dataset):
-    def __init__(self, paths: Sequence[pathlib.Path]) -> None:
-        self._paths = paths
-
-    def __len__(self) -> int:
-        return len(self._paths)
-
-    def __getitem__(self, row: int) -> UInt8[np.ndarray, "h w 3"]:
-        return pixels_of(self._paths[row])
-
-
-def in_bfloat16(model: ResNet18) -> Network:
-    return torch.autocast(DEVICE.type, torch.bfloat16)(model.forward)
-
-
-def in_onnx_runtime(model: ResNet18, file: pathlib.Path) -> Network:
-    import onnxruntime
-
-    example = torch.zeros(2, _STEPS.crop, _STEPS.crop, 3, dtype=torch.uint8)
-    shapes = [{0: torch.export.Dim.DYNAMIC}]
-    torch.onnx.export(model.eval(), (example,), file, dynamic_shapes=shapes, verbose=False)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = usable_cores()
-    session = onnxruntime.InferenceSession(file, options)
-    return lambda pixels: torch.from_numpy(session.run(None, {"pixels": pixels.numpy()})[0])
-
-
-def extractor(
-    network: Network, paths: Sequence[pathlib.Path], batch_size: int, workers: int
-) -> functools.partial[None]:
-    """Returns a function that writes the pictures' features to the `.npy` file that it is given."""
-    loader = DataLoader(
-        _Pictures(paths),
-        batch_size,
-        num_workers=workers,
-        persistent_workers=workers > 0,
-        multiprocessing_context="spawn" if workers else None,  # JAX's threads forbid a fork.
-    )
-    return functools.partial(_extract, network, loader)
-
-
-@torch.inference_mode()
-def _extract(network: Network, loader: DataLoader, output: pathlib.Path) -> None:
-    features = torch.cat([network(pixels.to(DEVICE)) for pixels in loader])
-    np.save(output, features.float().cpu().numpy())
+        x = self.stem(self.normalize(pixels)).relu_()
+        return self.blocks(max_pool2d(x, 3, 2, 1)).mean((2, 3))

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from benchmarks.problems import Problem
 from benchmarks.pytorch import DEVICE, wait
+from benchmarks.pytorch.steps import adam_step
 from hidc_tce_jax.methods.contract import Task
 from hidc_tce_jax.settings import RunSettings
 
@@ -70,11 +71,17 @@ class Loop:
     """Calling it trains one epoch. The data is already in tensors, on the device."""
 
     def __init__(
-        self, model: Baseline, settings: RunSettings, problem: Problem, *, is_compiled: bool
+        self,
+        model: Baseline,
+        settings: RunSettings,
+        problem: Problem,
+        *,
+        is_compiled: bool = False,
+        is_graphed: bool = False,
     ) -> None:
         self._model, self._batch_size = model.to(DEVICE), settings.train.batch_size
         # A program for each of the two batch sizes is faster than one for any size.
-        self._loss = torch.compile(model, dynamic=False) if is_compiled else model
+        self._forward = torch.compile(model, dynamic=False) if is_compiled else model
         self._features = torch.tensor(problem.features, device=DEVICE)
         self._seen_rows = torch.tensor(problem.seen_rows, device=DEVICE).long()
         optimizer = settings.optimizer
@@ -82,20 +89,22 @@ class Loop:
         for name, values in model.named_parameters():
             rate = optimizer.group_rates.get(name.split(".")[0], optimizer.learning_rate)
             groups.setdefault(rate, []).append(values)
-        self._optimizer = torch.optim.Adam(
+        self._step = adam_step(
+            self.loss,
             [{"params": group, "lr": rate} for rate, group in groups.items()],
+            is_graphed=is_graphed,
             weight_decay=optimizer.weight_decay,
-            fused=True,
         )
+
+    def loss(self, rows: Indices) -> Scalar:
+        seen_rows = self._seen_rows[rows]
+        labels = self._model.seen_pairs[seen_rows].T.contiguous()
+        features = self._features.index_select(0, rows)
+        return self._forward(features, *labels, *self._model.draw(seen_rows))
 
     def __call__(self) -> None:
         for rows in torch.randperm(len(self._features), device=DEVICE).split(self._batch_size):
-            seen_rows = self._seen_rows[rows]
-            labels = self._model.seen_pairs[seen_rows].T.contiguous()
-            features = self._features.index_select(0, rows)
-            self._optimizer.zero_grad()
-            self._loss(features, *labels, *self._model.draw(seen_rows)).backward()
-            self._optimizer.step()
+            self._step(rows)
         wait()
 
 
