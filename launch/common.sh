@@ -63,8 +63,8 @@ read_run_arguments() {
       -h | --help) show_help ;;
       --dry_run | --dry-run) dry_run=1 && continue ;;
       --install_only) install_only=1 ;;
-      --device=cpu | --device=cuda | --device=tpu) device=$value ;;
-      --device=*) die "--device is cpu, cuda or tpu, not $(quote "$value")." ;;
+      --device=cpu | --device=cuda | --device=cuda1[23] | --device=tpu) device=$value ;;
+      --device=*) die "--device is cpu, cuda, cuda12, cuda13 or tpu, not $(quote "$value")." ;;
       --venv=*) venv=$value ;;
       --python=*) python=$value ;;
       --store=*) store=$value ;;

@@ -5,7 +5,7 @@
 # launch/run.sh [OPTIONS] --config=configs/hidc.py:ut_zappos --config.data.root=ROOT [FLAGS]
 #
 #   --store=STORE   extract ROOT/images into STORE, and train on it
-#   --device=KIND   cpu, cuda or tpu; default: cuda if nvidia-smi lists a GPU, else cpu
+#   --device=KIND   cpu, cuda (12), cuda13 or tpu; default: cuda if nvidia-smi lists a GPU, else cpu
 #   --venv=DIR      the environment to make or reuse; default: .venv-launch* in the checkout
 #   --python=FILE   the Python that makes it; default: 3.11 to 3.13 from PATH, else from uv
 #   --install_only  stop after the install

@@ -236,7 +236,7 @@ def test_the_status_of_training_is_passed_on(site, script):
     [
         ("run.sh", "Name a config"),
         ("run.sh --config=c --workdir 'a b'", "Unexpected argument 'a b'"),
-        ("run.sh --config=c --device=gpu", "cpu, cuda or tpu"),
+        ("run.sh --config=c --device=gpu", "cpu, cuda, cuda12, cuda13 or tpu"),
         ("run.sh --config=c --store", "--store=VALUE"),
         ("run.sh --config=c --store=s", "--store needs"),
         ("run.sh --config=c --store=s --config.data.root=gs://b", "local folder"),
@@ -270,6 +270,7 @@ def test_a_mistake_is_one_line_and_starts_nothing(site, command, message):
         ([], "", ""),
         ([], "1", "[cuda]"),
         (["--device=cpu"], "1", ""),
+        (["--device=cuda13"], "", "[cuda13]"),
         (["--device=tpu"], "", "[tpu]"),
     ],
 )
