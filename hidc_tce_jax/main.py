@@ -35,9 +35,6 @@ _WORKDIR = flags.DEFINE_string("workdir", "", "Default: under runs/, named after
 _REFIT = flags.DEFINE_bool(
     "refit", None, "Then train on every row. Default: if the data has no split of its own."
 )
-_DTYPE = flags.DEFINE_string(
-    "dtype", None, "The backbone's: float32, bfloat16 or auto. It is --config.data.dtype."
-)
 
 
 def main(overrides: dict[str, Any], data: Sequence[str] = ()) -> None:
@@ -91,14 +88,18 @@ def _settings(overrides: dict[str, Any], data: Sequence[str]) -> RunSettings:
 
 
 def _with_flags(overrides: dict[str, str]) -> dict[str, Any]:
-    as_flags = given_data_flags() | ({"data.dtype": _DTYPE.value} if _DTYPE.present else {})
+    as_flags = given_data_flags()
+    if flags.FLAGS["dtype"].present:
+        as_flags["data.dtype"] = flags.FLAGS.dtype
     if twice := overrides.keys() & as_flags:
         raise InputError(f"{min(twice)} is given both as a flag and as --config.{min(twice)}.")
     return overrides | as_flags
 
 
 if __name__ == "__main__":
-    define_data_flags()  # Not on import: a program may have flags of these names.
+    # These are not defined on import, since a program may have flags of the same names.
+    define_data_flags()
+    flags.DEFINE_string("dtype", None, "The backbone's: float32, bfloat16 or auto.")
     sys.argv[:], given = split_overrides(sys.argv)
     run_command(
         lambda data: main(_with_flags(given), data), across_hosts=True, takes_arguments=True
