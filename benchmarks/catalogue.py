@@ -118,7 +118,7 @@ def measure(
     write_tables(dataset, rows, folder)
     overrides = {"data.images": dataset.images, "data.features": options.features}
     overrides |= {"seed": seed, "data.split_seed": seed}
-    titles = [column.name for column in dataset.labels.vocabulary.columns]
+    titles = list(dataset.labels.vocabulary.titles)
     start = time.perf_counter()
     model = Model(options.config, overrides).fit(
         folder / "train.csv", columns=titles, separator=";"

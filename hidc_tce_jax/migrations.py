@@ -100,7 +100,7 @@ def lift_model(manifest: Manifest, arrays: Arrays) -> tuple[Manifest, Arrays]:
         new |= _prefixed("worlds.listed.", _world_of_columns(columns))
     kept = {name: array for name, array in arrays.items() if not name.startswith("calibration.")}
     if lifted["new_words"] and manifest["unseen_share"] and not lifted["is_benchmark"]:
-        # The head's bias is one of the weights here. It is raised to that for a fifth.
+        # The head's bias is one of the weights here. It is raised to suit an unseen share of 0.2.
         unseen_share, mix = manifest["unseen_share"], kept["buffers.mix"].copy()
         mix[2] += max(math.log((1 - unseen_share) / unseen_share / 4), 0) / mix[0]
         kept["buffers.mix"] = mix

@@ -11,7 +11,6 @@ import numpy as np
 from jaxtyping import Bool, Int, Real
 
 NamedPair = tuple[str, str]
-PairIds = Int[np.ndarray, "pairs 2"]
 # For each row, its index in each column's `cells`, or `BLANK`.
 LabelIds = Int[np.ndarray, "_ _"]
 

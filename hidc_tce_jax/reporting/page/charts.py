@@ -7,7 +7,7 @@ import numpy as np
 
 from hidc_tce_jax.arrays import evenly
 from hidc_tce_jax.evaluation.deployed import precision_curve, reliability
-from hidc_tce_jax.reporting.page.outcomes import SeenUnseenStats
+from hidc_tce_jax.reporting.page.outcomes import Judged
 from hidc_tce_jax.reporting.page.run_report import RunReport
 from hidc_tce_jax.reporting.plots import as_svg, line_style, new_plot
 
@@ -33,7 +33,7 @@ class Chart(NamedTuple):
     has_diagonal: bool = False
 
 
-def probability_charts(judged: Sequence[SeenUnseenStats]) -> list[Chart]:
+def probability_charts(judged: Sequence[Judged]) -> list[Chart]:
     """Returns a reliability diagram and a precision-coverage curve, with a line for each item."""
     reliabilities, precisions = [], []
     for number, (probabilities, is_right) in enumerate(judged):

@@ -15,7 +15,7 @@ from hidc_tce_jax.evaluation.answers import Answers, is_labelled
 Combination = tuple[str, ...]  # It has the text of one cell for each column.
 
 
-class SeenUnseenStats(NamedTuple):
+class Judged(NamedTuple):
     """The answers for one target, on the images that have a label for it."""
 
     probabilities: Float[np.ndarray, " images"]
@@ -83,10 +83,10 @@ class Outcomes:
         return tuple(map(";".join, map(Column.words, self.columns, cells.tolist())))
 
     @property
-    def judged(self) -> list[SeenUnseenStats]:
+    def judged(self) -> list[Judged]:
         """Returns the answers for the whole combination, and then those for each column."""
         return [
-            SeenUnseenStats(self.answers.probabilities[rows, target], self.is_right[rows, target])
+            Judged(self.answers.probabilities[rows, target], self.is_right[rows, target])
             for target, rows in enumerate(is_labelled(self.labels).T)
         ]
 
