@@ -14,7 +14,7 @@ from absl import flags
 
 from feature_extraction.common.command import run_command
 from feature_extraction.common.errors import InputError, name_some
-from hidc_tce_jax.reproduction.exhibits import DATASETS
+from hidc_tce_jax.reproduction.exhibits import DATASETS, SEEDS
 
 if TYPE_CHECKING:
     from hidc_tce_jax.reproduction.runner import Source
@@ -41,7 +41,7 @@ _WEIGHTS_NAME = flags.DEFINE_string(
 _OUTPUT = flags.DEFINE_string("output", "results", "For the result files, tables and plots.")
 _WORKDIR = flags.DEFINE_string("workdir", "runs/reproduction", "For the run folders.")
 _ONLY = flags.DEFINE_list("only", [], "Tables, figures or cells, such as tce_table3,'hidc_old*'.")
-_BASELINE_SEEDS = flags.DEFINE_integer("baseline_seeds", 1, "Seeds for each baseline.")
+_BASELINE_SEEDS = flags.DEFINE_integer("baseline_seeds", SEEDS, "Seeds for each baseline.")
 _LIST = flags.DEFINE_bool("list", False, "Show the cells and their results, and change nothing.")
 
 

@@ -90,13 +90,11 @@ def _by_data(results: Iterable[Result]) -> dict[str, list[Result]]:
 
 
 def _entry(exhibit: Exhibit, cell: Cell, result: Result) -> Entry:
-    # A figure's points have one seed each, also where a table's cell gives it more.
-    shown = slice(1 if exhibit.axis else None)
-    metrics = {key: values[shown] for key, values in result.figures.get(exhibit.scored, {}).items()}
+    metrics = result.figures.get(exhibit.scored, {})
     state = result.state(cell)
     if state != "outdated":
         state = "diverged" if result.diverged else "measured" if metrics else "not measured"
-    return Entry(state, result.seeds[shown], metrics, result.rvc_active[shown])
+    return Entry(state, result.seeds, metrics, result.rvc_active)
 
 
 def _join(names: Iterable[str]) -> str:

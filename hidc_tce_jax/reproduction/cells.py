@@ -7,11 +7,10 @@ from typing import Any
 
 from feature_extraction.common.errors import InputError, suggest
 from hidc_tce_jax.methods import check_settings
-from hidc_tce_jax.reproduction.exhibits import DATASETS, EXHIBITS, HIDC, TCE, RunChoice
+from hidc_tce_jax.reproduction.exhibits import DATASETS, EXHIBITS, HIDC, SEEDS, TCE, RunChoice
 from hidc_tce_jax.settings import RunSettings
 from hidc_tce_jax.training.config_files import load_config
 
-_PAPERS_SEEDS = 3
 # These say where the data lies, which fingerprints stand in for, and how a run is executed.
 _INCIDENTAL = {
     "data": ("root", "features", "weights", "word_vectors"),
@@ -41,22 +40,19 @@ def deciding_settings(settings: RunSettings) -> dict[str, Any]:
     return kept
 
 
-def plan_cells(baseline_seeds: int = 1) -> list[Cell]:
+def plan_cells(baseline_seeds: int = SEEDS) -> list[Cell]:
     """Returns every cell of both data sets, from the configs as they are now."""
     if baseline_seeds < 1:
         raise InputError(f"--baseline_seeds must be at least 1, not {baseline_seeds}.")
-    # The full models come first and the figures last, so that a shared cell has the plainest name
-    # and the most seeds.
-    seeds = dict.fromkeys((HIDC, TCE, RunChoice("hidc", "natural")), _PAPERS_SEEDS)
+    # The full models come first and the figures last, so that a shared cell has the plainest name.
     exhibits = sorted(EXHIBITS, key=lambda exhibit: bool(exhibit.axis))
-    for exhibit in exhibits:
-        for choice in exhibit.choices:
-            in_tables = _PAPERS_SEEDS if choice.method in ("hidc", "tce") else baseline_seeds
-            seeds.setdefault(choice, 1 if exhibit.axis else in_tables)
+    shown = (choice for exhibit in exhibits for choice in exhibit.choices)
+    choices = dict.fromkeys((HIDC, TCE, RunChoice("hidc", "natural"), *shown))
 
     cells: dict[str, Cell] = {}
     for dataset in DATASETS:
-        for choice, count in seeds.items():
+        for choice in choices:
+            count = SEEDS if choice.method in ("hidc", "tce") else baseline_seeds
             changes = dict(choice.overrides, num_seeds=count)
             settings = check_settings(load_config(choice.config(dataset), changes))
             key = f"{dataset} {deciding_settings(settings)}"

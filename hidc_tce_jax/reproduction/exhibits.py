@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from hidc_tce_jax.reproduction import published
 
+SEEDS = 3
 DATASETS = {"ut_zappos": "UT-Zappos", "mit_states": "MIT-States"}
 METHODS = {
     "visprod_svm": "VisProd (SVM)",

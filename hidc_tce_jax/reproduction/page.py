@@ -2,6 +2,7 @@
 
 import math
 import re
+import statistics
 from collections.abc import Sequence
 
 from feature_extraction.common.folders import list_folder, write_whole
@@ -142,7 +143,8 @@ def _plot(block: Block) -> str:
     exhibit = block.exhibit
     with plots.new_plot(exhibit.axis, f"measured {exhibit.scored_set} accuracy, %") as axes:
         for number, metric in enumerate(exhibit.metrics):
-            values = [(block.entry(row).current(metric) or [math.nan])[0] for row in exhibit.rows]
+            seeds = (block.entry(row).current(metric) or [math.nan] for row in exhibit.rows)
+            values = list(map(statistics.fmean, seeds))
             axes.plot(values, marker="os^"[number], markersize=4, **plots.line_style(number))
         axes.set_xticks(range(len(exhibit.rows)), [row.label for row in exhibit.rows])
         axes.set_xlim(-0.3, len(exhibit.rows) - 0.7)

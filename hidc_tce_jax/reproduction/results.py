@@ -63,6 +63,32 @@ class Result:
             return "incomplete"
         return "diverged" if self.diverged else "done"
 
+    def only_lacks_seeds(self, cell: Cell) -> bool:
+        has_the_splits = ("test" in self.figures) == cell.scores_test
+        return self.state(cell) == "incomplete" and not self.diverged and has_the_splits
+
+    def followed_by(self, later: "Result") -> "Result":
+        """Returns one result with the seeds of both. It has diverged if a later seed has."""
+
+        def both(first: str, second: str) -> str:
+            return "; ".join(dict.fromkeys([*first.split("; "), second]))
+
+        figures = {
+            split: {name: self.figures[split][name] + values for name, values in metrics.items()}
+            for split, metrics in later.figures.items()
+        }
+        return dataclasses.replace(
+            later,
+            seeds=self.seeds + later.seeds,
+            settings=later.settings | {"seed": self.seeds[0]},
+            figures=figures,
+            best_epochs=self.best_epochs + later.best_epochs,
+            rvc_active=self.rvc_active + later.rvc_active,
+            versions={k: both(self.versions.get(k, v), v) for k, v in later.versions.items()},
+            device=both(self.device, later.device),
+            seconds=round(self.seconds + later.seconds, 1),
+        )
+
 
 def digest(fingerprints: Mapping[str, str]) -> str:
     return hashlib.sha256(json.dumps(fingerprints, sort_keys=True).encode()).hexdigest()[:8]

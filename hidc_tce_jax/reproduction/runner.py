@@ -78,10 +78,19 @@ class _Job(NamedTuple):
     settings: RunSettings  # With the user's data.
     source: Source
     number: str
+    earlier: Result | None = None  # It has the cell's first seeds, and the settings name the rest.
 
     @property
     def heading(self) -> str:
         return f"{self.number}, {self.cell.name}"
+
+    def after(self, old: Result | None) -> "_Job":
+        """Returns the job of training only the seeds that `old` lacks, if it lacks nothing else."""
+        if not (old and old.only_lacks_seeds(self.cell)):
+            return self
+        rest = self.settings.seeds[len(old.seeds) :]
+        settings = dataclasses.replace(self.settings, seed=rest.start, num_seeds=len(rest))
+        return self._replace(settings=settings, earlier=old)
 
 
 class _Runner:
@@ -108,7 +117,7 @@ class _Runner:
                         has_changed |= self._write(job, old)
                     else:
                         _LOG.info("%s%s: %s.", "" if due else "\n", job.heading, state)
-                        due.append(job)
+                        due.append(job.after(old))
             return self._measure(due) or has_changed
 
     @contextlib.contextmanager
@@ -167,12 +176,15 @@ class _Runner:
         for job, plan, error, epochs in zip(jobs, plans, errors, epochs_before, strict=True):
             with self._noting_failure(job):
                 seconds = seconds_a_seed * job.settings.num_seeds
-                self._write(job, self._result(job, plan.workdir, error, seconds, epochs))
+                result = self._result(job, plan.workdir, error, seconds, epochs)
+                self._write(job, job.earlier.followed_by(result) if job.earlier else result)
         return True
 
     def _plan(self, job: _Job) -> RunPlan:
         # The folder is named after the data's content, so that a run resumes if the data has moved.
-        name = run_name(job.cell.settings, also=["train.epochs"], digits=10)
+        seed, count = job.settings.seed, job.settings.num_seeds
+        pathless = dataclasses.replace(job.cell.settings, seed=seed, num_seeds=count)
+        name = run_name(pathless, also=["train.epochs"], digits=10)
         folder = self._workdir / f"{name}-{digest(self._identify(job.settings)[0])}"
         return RunPlan(job.settings, folder, self._inputs)
 

@@ -85,12 +85,12 @@ def _points(block: Block) -> Table:
     titles = [METRICS[metric] for metric in exhibit.metrics]
     if has_rvc:
         titles.append("RVC active, % of steps")
-    rows, records = [[exhibit.axis.capitalize(), "Figures", *titles, "Seed"]], []
+    rows, records = [[exhibit.axis.capitalize(), "Figures", *titles, "Seeds"]], []
     for row in exhibit.rows:
         entry, activity = block.entry(row), {}
         values = [_summary(entry.metrics.get(metric, ())) for metric in exhibit.metrics]
         if has_rvc:
-            activity["rvc_active"] = fraction = entry.rvc_active[0] if entry.rvc_active else None
+            activity["rvc_active"] = fraction = _mean(entry.rvc_active)
             values.append("" if fraction is None else f"{100 * fraction:.3g}")
         rows.append([row.label, entry.state, *values, _seed_range(entry.seeds)])
         for metric in exhibit.metrics:

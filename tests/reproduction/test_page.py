@@ -90,7 +90,7 @@ def test_equal_settings_share_a_cell_and_figures_ask_for_no_more_than_they_show(
         cells
     )
     points = [c for c in choose_cells(cells, ["tce_figure2"]) if "tce_table3" not in c.exhibits]
-    assert {(cell.scores_test, cell.settings.num_seeds) for cell in points} == {(False, 1)}
+    assert {(cell.scores_test, cell.settings.num_seeds) for cell in points} == {(False, 3)}
     assert len(choose_cells(cells, ["mit_states/literature"])) == 16
     with pytest.raises(InputError, match="Did you mean tce_table3"):
         choose_cells(cells, ["tce_tabel3"])
@@ -144,9 +144,9 @@ def test_gaps_name_their_source(drawn):
     assert gaps == {"TaskMod": ("DeCa", "0.7"), "PairAE": ("TCE, 100 bins", "1.52")}
 
 
-def test_figure_2_shows_the_first_seed_on_validation_and_an_idle_constraint(drawn):
+def test_figure_2_shows_the_mean_on_validation_and_an_idle_constraint(drawn):
     point, _ = read_csv(drawn / "figures/tce_figure2b.csv", margin="1", metric="tce.all_hm")
-    assert (point["measured_mean"], point["seeds"]) == ("15.0", "0")
+    assert (point["measured_mean"], point["seeds"]) == ("20.0", "0 1 2")
     assert "never acted at margin 1:" in (drawn / "README.md").read_text("utf-8")
 
 

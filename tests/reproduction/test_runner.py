@@ -98,3 +98,14 @@ def test_cells_that_differ_in_numbers_train_together_unless_one_cannot_run(toy, 
     assert {name: result.figures for name, result in apart.items()} == {
         name: result.figures for name, result in together.items()
     }
+
+
+@pytest.mark.slow
+def test_a_cell_trains_only_the_seeds_that_it_lacks(toy, tmp_path):
+    one, two = (make_cell(toy, "a", {"num_seeds": count}, scores_test=True) for count in (1, 2))
+    settle([one], toy, tmp_path / "grown")
+    shutil.rmtree(tmp_path / "grown/runs")
+    grown, whole = (settle([two], toy, tmp_path / name)[2]["a"] for name in ("grown", "whole"))
+    (folder,) = (tmp_path / "grown/runs").iterdir()
+    assert [seed["seed"] for seed in evaluate_run(folder)["seeds"]] == [1]
+    assert dataclasses.replace(grown, seconds=whole.seconds) == whole
