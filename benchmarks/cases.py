@@ -50,10 +50,18 @@ def product(size: int, dtype: str) -> Callable[[], object]:
 class Case:
     """A method on made-up features. `name` is METHOD:DATA; `images` and `width` shrink it."""
 
-    def __init__(self, name: str, seeds: int = 1, images: int = 0, width: int = 0) -> None:
+    def __init__(
+        self,
+        name: str,
+        seeds: int = 1,
+        images: int = 0,
+        width: int = 0,
+        changes: Mapping[str, object] | None = None,
+    ) -> None:
         self._method, preset = name.split(":")
-        model, changes = _MODELS.get(self._method, (preset, {}))
-        config = load_config(f"configs/{self._method}.py:{model}", {"num_seeds": seeds, **changes})
+        model, usual = _MODELS.get(self._method, (preset.replace("c_gqa", "mit_states"), {}))
+        changes = {"num_seeds": seeds, **usual, **(changes or {})}
+        config = load_config(f"configs/{self._method}.py:{model}", changes)
         if width:
             config.model.update({key: width for key in config.model if key.endswith("size")})
         self.settings: RunSettings = check_settings(config)

@@ -8,12 +8,11 @@ import jax
 import jax.numpy as jnp
 
 from benchmarks import commands
-from benchmarks.problems import SIZES, write_benchmark
+from benchmarks.problems import SIZES, TEST_IMAGES, write_benchmark
 from benchmarks.timing import alternate, print_table
 from hidc_tce_jax import evaluate_run
 from hidc_tce_jax.methods.tce import TCESettings
 
-_TEST_IMAGES = {"mit_states": 12995, "c_gqa": 5000}
 # Evaluation also scores the validation set, for the bias. It is kept small to keep that out.
 _VALIDATION_IMAGES = 100
 
@@ -33,7 +32,7 @@ def _product(left: jax.Array, right: jax.Array, buffer: jax.Array) -> jax.Array:
 
 
 def measure(scratch: pathlib.Path, method: str, name: str, rounds: int) -> dict[str, object]:
-    size, images = SIZES[name], _TEST_IMAGES[name]
+    size, images = SIZES[name], TEST_IMAGES[name]
     pairs, workdir = size.attributes * size.objects, scratch / name / "run"
     small = size._replace(images=size.seen_pairs)
     keys = write_benchmark(scratch / name / "data", small, _VALIDATION_IMAGES, images)
@@ -59,7 +58,7 @@ def measure(scratch: pathlib.Path, method: str, name: str, rounds: int) -> dict[
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--method", default="tce", help="only TCE is compared with the product")
-    parser.add_argument("--sizes", nargs="+", choices=_TEST_IMAGES, default=list(_TEST_IMAGES))
+    parser.add_argument("--sizes", nargs="+", choices=TEST_IMAGES, default=["mit_states", "c_gqa"])
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:

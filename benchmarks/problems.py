@@ -27,6 +27,7 @@ SIZES = {
     "mit_states": Size(115, 245, 1262, 1962, 30338),
     "c_gqa": Size(413, 674, 5592, 7555, 26920),
 }
+TEST_IMAGES = {"ut_zappos": 2914, "mit_states": 12995, "c_gqa": 5000}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,0 +1,79 @@
+"""What each method costs on made-up features: its fit, an epoch, and the open world.
+
+A few steps and a few images are timed, and scaled up to the benchmark's size.
+"""
+
+import argparse
+import ast
+import resource
+import time
+from collections.abc import Callable
+
+import numpy as np
+
+from benchmarks.cases import Case
+from benchmarks.problems import SIZES, TEST_IMAGES
+from benchmarks.timing import print_table
+from hidc_tce_jax.evaluation.candidates import Candidates
+from hidc_tce_jax.evaluation.summary import rows_per_chunk
+from hidc_tce_jax.methods.contract import Examples
+
+_MOST_SCORES = 2**19
+
+
+def cpu_seconds(work: Callable[[], object], calls: int = 2) -> float:
+    """Returns the CPU time of the last call. The first compiles."""
+    for _ in range(calls):
+        start = time.process_time()
+        work()
+    return time.process_time() - start
+
+
+def fit(name: str, changes: dict[str, object], steps: int) -> float:
+    case = Case(name, changes=changes)
+    task, rows = case.problem.task, case.problem.seen_rows
+    # An SVM's work depends on how well the classes part, so each word shifts the features.
+    a, o = task.seen_pairs[rows].T
+    features = case.problem.features.copy()
+    features[:, : task.word_size] += 0.3 * (task.attribute_vectors[a] + task.object_vectors[o])
+    examples = Examples(features, a, o, rows)
+    return cpu_seconds(lambda: case.model.network.kind.fit(case.settings.model, task, examples), 1)
+
+
+def epoch(name: str, changes: dict[str, object], steps: int) -> float:
+    batch = Case(name, images=1, changes=changes).settings.train.batch_size
+    every = -(-SIZES[name.partition(":")[2]].images // batch)
+    steps = min(steps, every)
+    return cpu_seconds(Case(name, images=steps * batch, changes=changes).epochs()) * every / steps
+
+
+def open_world(name: str, changes: dict[str, object], steps: int) -> float:
+    case, images = Case(name, images=1024, changes=changes), TEST_IMAGES[name.partition(":")[2]]
+    task = case.problem.task
+    every = np.indices((task.num_attributes, task.num_objects), np.int32).reshape(2, -1).T
+    features = case.problem.features[: rows_per_chunk(1024, len(every))]
+    pairs = every[: _MOST_SCORES // len(features)]
+    inputs = features, pairs[np.zeros(len(features), int)], Candidates(pairs, (len(pairs), 0, 0, 0))
+    seconds = cpu_seconds(lambda: case.model.summarise(case.weights, *inputs, k=1))
+    return seconds * images / len(features) * len(every) / len(pairs)
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (fit, epoch, open_world)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="+", metavar="METHOD:DATA", help=f"DATA is in {list(SIZES)}")
+    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--steps", type=int, default=4, help="that are timed")
+    parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="config keys")
+    options = parser.parse_args()
+    changes = {key: ast.literal_eval(value) for key, value in (x.split("=") for x in options.set)}
+    rows = [
+        {"Case": name} | {p: f"{parts[p](name, changes, options.steps):.3g}" for p in options.parts}
+        for name in options.cases
+    ]
+    print_table("CPU seconds", rows)
+    print(f"\nPeak memory: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6:.2f} GB")
+
+
+if __name__ == "__main__":
+    main()
