@@ -14,12 +14,15 @@ Number = float | Float[Array, ""]
 _FLOATS_PER_BLOCK = 2**21
 
 
-def in_blocks(function: Callable[[Any], Array], rows: Any, floats_per_row: int) -> Array:
+def in_blocks(
+    function: Callable[[Any], Array], rows: Any, floats_per_row: int, most: int = _FLOATS_PER_BLOCK
+) -> Array:
     """Returns `function(rows)` in bounded memory, for a function that treats each row by itself.
 
     `rows` is an array or a tree of them, and `floats_per_row` the size of the widest layer.
+    A block has up to `most` floats in that layer.
     """
-    count, size = len(jax.tree.leaves(rows)[0]), max(1, _FLOATS_PER_BLOCK // floats_per_row)
+    count, size = len(jax.tree.leaves(rows)[0]), max(1, most // floats_per_row)
     if count <= size:
         return function(rows)
     blocks = -(-count // size)

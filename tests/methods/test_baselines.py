@@ -232,7 +232,10 @@ def test_attr_as_op_starts_at_the_identity_and_checks_its_antonyms():
 
 
 @pytest.mark.parametrize("negatives", [3, 600, "all"])
-def test_taskmod_gates_its_modules_by_the_pair(negatives):
+def test_taskmod_gates_its_modules_by_the_pair(negatives, monkeypatch):
+    # Scoring then takes several blocks of images and of pairs.
+    monkeypatch.setattr(taskmod, "_MOST_IMAGES_PER_TILE", 24)
+    monkeypatch.setattr(taskmod, "_CPU_FLOATS_PER_BLOCK", 3 * 24 * 9)
     changes = {"model.modules": 3, "model.layers": 3, "model.size": 2, "model.negatives": negatives}
     case = Case("taskmod.py", changes)
     p, b = case.p, case.b
@@ -261,39 +264,84 @@ def test_taskmod_gates_its_modules_by_the_pair(negatives):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("negatives", "layers"), [("all", 2), (4, 3)])
-def test_taskmod_in_blocks_has_the_statistics_of_the_whole_batch(negatives, layers, monkeypatch):
+@pytest.mark.parametrize(
+    ("negatives", "layers", "dropout"), [("all", 2, 0), (4, 3, 0), ("all", 3, 0.4), (3, 1, 0.4)]
+)
+def test_taskmod_in_tiles_has_the_statistics_of_the_whole_batch(
+    negatives, layers, dropout, monkeypatch
+):
     changes = {"model.modules": 3, "model.layers": layers, "model.size": 2}
-    case = Case("taskmod.py", changes | {"model.negatives": negatives})
-    # Three candidates a block, which divides neither 8 nor 5.
-    monkeypatch.setattr(taskmod, "_MOST_FLOATS_AT_ONCE", 0)
-    monkeypatch.setattr(taskmod, "_FLOATS_PER_BLOCK", 3 * len(X) * 6)
-    every = (ROWS + np.arange(8)[:, None]) % 8
-    rows = every if negatives == "all" else np.vstack([ROWS, case.draws])
+    # Dropout leaves out the pairs 1, 3 and 4, and so the second image.
+    places = np.array([2, 6, 0, 5, 7, 4, 1, 3]) if dropout else np.arange(8)
+    case = Case(
+        "taskmod.py",
+        changes | {"model.negatives": negatives, "model.pair_dropout": dropout},
+        **({"places": places} if dropout else {}),
+    )
+    # Three tiles a block, which divides neither 8 nor 5.
+    monkeypatch.setattr(taskmod, "_CPU_FLOATS_PER_BLOCK", 3 * len(X) * 9)
+    kept = np.argsort(places)[: 5 if dropout else 8]
+    used = np.flatnonzero(np.isin(ROWS, kept))
+    draws = case.model.bind(case.weights).sampler(TASK)(jax.random.key(2), BATCH)
+    true = places[ROWS[used]]
+    rows = (true + np.arange(len(kept))[:, None]) % len(kept)
+    if negatives != "all":
+        rows = np.vstack([true, draws[:, used]])
+        assert (rows[1:] != true).all()
 
-    def in_blocks(method):
-        return method.loss(BATCH, case.draws).terms["pair"]
+    def in_tiles(method):
+        return method.loss(BATCH, draws).terms["pair"].mean()
 
     def at_once(method):
         """Flax's own norms see every image with every candidate."""
-        gates, x = method.embed_pairs(jnp.asarray(SEEN))[rows], method.embed_images(BATCH.features)
-        for depth, layer in enumerate(method.body):
-            x = layer(gates[:, :, 3 * depth : 3 * depth + 3] @ x)
-        scores = method.head(method.head_norm(gates[:, :, -1:] @ x))[..., 0, 0]
-        return -jax.nn.log_softmax(scores, axis=0)[0]
 
-    def step(terms):
+        def normed(norm, x):
+            return norm(x.reshape(*x.shape[:2], -1)).reshape(*x.shape[:2], -1, 2)
+
+        gates = method.gate(method.embed_pairs(jnp.asarray(SEEN[kept])))[rows]
+        x = jax.nn.relu(normed(method.first_norm, method.first_layer(BATCH.features[used][None])))
+        for depth, layer in enumerate(method.body):
+            x = normed(layer.before, gates[:, :, 3 * depth : 3 * depth + 3] @ x)
+            x = jax.nn.relu(
+                normed(layer.after, jnp.einsum("pnmi,mio->pnmo", x, layer.kernels[...]))
+            )
+        scores = method.head(method.head_norm(gates[:, :, -1:] @ x))[..., 0, 0]
+        return -jax.nn.log_softmax(scores, axis=0)[0].mean()
+
+    def step(mean_loss):
         def loss(params):
             method = case.model.bind(case.weights._replace(params=params))
-            values = terms(method)
-            return values.mean(), (values, weights_of(method).buffers)
+            value = mean_loss(method)
+            return value, (value, weights_of(method).buffers)
 
         with jax.default_matmul_precision("highest"), jax.numpy_rank_promotion("allow"):
             return jax.jit(jax.grad(loss, has_aux=True))(case.weights.params)
 
-    actual, expected = step(in_blocks), step(at_once)
+    actual, expected = step(in_tiles), step(at_once)
     assert all(np.any(gradient) for gradient in jax.tree.leaves(expected[0]))
     jax.tree.map(lambda x, y: np.testing.assert_allclose(x, y, 2e-4, 2e-5), actual, expected)
+
+
+@pytest.mark.parametrize("most", [3, 9])
+def test_taskmods_tiles_hold_each_wanted_pair_and_image_once(most):
+    random = np.random.RandomState(0)
+    is_wanted = np.zeros((9, 100), bool)
+    is_wanted[random.choice(9, (most, 100), p=[0.6, 0] + [0.4 / 7] * 7), np.arange(100)] = True
+    pairs, columns = jax.jit(taskmod._tiles, static_argnums=(1, 2))(is_wanted, most, 400)
+    counts = np.zeros((9, 101), int)
+    np.add.at(counts, (pairs[..., None], columns), 1)
+    np.testing.assert_array_equal(counts[:, :100], is_wanted)
+
+
+def test_taskmod_drops_other_pairs_in_each_epoch():
+    model, weights, _ = build("taskmod.py", {"model.pair_dropout": 0.25})
+    method, dropped = model.bind(weights), set()
+    for epoch in range(3):
+        method.begin_epoch(jnp.int32(epoch), jax.random.key(epoch))
+        dropped.add(tuple(np.flatnonzero(method.places[...] >= method.num_kept)))
+    assert [len(rows) for rows in dropped] == [2, 2, 2]
+    with pytest.raises(InputError, match="pair_dropout must be at least 0 and below 1, not 1"):
+        build("taskmod.py", {"model.pair_dropout": 1.0})
 
 
 @pytest.mark.slow
@@ -304,8 +352,8 @@ def test_taskmods_preset_trains_on_700_seen_pairs_in_little_memory():
     data = TrainData(jnp.zeros((256, 512)), jnp.zeros(256, int))
     inputs = trainer, trainer.abstract(runs), runs, jnp.int32(0), jnp.int32(1), data
     run = jax.jit(Trainer.run_epochs.__wrapped__, compiler_options=compiler_options(True))
-    # The rest of 2 GB is for the process itself.
-    assert run.lower(*inputs).compile().memory_analysis().temp_size_in_bytes < 1.25e9
+    # That is four arrays of a layer, each a sixteenth larger for its appended 1.
+    assert run.lower(*inputs).compile().memory_analysis().temp_size_in_bytes < 1.3e9
 
 
 @pytest.mark.parametrize("negatives", ["any", "seen"])
