@@ -16,6 +16,7 @@ from benchmarks.problems import SIZES, TEST_IMAGES
 from benchmarks.timing import print_table
 from hidc_tce_jax.evaluation.candidates import Candidates
 from hidc_tce_jax.evaluation.summary import rows_per_chunk
+from hidc_tce_jax.methods import method_of
 from hidc_tce_jax.methods.contract import Examples
 
 _MOST_SCORES = 2**19
@@ -33,11 +34,13 @@ def fit(name: str, changes: dict[str, object], steps: int) -> float:
     case = Case(name, changes=changes)
     task, rows = case.problem.task, case.problem.seen_rows
     # An SVM's work depends on how well the classes part, so each word shifts the features.
+    # Like a ResNet's, they are not negative.
     a, o = task.seen_pairs[rows].T
     features = case.problem.features.copy()
     features[:, : task.word_size] += 0.3 * (task.attribute_vectors[a] + task.object_vectors[o])
-    examples = Examples(features, a, o, rows)
-    return cpu_seconds(lambda: case.model.network.kind.fit(case.settings.model, task, examples), 1)
+    examples = Examples(features.clip(0), a, o, rows)
+    method, settings = method_of(case.settings, task)
+    return cpu_seconds(lambda: method.fit(settings, task, examples), calls=1)
 
 
 def epoch(name: str, changes: dict[str, object], steps: int) -> float:

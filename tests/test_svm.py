@@ -3,8 +3,11 @@ import numpy as np
 import pytest
 from scipy.optimize import minimize
 from scipy.special import expit
+from sklearn.calibration import CalibratedClassifierCV
+from sklearn.frozen import FrozenEstimator
 from sklearn.metrics import f1_score
-from sklearn.model_selection import StratifiedKFold
+from sklearn.model_selection import GridSearchCV, StratifiedKFold
+from sklearn.svm import LinearSVC
 
 from hidc_tce_jax import InputError, svm
 from hidc_tce_jax.methods.contract import Examples
@@ -86,6 +89,44 @@ def test_the_search_takes_the_cost_with_the_best_cross_validated_f1(monkeypatch)
     found = fit_svms(x, ROWS, 1, SVMSettings(svm_cost=1e-3, svm_search=True))
     wanted = slow_svm(x, is_positive, max(svm.COSTS, key=f1))
     np.testing.assert_allclose(found.weights[0], wanted, atol=2e-3)
+
+
+def scikit_learns(cost):
+    problem = {"C": cost, "fit_intercept": False, "class_weight": "balanced"}
+    return LinearSVC(**problem, dual=False, tol=1e-7, max_iter=10**5)
+
+
+@pytest.mark.parametrize(("size", "cost"), [(7, 0.1), (7, 1e4), (60, 0.1), (60, 10), (300, 1)])
+def test_svms_and_their_calibration_are_scikit_learns(size, cost, monkeypatch):
+    """The cases sample the Hessian, need float64 for it, or have fewer images than features."""
+    monkeypatch.setattr(svm, "_CLASSES_PER_BLOCK", 3)
+    random = np.random.RandomState(size)
+    x = np.maximum(0.5 * random.randn(8, size)[ROWS] + random.randn(200, size) + 1, 0)
+    found, every = fit_svms(x, ROWS, 8, SVMSettings(cost)), np.arange(200)
+    for label, (weights, slope, offset) in enumerate(zip(*found, strict=True)):
+        wanted = scikit_learns(cost).fit(x, label == ROWS)
+        np.testing.assert_allclose(weights, wanted.coef_[0], atol=1e-3 * np.abs(weights).max())
+        platt = CalibratedClassifierCV(FrozenEstimator(wanted), cv=[(every, every)])
+        probabilities = platt.fit(x, label == ROWS).predict_proba(x)[:, 1]
+        np.testing.assert_allclose(expit(slope * (x @ weights) + offset), probabilities, atol=1e-3)
+
+
+def test_the_search_chooses_as_scikit_learns_does_for_each_class():
+    x, chosen = np.float64(X + 2), set()
+    found = fit_svms(x, ROWS, 4, SVMSettings(svm_search=True))
+    for label, weights in enumerate(found.weights):
+        search = GridSearchCV(scikit_learns(1), {"C": svm.COSTS}, scoring="f1", cv=4)
+        best = search.fit(x, label == ROWS).best_estimator_
+        np.testing.assert_allclose(weights, best.coef_[0], atol=1e-3 * np.abs(weights).max())
+        chosen.add(best.C)
+    assert len(chosen) > 1
+
+
+@pytest.mark.parametrize("value", [0, 1e6])
+def test_features_that_are_all_alike_give_each_class_its_frequency(value):
+    found = fit_svms(np.full_like(X, value), ROWS, 8, SVMSettings())
+    logits = found.slopes * value * found.weights.sum(axis=1) + found.offsets
+    np.testing.assert_allclose(expit(logits), np.bincount(ROWS) / 200, atol=0.01)
 
 
 @pytest.mark.parametrize("search", [False, True])
