@@ -16,6 +16,7 @@ COMMANDS = {
     "export": ("hidc_tce_jax.export", "write a model for use offline, or as ONNX or StableHLO"),
     "report": ("hidc_tce_jax.report", "write one HTML page about some runs"),
     "sweep": ("hidc_tce_jax.sweep", "train every combination of some settings"),
+    "compare": ("hidc_tce_jax.compare", "train several methods on one split, for one table"),
     "reproduce": ("hidc_tce_jax.reproduce", "regenerate both papers' tables and figures"),
     "cache": ("hidc_tce_jax.cache", "show what the cache holds, or clear it"),
     "check": ("hidc_tce_jax.check", "check this machine's GPU or TPU against its CPU"),

@@ -1,4 +1,4 @@
-"""The flags that `dataset` and `train` share. Each is a key of `config.data`."""
+"""The flags that `dataset`, `train` and `compare` share. Each is a key of `config.data`."""
 
 import contextlib
 import re
@@ -17,6 +17,7 @@ _KEYS = {
     "image_column": "The column with the images' paths or ids.",
     "attribute_column": "The column with the attributes.",
     "object_column": "The column with the objects.",
+    "folders": "How folders name labels: pairs, as in wet_dog/, or nested, as in wet/dog/.",
     "split_column": "The column with train, val or test. none makes a new split.",
     "group_column": "Rows with the same value here stay in one split. none ignores a column group.",
     "sheet": "The workbook's sheet, or the key that holds a JSON file's table.",
@@ -31,6 +32,7 @@ _KEYS = {
     "merge_rare": "Gives those labels this name instead, such as other.",
     "split_seed": "The seed of a new split.",
     "unseen_share": "A new split leaves up to this share of the pairs out of training.",
+    "holdout_pairs": "The unseen pairs of a new split's test set, such as sketch/dog,photo/horse.",
     "group_copies": "Keeps identical files in one split.",
     "keep_split": "A run folder, whose images stay in the splits that they had there.",
     "split": "A benchmark's split: natural or old.",
@@ -46,16 +48,29 @@ _DEFINE: dict[type, Any] = {
 }
 
 
-def define_data_flags() -> None:
+def define_data_flags(*, trains: bool = False) -> None:
     for key, text in _KEYS.items():
         default = getattr(DataSettings(), key)
         # --help lists only the flags of the main module.
         _DEFINE[type(default)](key, default, text, module_name=sys.argv[0])
+    if trains:
+        text = "The backbone's: float32, bfloat16 or auto."
+        flags.DEFINE_string("dtype", None, text, module_name=sys.argv[0])
 
 
 def given_data_flags() -> dict[str, Any]:
     """Returns only the flags that were given, by dotted key, so that a preset keeps the rest."""
     return {f"data.{key}": flags.FLAGS[key].value for key in _KEYS if flags.FLAGS[key].present}
+
+
+def with_data_flags(overrides: dict[str, str]) -> dict[str, Any]:
+    """Returns the `--config.KEY` overrides of a command that trains, and its data flags."""
+    as_flags = given_data_flags()
+    if flags.FLAGS["dtype"].present:
+        as_flags["data.dtype"] = flags.FLAGS.dtype
+    if twice := overrides.keys() & as_flags:
+        raise InputError(f"{min(twice)} is given both as a flag and as --config.{min(twice)}.")
+    return overrides | as_flags
 
 
 @contextlib.contextmanager

@@ -24,7 +24,7 @@ from feature_extraction.common.command import (
     split_overrides,
 )
 from feature_extraction.common.errors import InputError
-from hidc_tce_jax.data_flags import define_data_flags, given_data_flags
+from hidc_tce_jax.data_flags import define_data_flags, with_data_flags
 from hidc_tce_jax.settings import RunSettings
 
 _LOG = logging.getLogger("hidc_tce_jax.main")
@@ -87,20 +87,10 @@ def _settings(overrides: dict[str, Any], data: Sequence[str]) -> RunSettings:
     return check_settings(override(config, overrides))
 
 
-def _with_flags(overrides: dict[str, str]) -> dict[str, Any]:
-    as_flags = given_data_flags()
-    if flags.FLAGS["dtype"].present:
-        as_flags["data.dtype"] = flags.FLAGS.dtype
-    if twice := overrides.keys() & as_flags:
-        raise InputError(f"{min(twice)} is given both as a flag and as --config.{min(twice)}.")
-    return overrides | as_flags
-
-
 if __name__ == "__main__":
     # These are not defined on import, since a program may have flags of the same names.
-    define_data_flags()
-    flags.DEFINE_string("dtype", None, "The backbone's: float32, bfloat16 or auto.")
+    define_data_flags(trains=True)
     sys.argv[:], given = split_overrides(sys.argv)
     run_command(
-        lambda data: main(_with_flags(given), data), across_hosts=True, takes_arguments=True
+        lambda data: main(with_data_flags(given), data), across_hosts=True, takes_arguments=True
     )

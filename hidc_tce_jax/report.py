@@ -16,6 +16,7 @@ _PREDICTIONS = flags.DEFINE_string(
     "predictions", None, "A .csv or .xlsx file for each image's prediction."
 )
 _TABLE = flags.DEFINE_string("table", None, "A .tex, .md, .csv or .xlsx file for the metrics.")
+_BASELINE = flags.DEFINE_string("baseline", None, "The run to compare with. Default: the first.")
 
 
 def main(workdirs: list[str]) -> None:
@@ -28,6 +29,7 @@ def main(workdirs: list[str]) -> None:
         images=_IMAGES.value,
         predictions=_PREDICTIONS.value,
         table=_TABLE.value,
+        baseline=_BASELINE.value,
     )
     print(*written, sep="\n")
 

@@ -85,6 +85,7 @@ class DataSettings:
     object_column: str = ""
     columns: str = ""  # In place of those two: any number of label columns, with commas between.
     separator: str = ""  # Each of its characters parts a cell's values; by column, Tags=|,Type=;
+    folders: Literal["auto", "pairs", "nested"] = "auto"  # wet_dog/1.jpg, or wet/dog/1.jpg.
     split_column: str = ""
     group_column: str = ""
     sheet: str = ""
@@ -99,6 +100,7 @@ class DataSettings:
     # For data that comes without a split.
     split_seed: int = at_least(0, below=2**32, default=0)
     unseen_share: float = at_least(0, below=1, default=0.25)
+    holdout_pairs: str = ""  # The test set's unseen pairs, as in sketch/dog,photo/horse.
     group_copies: bool = True  # Identical files stay in one split.
     keep_split: str = ""  # A run folder, whose images stay in the splits that they had there.
 

@@ -38,6 +38,7 @@ WRITTEN = {
     "README.md": ["run/run.json", "report.html", "model/model.json", "runs/best/run.json"],
     "backbones.md": ["store/store.json", "dinov2-store/store.json", "runs/*/run.json"],
     "columns.md": ["run/refit/run.json", "filled.csv", "suspects.html"],
+    "comparing.md": ["runs/compare-*/table.tex", "ablation/split-1/*/run.json", "again.tex"],
     "data.md": [],
     "development.md": ["mine/nearest.py", "runs/*/run.json"],
     "evaluation.md": ["report.html", "predictions.csv", "metrics.tex"],

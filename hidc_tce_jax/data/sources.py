@@ -101,6 +101,8 @@ def _check_settings(settings: DataSettings, needs_pairs: bool) -> None:
         raise InputError(f"data.columns names {count} columns; the limit is {limits.COLUMNS}.")
     if settings.holdout_words and (settings.demo or count not in (0, 2)):
         raise InputError("data.holdout_words needs data of pairs, other than the demo.")
+    if settings.holdout_pairs and settings.demo:
+        raise InputError("data.holdout_pairs needs data other than the demo.")
     if needs_pairs and count not in (0, 2):
         raise InputError(
             f"This method takes two columns, an attribute and an object, and data.columns names "
@@ -129,7 +131,18 @@ def _audited(
     if settings.split_column == NO_COLUMN:
         rows = [row._replace(split="") for row in listing.rows]
         listing = dataclasses.replace(listing, rows=rows, pairs=None)
+    if needs_pairs and len(listing.columns) != 2:
+        raise InputError(
+            f"This method takes two columns, an attribute and an object, and {listing.source} has "
+            f"{len(listing.columns)} levels of folders. The config recommended takes any number, "
+            "and data.columns=attribute,object reads the first two."
+        )
     if listing.pairs:
+        if settings.holdout_pairs:
+            raise InputError(
+                f"{listing.source} has a published split. For data.holdout_pairs, make a new one "
+                "with data.split_column=none."
+            )
         listing = noting_unused(listing, settings, "sample", "min_count", "keep_split")
 
     def check_files(files: list[str]) -> dict[str, dict[str, str]]:

@@ -24,7 +24,8 @@ Protocol = dict[str, Metric]
 
 def closed_world_protocols(summary: Summary, bias: float | None) -> dict[str, Protocol]:
     """Returns all that needs only the listed pairs. `bias` is the one chosen on validation."""
-    return {**_sweeps(summary, "closed_world", bias), "hidc": _hidc(summary), "tce": _tce(summary)}
+    hidc = hidc_protocol(summary, ~summary.is_seen)
+    return {**_sweeps(summary, "closed_world", bias), "hidc": hidc, "tce": _tce(summary)}
 
 
 def open_world_protocols(summary: Summary, bias: float | None) -> dict[str, Protocol]:
@@ -70,9 +71,8 @@ def _curve_metrics(summary: Summary, curve: curves.Curve, world: str) -> Protoco
     }
 
 
-def _hidc(summary: Summary) -> Protocol:
+def hidc_protocol(summary: Summary, unseen: Bool[np.ndarray, " images"]) -> Protocol:
     """Returns HiDC's metrics, which take only the unseen images, and no bias."""
-    unseen = ~summary.is_seen
     closed, open_ = _accuracy(summary, "unseen", unseen), _accuracy(summary, "listed", unseen)
     return {
         "closed": closed,

@@ -1,13 +1,14 @@
 """The style that all plots share. It uses no pyplot, so a caller's own figures are left alone."""
 
+import colorsys
 import contextlib
 import io
 from collections.abc import Iterator
 from typing import Any
 
 # Colour-blind readers can tell these apart. They are Okabe and Ito's, without the pale yellow.
-COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#333333")
-# These are on and off lengths, in line widths. Their number is coprime with the colours'.
+_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#333333")
+# These are on and off lengths, in line widths.
 DASHES = ((), (4, 1.5), (1, 1.2), (5, 1.5, 1, 1.5))
 
 _STYLE = {
@@ -41,10 +42,18 @@ def new_plot(x_label: str, y_label: str, inches: tuple[float, float] = (4.6, 3.4
         yield axes
 
 
+def colour(number: int) -> str:
+    """Returns a colour that no other number has. Past the palette, hues go by the golden angle."""
+    if number < len(_COLOURS):
+        return _COLOURS[number]
+    parts = colorsys.hls_to_rgb((0.09 + 0.382 * number) % 1, (0.3, 0.55, 0.42)[number % 3], 0.65)
+    return "#" + bytes(round(255 * part) for part in parts).hex()
+
+
 def line_style(number: int) -> dict[str, Any]:
     """Returns the arguments of `plot` for a line. Lines differ by more than their colour."""
     dashes = DASHES[number % len(DASHES)]
-    return {"color": COLOURS[number % len(COLOURS)], "linestyle": (0, dashes) if dashes else "-"}
+    return {"color": colour(number), "linestyle": (0, dashes) if dashes else "-"}
 
 
 def as_svg(axes: Any) -> bytes:

@@ -5,11 +5,12 @@ import csv
 import datetime
 import io
 import re
-from collections.abc import Iterable, Sequence
+import unicodedata
+from collections.abc import Callable, Iterable, Sequence
 
 from etils import epath
 
-from feature_extraction.common.errors import InputError
+from feature_extraction.common.errors import InputError, shown
 from feature_extraction.common.folders import write_whole
 from hidc_tce_jax.data.listing import Typed
 from hidc_tce_jax.data.readers.workbooks import escape_text
@@ -17,6 +18,7 @@ from hidc_tce_jax.data.readers.workbooks import escape_text
 Cell = str | int | float | None
 Rows = Iterable[Sequence[Cell]]  # The first is the header.
 
+MINUS = "\N{MINUS SIGN}"
 _MOST_XLSX_ROWS = 2**20  # This is Excel's limit.
 _MOST_XLSX_DIGITS = 15
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?")
@@ -34,7 +36,20 @@ _LATEX = {
     "[": "{[}",
     "*": "{*}",
     "±": r"$\pm$",
+    MINUS: "$-$",
 }
+_GREEK = (  # It has the small letters in order. Omicron has no command.
+    "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi - pi rho varsigma "
+    "sigma tau upsilon phi chi psi omega"
+)
+_LATEX |= {chr(0x3B1 + n): f"$\\{name}$" for n, name in enumerate(_GREEK.split()) if name != "-"}
+# Without a package, pdfLaTeX has these signs, and Latin letters with any accent but the ogonek.
+_IN_PDFLATEX = "ßæÆøØœŒłŁ°·\xd7\u2013\u2014\u2018\u2019\u201c\u201d"
+_ACCENTED = re.compile("[A-Za-z][\u0300-\u030c\u0327]")
+
+
+class Bold(str):
+    """A cell that is printed in bold, where the format can."""
 
 
 def is_plain_number(text: str) -> bool:
@@ -58,22 +73,41 @@ def as_csv(rows: Rows, delimiter: str = ",", *, guards: bool = True) -> str:
 
 
 def as_markdown(rows: Rows) -> str:
-    header, *body = (list(map(escape_markdown, row)) for row in rows)
+    header, *body = (_printed(row, escape_markdown, "**%s**") for row in rows)
     return "".join(f"| {' | '.join(row)} |\n" for row in [header, ["---"] * len(header), *body])
 
 
-def as_latex(rows: Rows) -> str:
-    """Returns a `tabular` that needs no package."""
-    header, *body = (list(map(escape_latex, row)) for row in rows)
+def as_latex(rows: Rows, spans: Sequence[tuple[str, int]] = ()) -> str:
+    """Returns a `tabular` that needs no package. Each of `spans` is a title over some columns."""
+    header, *body = (_printed(row, escape_latex, r"\textbf{%s}") for row in rows)
     head, *lines = (" & ".join(row) + r" \\" for row in [header, *body])
-    begin = rf"\begin{{tabular}}{{{'l' * len(header)}}}"
+    kinds = "l" * len(header)
+    if spans:
+        kinds = "".join(("|" + "c" * count if title else "l" * count) for title, count in spans)
+        titles = (
+            rf"\multicolumn{{{count}}}{{{'|c' if title else 'l'}}}{{{escape_latex(title)}}}"
+            for title, count in spans
+        )
+        head = " & ".join(titles) + " \\\\\n" + head
+    begin = rf"\begin{{tabular}}{{{kinds}}}"
     return "\n".join([begin, r"\hline", head, r"\hline", *lines, r"\hline", r"\end{tabular}", ""])
+
+
+def _printed(row: Sequence[Cell], escape: Callable[[Cell], str], bold: str) -> list[str]:
+    return [bold % escape(cell) if isinstance(cell, Bold) else escape(cell) for cell in row]
 
 
 def as_aligned_lines(rows: Sequence[Sequence[str]]) -> list[str]:
     """Returns the lines of a table for a terminal."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+    def width(text: str) -> int:
+        return len(text) + sum(unicodedata.east_asian_width(sign) in "WF" for sign in text)
+
+    def padded(text: str, wanted: int) -> str:
+        return text + " " * (wanted - width(text))
+
+    widths = [max(map(width, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(padded, row, widths)).rstrip() for row in rows]
 
 
 def escape_markdown(cell: Cell) -> str:
@@ -81,7 +115,17 @@ def escape_markdown(cell: Cell) -> str:
 
 
 def escape_latex(cell: Cell) -> str:
-    return _one_line(cell).translate(str.maketrans(_LATEX))
+    text = shown(unicodedata.normalize("NFC", text := _one_line(cell)), len(text))
+    return re.sub(r"[^\x00-\x7f]", _for_any_engine, text.translate(str.maketrans(_LATEX)))
+
+
+def _for_any_engine(match: re.Match[str]) -> str:
+    """Returns a character, with its code for pdfLaTeX if that would stop at it."""
+    sign = match[0]
+    is_latin = sign < "\u0180" and _ACCENTED.fullmatch(unicodedata.normalize("NFD", sign))
+    if is_latin or sign in _IN_PDFLATEX:
+        return sign
+    return rf"{{\ifdefined\Umathchar {sign}\else[U+{ord(sign):04X}]\fi}}"
 
 
 def _one_line(cell: Cell) -> str:

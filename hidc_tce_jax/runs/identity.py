@@ -47,7 +47,7 @@ _FREE_KEYS = (
 )
 
 
-def _fixed_settings(settings: RunSettings) -> dict[str, Any]:
+def fixed_settings(settings: RunSettings) -> dict[str, Any]:
     """Returns the settings that make a run what it is, by dotted key."""
     flat = flatten(dataclasses.asdict(settings))
     return {key: value for key, value in flat.items() if key not in _FREE_KEYS}
@@ -63,8 +63,8 @@ def run_name(settings: RunSettings, also: Iterable[str] = (), digits: int = 6) -
     Keys that may change when a run resumes count only if they are named in `also`.
     """
     # Without the keys that are at their default, so that a new key does not rename old runs.
-    defaults = _fixed_settings(check_settings({"method": settings.method}))
-    chosen = {k: v for k, v in _fixed_settings(settings).items() if defaults.get(k) != v}
+    defaults = fixed_settings(check_settings({"method": settings.method}))
+    chosen = {k: v for k, v in fixed_settings(settings).items() if defaults.get(k) != v}
     flat = flatten(dataclasses.asdict(settings))
     chosen |= {key: flat[key] for key in also if key in _FREE_KEYS}
     data = settings.data
@@ -81,7 +81,7 @@ def refuse_other_settings(workdir: epath.Path, settings: RunSettings) -> None:
     if not RUN_FORMAT.is_at(workdir):
         return
     earlier = check_settings(RUN_FORMAT.read(workdir)["config"])
-    old, new = _fixed_settings(earlier), _fixed_settings(settings)
+    old, new = fixed_settings(earlier), fixed_settings(settings)
     if settings.data.dtype != "auto":  # That goes on with whichever the run has.
         old["data.dtype"], new["data.dtype"] = earlier.data.dtype, settings.data.dtype
         if earlier.data.dtype == "auto":
@@ -137,4 +137,4 @@ def shared_by_processes(run: ModelSpec) -> dict[str, Any]:
     train = flatten(dataclasses.asdict(run.settings.train), "train.")
     train["finetune.remat"] = run.settings.finetune.remat
     train["data.dtype"] = run.settings.data.dtype
-    return _fixed_settings(run.settings) | train | run.fingerprints
+    return fixed_settings(run.settings) | train | run.fingerprints

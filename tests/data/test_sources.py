@@ -95,6 +95,43 @@ def test_folder_names_and_split_folders(tmp_path):
         labels_of(tmp_path)
 
 
+def test_the_named_pairs_are_the_unseen_ones_of_the_test_set(shop):
+    def unseen(labels, split):
+        pairs = {
+            name: {x[:2] for x in named(labels).values() if x[2] == name} for name in labels.splits
+        }
+        return pairs[split] - pairs["train"]
+
+    rows = [(path, a.replace("usé", "old, worn"), o) for path, a, o in ROWS]
+    root, wanted = table(shop, rows), {("faux fur", "007"), ("old, worn", "靴")}
+    for seed, text in enumerate(["faux fur/007,old, worn/靴", "Old, worn + 靴, FAUX FUR_007,"]):
+        labels = labels_of(root, holdout_pairs=text, split_seed=seed)
+        assert unseen(labels, "test") == wanted
+        assert unseen(labels, "val")
+        assert not {x[:2] for x in named(labels).values() if x[2] != "test"} & wanted
+        assert any(x[2] == "test" and x[:2] not in wanted for x in named(labels).values())
+    for text, message in {
+        "faux fur/07": "no row has. Did you mean faux fur/007",
+        "NA/007,NA/=bag,NA/靴": "no training image of NA",
+    }.items():
+        with pytest.raises(InputError, match=message):
+            labels_of(root, holdout_pairs=text)
+    given = table(shop, [(*row, "train") for row in ROWS], "image;attribute;object;split")
+    with pytest.raises(InputError, match="which the given split has in train"):
+        labels_of(given, holdout_pairs="NA/007")
+    assert unseen(labels_of(given, holdout_pairs="NA/007", split_column="none"), "test") == {
+        ("NA", "007")
+    }
+    alike = table(shop, [(ROWS[0][0], "a b", "c"), (ROWS[1][0], "a", "b c")])
+    with pytest.raises(InputError, match="could be a/b c or a b/c"):
+        labels_of(alike, holdout_pairs="a b c")
+
+
+def test_a_published_split_takes_no_named_pairs(toy):
+    with pytest.raises(InputError, match="has a published split"):
+        labels_of(toy, holdout_pairs="dry/bag")
+
+
 def test_every_fault_is_named_at_once_and_skipped_only_on_request(shop):
     rows = [(*row, "test" if row[1:] == PAIRS[0] else "Train") for row in ROWS]
     write_images(shop, ["new.png"])

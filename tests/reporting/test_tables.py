@@ -1,5 +1,7 @@
 import csv
 import io
+import shutil
+import subprocess
 
 import openpyxl
 import pytest
@@ -7,6 +9,7 @@ import pytest
 from feature_extraction import InputError
 from feature_extraction.common.folders import as_path
 from hidc_tce_jax.reporting import tables
+from hidc_tce_jax.reporting.page.main_table import Column, MainTable, as_latex_document
 
 FORMULAS = ["=1+1", "+1", "-1+A1", "@SUM(A1)", " =1", "\t1", "'=1"]
 PLAIN = ["007", "a,b", 'a"b', "a\nb", "猫", "it's", "a-b", "-5", "-1.5e-3"]
@@ -57,6 +60,27 @@ def test_latex():
         r"\hline",
         r"\end{tabular}",
     ]
+
+
+def test_bold_cells_and_wide_letters():
+    rows = [["猫猫", "b"], ["ab", tables.Bold("1_0")]]
+    assert r"| ab | **1\_0** |" in tables.as_markdown(rows)
+    assert r"ab & \textbf{1\_0}" in tables.as_latex(rows)
+    assert tables.as_aligned_lines(rows) == ["猫猫  b", "ab    1_0"]
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="pdflatex is not installed")
+def test_latex_compiles_with_any_name(tmp_path):
+    signs = "".join(map(chr, [*range(0x250), *range(0x370, 0x400), *range(0x2010, 0x2030)]))
+    names = [r"\end{tabular}", "[1]", "*", "^^5c", "}", "a\n\nb", "猫 😀 \udcff", "e\u0301", "é"]
+    names += [signs[start : start + 16] for start in range(0, len(signs), 16)]
+    columns = [Column("", "Run", names), Column("50% & ]", "#", list(map(tables.Bold, names)))]
+    document = as_latex_document([MainTable(columns, names[:20])])
+    assert "\né & " in document
+    (tmp_path / "a.tex").write_text(document, encoding="utf-8")
+    call = ["pdflatex", "-halt-on-error", "-interaction=nonstopmode", "-draftmode", "a.tex"]
+    done = subprocess.run(call, cwd=tmp_path, capture_output=True, text=True, errors="replace")
+    assert not done.returncode, done.stdout
 
 
 @pytest.mark.parametrize("ending", ["csv", "xlsx", "md", "tex"])

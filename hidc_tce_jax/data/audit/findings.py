@@ -16,6 +16,7 @@ TITLES = {
     "labels_absent_from_training": "Labels without a training image",
     "pairs_without_images": "Training pairs without a training image",
     "guessed_encoding": "Files whose encoding was guessed",
+    "guessed_layout": "Folders that were read as pairs",
     "passed_over": "Passed over",
     "unused_settings": "Settings that this kind of data does not use",
     "unmet_conditions": "Values in data.where that no row has",

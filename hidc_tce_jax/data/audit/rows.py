@@ -68,7 +68,7 @@ def _tidy_rows(
     plain = functools.cache(lambda text: "" if fold(text) in blanks else caseless(text))
     split_of = functools.cache(split_named)
     paths = find_paths(listing.images, (row.image for row in rows), bool(settings.images))
-    names = listing.columns if settings.columns else PAIR_COLUMNS
+    names = listing.columns if settings.columns or len(listing.columns) != 2 else PAIR_COLUMNS
     readers = [CellReader(name, settings, listing.columns[n]) for n, name in enumerate(names)]
     texts = {reader: {row.labels[n] for row in rows} for n, reader in enumerate(readers)}
     sizes = {len(reader.values(text)) for reader in readers for text in texts[reader]}

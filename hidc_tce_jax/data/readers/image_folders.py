@@ -1,6 +1,7 @@
-"""Reads labels from the names of folders: `wet_dog/1.jpg`, or `train/wet dog/1.jpg`."""
+"""Reads labels from the names of folders: `wet_dog/1.jpg`, `train/wet dog/1.jpg` or nested."""
 
 import collections
+import dataclasses
 import re
 from collections.abc import Iterable
 
@@ -8,25 +9,34 @@ from etils import epath
 
 from feature_extraction.common.errors import InputError, name_some, shown
 from feature_extraction.common.folders import is_remote
+from feature_extraction.common.lists import split_names
 from feature_extraction.image_folders import walk_images
 from hidc_tce_jax.data.labels import NamedPair
 from hidc_tce_jax.data.listing import Listing, Row, split_named
 from hidc_tce_jax.data.names import fold, tidy
+from hidc_tce_jax.data.readers.nested_folders import WRAPPERS, Levels, read_nested_folders
+from hidc_tce_jax.settings import DataSettings
 
-_WRAPPERS = ("images", "release_dataset", "ut-zap50k-images")
 _UT_ZAPPOS_CATEGORIES = {"Boots", "Sandals", "Shoes", "Slippers"}
 _TABLE_ENDINGS = (".csv", ".tsv", ".xlsx", ".parquet", ".jsonl", ".json")
 
 
-def read_image_folders(root: epath.Path) -> Listing:
+def read_image_folders(
+    root: epath.Path, settings: DataSettings, known: Iterable[str] = ()
+) -> Listing:
+    """Lists the images. A model that will be scored on them gives its `known` first labels."""
     if is_remote(root):
         raise InputError(f"{root} is not a benchmark, and folders of images must be local.")
     walk = walk_images(root)
     locations = {name: _split_and_folder(name) for name in walk.images}
     folders = {folder for _, folder in locations.values()}
-    pairs = _parse_folders(folders)
+    pairs, levels = _parse_folders(folders), Levels(walk.images)
+    notices = {"passed_over": walk.describe_others()}
+    tables = [name for name in walk.others if name.lower().endswith(_TABLE_ENDINGS)]
+    if _is_nested(levels, folders - {""}, set(pairs), settings, known, bool(tables)):
+        return dataclasses.replace(read_nested_folders(root, levels, settings), notices=notices)
     if not pairs:
-        raise InputError(_why_no_labels(root, folders, walk.others))
+        raise InputError(_why_no_labels(root, folders, tables))
     rows, unlabelled = [], []
     for name, (split, folder) in locations.items():
         if folder not in pairs:
@@ -35,11 +45,37 @@ def read_image_folders(root: epath.Path) -> Listing:
             unlabelled.append(name)
         else:
             rows.append(Row(name, pairs[folder], split))
-    passed_over = walk.describe_others()
     if unlabelled:
         reason = "in folders named adj, without an attribute"
-        passed_over.append(f"{len(unlabelled)} {reason}: {name_some(unlabelled, 3)}")
-    return Listing(root, root, rows, notices={"passed_over": passed_over})
+        notices["passed_over"].append(f"{len(unlabelled)} {reason}: {name_some(unlabelled, 3)}")
+    if levels.are_crossed and settings.folders == "auto":
+        folder, (attribute, object_) = min(pairs.items())
+        notices["guessed_layout"] = [
+            f"{folder}/ is {attribute} + {object_}. If the folders inside it are labels, set "
+            "data.folders=nested"
+        ]
+    return Listing(root, root, rows, notices=notices)
+
+
+def _is_nested(
+    levels: Levels,
+    folders: set[str],
+    pairs: set[str],
+    settings: DataSettings,
+    known: Iterable[str],
+    has_table: bool,
+) -> bool:
+    """Says whether each level is a column. `art_painting/dog/` and `wet_dog/front/` look alike."""
+    if settings.folders != "auto":
+        return settings.folders == "nested"
+    named, count = len(split_names(settings.columns)), len(levels.of_labels)
+    if folders >= _UT_ZAPPOS_CATEGORIES or count < (named or 2):
+        return False
+    # Beside a table, the columns are more likely its titles.
+    if named and not has_table and (not pairs or named == count != 2):
+        return True
+    is_known = not set(map(fold, known)).isdisjoint(map(fold, folders))
+    return is_known or (levels.are_crossed and 2 * len(pairs) <= len(folders))
 
 
 def _split_and_folder(image: str) -> tuple[str, str]:
@@ -48,7 +84,7 @@ def _split_and_folder(image: str) -> tuple[str, str]:
     for folder in image.split("/")[:-1]:
         if split_named(folder):
             split = folder
-        elif folder.lower() not in _WRAPPERS:
+        elif folder.lower() not in WRAPPERS:
             return split, folder
     return split, ""
 
@@ -83,14 +119,16 @@ def _cuts(name: str) -> list[tuple[str, NamedPair]]:
     ]
 
 
-def _why_no_labels(root: epath.Path, folders: set[str], others: Iterable[str]) -> str:
+def _why_no_labels(root: epath.Path, folders: set[str], tables: list[str]) -> str:
     if folders >= _UT_ZAPPOS_CATEGORIES:
         return (
             f"{root} holds UT-Zappos's photos without their labels. Unpack the split's archive "
             "into it, so that it has compositional-split-natural/ (docs/data.md)."
         )
-    tables = [name for name in others if name.lower().endswith(_TABLE_ENDINGS)]
     nearest = min(tables, key=lambda name: name.count("/"), default="")
     hint = f"name the table itself, such as {shown(nearest)}" if tables else "use a table"
     has = f"; it has {name_some(map(shown, sorted(folders - {''})))}" if folders - {""} else ""
-    return f"{root} has no folder named attribute_object{has}. Rename the folders, or {hint}."
+    return (
+        f"{root} has no folder named attribute_object{has}. Rename the folders, read each level "
+        f"as a column with data.folders=nested, or {hint}."
+    )

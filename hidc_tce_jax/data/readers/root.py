@@ -1,13 +1,13 @@
 """Reads `data.root` with the reader for its kind."""
 
 import dataclasses
+from collections.abc import Iterable
 
 from etils import epath
 
 from feature_extraction.common.errors import InputError
 from feature_extraction.common.folders import as_path
 from feature_extraction.common.lists import split_names
-from hidc_tce_jax.data.labels import PAIR_COLUMNS
 from hidc_tce_jax.data.listing import NO_COLUMN, Listing
 from hidc_tce_jax.data.readers.benchmark import is_benchmark, read_benchmark
 from hidc_tce_jax.data.readers.header import NoColumnError
@@ -21,7 +21,8 @@ _NEEDED_COLUMN_KEYS = ("image_column", "attribute_column", "object_column")
 _TABLE_KEYS = ("sheet", "images", "where")
 
 
-def read_listing(settings: DataSettings) -> Listing:
+def read_listing(settings: DataSettings, known: Iterable[str] = ()) -> Listing:
+    """Lists the data. A model's `known` first labels tell how folders are meant."""
     if not settings.root:
         raise InputError("This preset needs data. Add --config.data.root=FOLDER.")
     if is_tfds(settings.root):
@@ -33,7 +34,7 @@ def read_listing(settings: DataSettings) -> Listing:
     elif is_benchmark(root):
         listing = _with_titles(read_benchmark(root, settings.split, settings.encoding), settings)
     else:
-        listing = _read_folder(root, settings)
+        listing = _read_folder(root, settings, known)
     if settings.split != "auto" and not any(row.split for row in listing.rows):
         raise InputError(
             f"{listing.source} lacks the published {settings.split} split. Unpack that beside the "
@@ -42,7 +43,7 @@ def read_listing(settings: DataSettings) -> Listing:
     return listing
 
 
-def _read_folder(root: epath.Path, settings: DataSettings) -> Listing:
+def _read_folder(root: epath.Path, settings: DataSettings, known: Iterable[str]) -> Listing:
     """Lists a folder by its metadata or, if that has no labels, by its subfolders' names."""
     metadata_error = None
     if tables := find_metadata(root):
@@ -53,7 +54,7 @@ def _read_folder(root: epath.Path, settings: DataSettings) -> Listing:
                 raise
             metadata_error = error
     try:
-        listing = read_image_folders(root)
+        listing = read_image_folders(root, settings, known)
     except InputError as error:
         raise metadata_error or error from None
     columns = zip(*(row.labels for row in listing.rows), strict=True)
@@ -63,12 +64,12 @@ def _read_folder(root: epath.Path, settings: DataSettings) -> Listing:
 
 
 def _with_titles(listing: Listing, settings: DataSettings) -> Listing:
-    """Returns pairs that came from no table, with the titles that `data.columns` gives them."""
-    titles = split_names(settings.columns) or PAIR_COLUMNS
-    if len(titles) != 2:
+    """Returns labels that came from no table, with the titles that `data.columns` gives them."""
+    titles = split_names(settings.columns) or listing.columns
+    if len(titles) != len(listing.columns):
         raise InputError(
             f"{listing.source} has two labels an image, and data.columns names {len(titles)}. "
-            "Other numbers of columns need a table."
+            "Other numbers of columns need a table, or nested folders."
         )
     unused_keys = *_NEEDED_COLUMN_KEYS, "split_column", "group_column", *_TABLE_KEYS
     return noting_unused(dataclasses.replace(listing, columns=titles), settings, *unused_keys)

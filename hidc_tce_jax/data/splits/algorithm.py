@@ -11,6 +11,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeVar
 
+from feature_extraction.common.errors import InputError, name_some, shown
 from hidc_tce_jax.data.labels import SEVERAL
 from hidc_tce_jax.data.listing import Row
 from hidc_tce_jax.data.names import draw
@@ -32,22 +33,27 @@ def make_split(
     are_pairs: bool,
     seen_fraction: float = 0.1,
     held_out: Sequence[str] = ("test", "val"),
+    for_test: Sequence[Combination] = (),
 ) -> list[str]:
     """Returns each row's split. A row that has one keeps it, and its group joins it.
 
     The `held_out` splits share `unseen_fraction` of the rows, with combinations that training
     lacks. Each then gets about `seen_fraction` of the other groups. Pairs have further rules,
-    which the papers' protocols need.
+    which the papers' protocols need. If any are named `for_test`, it draws no others.
     """
     table = _Table(rows, are_pairs)
     order = sorted(table.groups_with, key=lambda combination: draw(seed, *combination))
     split, fraction = _Split(table, held_out), unseen_fraction / len(held_out)
     most_pairs = max(1, fraction * len(order)) if are_pairs else math.inf
+    drawing = [name for name in held_out if name != "test" or not for_test]
+    if for_test:
+        split.hold_for_test(for_test)
     for combination in order:
-        name = held_out[int(draw(seed, "side", *combination) * len(held_out))]
+        name = drawing[int(draw(seed, "side", *combination) * len(drawing))]
         split.try_unseen(combination, name, table.half_of_values, fraction * len(rows), most_pairs)
     if (unseen_fraction or are_pairs) and not all(split.has_unseen()):
-        split = _with_smallest_unseen(split, sorted(order, key=table.counts.__getitem__))
+        smallest_first = sorted(order, key=table.counts.__getitem__)
+        split = _with_smallest_unseen(split, smallest_first, 0 if for_test else _MOST_RESTARTS)
     _hold_out_seen(split, seed, seen_fraction)
     return [row.split or split.of_group.get(_group(row), "train") for row in rows]
 
@@ -128,6 +134,24 @@ class _Split:
                 self._unseen_rows[min(names)] += table.counts[combination]
                 self._unseen_pairs[min(names)] += 1
 
+    def hold_for_test(self, combinations: Sequence[Combination]) -> None:
+        """Makes these unseen in the test set, or says why they cannot be."""
+        table = self.table
+        for combination in combinations:
+            if others := self._splits_with(combination) - {"test"}:
+                raise InputError(
+                    f"data.holdout_pairs has {shown('/'.join(combination))}, which the given split "
+                    f"has in {min(others)}. data.split_column=none makes a new split."
+                )
+            self.move(self.undecided(table.groups_with[combination]), "test")
+            self._unseen_rows["test"] += table.counts[combination]
+        totals = table.values_in(list(table.members))
+        if lost := sorted(x for x, count in totals.items() if self.lost_by_value[x] == count):
+            raise InputError(
+                "data.holdout_pairs, with the groups that show them, would leave no training image "
+                f"of {name_some(shown(value) for _, value in lost)}. Name fewer."
+            )
+
     def _splits_with(self, combination: Combination) -> set[str]:
         groups = self.table.groups_with[combination]
         return {self.of_group[group] for group in groups if group in self.of_group}
@@ -182,7 +206,9 @@ class _Split:
         return True
 
 
-def _with_smallest_unseen(split: _Split, smallest_first: Sequence[Combination]) -> _Split:
+def _with_smallest_unseen(
+    split: _Split, smallest_first: Sequence[Combination], restarts: int
+) -> _Split:
     """Returns a split in which as many held-out splits as possible have an unseen combination.
 
     One split's choice may leave none for the other, so it starts again with other choices.
@@ -202,7 +228,7 @@ def _with_smallest_unseen(split: _Split, smallest_first: Sequence[Combination]) 
         return split
 
     best, first_choices = completed(split), iter(smallest_first)
-    for _ in range(_MOST_RESTARTS):
+    for _ in range(restarts):
         if all(best.has_unseen()):
             break
         split = _Split(table, split.held_out)

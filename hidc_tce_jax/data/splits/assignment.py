@@ -8,6 +8,7 @@ from feature_extraction.common.errors import InputError
 from hidc_tce_jax.data.copies import join_copies
 from hidc_tce_jax.data.listing import Row
 from hidc_tce_jax.data.splits.algorithm import make_split
+from hidc_tce_jax.data.splits.named_pairs import find_named_pairs
 from hidc_tce_jax.settings import DataSettings
 
 _LOG = logging.getLogger(__name__)
@@ -27,11 +28,13 @@ def assign_splits(
     """
     copies = copies if settings.group_copies else []
     joined = join_copies(rows, copies)
-    if not (new := sum(not row.split for row in rows)):
+    named, new = find_named_pairs(settings.holdout_pairs, rows), sum(not row.split for row in rows)
+    if not (new or named):
         return joined
 
     def with_splits(grouped: list[Row]) -> list[Row]:
-        names = make_split(grouped, settings.split_seed, settings.unseen_share, are_pairs=are_pairs)
+        seed, share = settings.split_seed, settings.unseen_share
+        names = make_split(grouped, seed, share, are_pairs=are_pairs, for_test=named)
         return [row._replace(split=name) for row, name in zip(grouped, names, strict=True)]
 
     best = with_splits(joined)

@@ -33,10 +33,10 @@ class Chart(NamedTuple):
     has_diagonal: bool = False
 
 
-def probability_charts(judged: Sequence[Judged]) -> list[Chart]:
+def probability_charts(judged: Sequence[Judged], first: int = 0) -> list[Chart]:
     """Returns a reliability diagram and a precision-coverage curve, with a line for each item."""
     reliabilities, precisions = [], []
-    for number, (probabilities, is_right) in enumerate(judged):
+    for number, (probabilities, is_right) in enumerate(judged, first):
         if len(is_right):
             bins = reliability(probabilities, is_right)
             curve = precision_curve(probabilities, is_right, np.ones(len(is_right)))
@@ -52,12 +52,12 @@ def probability_charts(judged: Sequence[Judged]) -> list[Chart]:
 def curve_chart(runs: Sequence[RunReport], world: str) -> Chart:
     """Returns the seen-unseen curves. There are none if the split lacks either kind of image."""
     series = []
-    for number, run in enumerate(runs):
+    for run in runs:
         metrics = run.seed if world == "closed_world" else run.seed[world]
         if metrics["exact"]["auc"] is not None:
             lines = [(100 * curve.unseen, 100 * curve.seen) for curve in run.curves[world]]
             dot = metrics["validation_bias"]["unseen"], metrics["validation_bias"]["seen"]
-            series.append(Series(number, lines, run.seed_index, dot))
+            series.append(Series(run.number, lines, run.seed_index, dot))
     title = world.replace("_", " ").capitalize()
     note = f"{runs[0].results['candidate_sets'][world]:,} candidates"
     return Chart(title, note, "unseen accuracy (%)", "seen accuracy (%)", series)
@@ -76,7 +76,7 @@ def training_charts(runs: Sequence[RunReport]) -> list[Chart]:
 def _by_epoch(runs: Sequence[RunReport], split: str, key: str) -> list[Series]:
     """Returns a logged value for each run, with a dot at the epoch whose weights were kept."""
     series = []
-    for number, run in enumerate(runs):
+    for run in runs:
         by_seed: dict[int, dict[int, float]] = {seed: {} for seed in run.settings.seeds}
         for record in run.log:
             if record[split].get(key) is not None:
@@ -84,7 +84,7 @@ def _by_epoch(runs: Sequence[RunReport], split: str, key: str) -> list[Series]:
         if shown := by_seed[run.seed["seed"]]:
             lines = [(np.array([*log]), np.array([*log.values()])) for log in by_seed.values()]
             kept = run.seed["epoch"]
-            series.append(Series(number, lines, run.seed_index, (kept, shown.get(kept))))
+            series.append(Series(run.number, lines, run.seed_index, (kept, shown.get(kept))))
     return series
 
 

@@ -1,9 +1,12 @@
 """A report's predictions and metrics, as rows for `tables.write_table`."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from itertools import chain
 
+from hidc_tce_jax.reporting.page.comparison import Comparison
+from hidc_tce_jax.reporting.page.main_table import name_features
 from hidc_tce_jax.reporting.page.outcomes import Outcomes
-from hidc_tce_jax.reporting.page.run_report import COLUMN_METRICS, RunReport, Score, compare
+from hidc_tce_jax.reporting.page.run_report import COLUMN_METRICS, RunReport
 from hidc_tce_jax.reporting.tables import Cell
 
 # These first columns tell an earlier export from a file of the user's own.
@@ -11,15 +14,6 @@ PREDICTIONS_MARK = ("run", "seed", "split", "bias", "image")
 METRICS_MARK = ("run", "split", "fingerprints", "seeds")
 _PAIR_TITLES = ("attribute", "object", "seen", "predicted_attribute", "predicted_object", "score")
 _COLUMN_TITLES = ("unseen", "column", "label", "predicted")
-_PRINTED = {
-    "standard.auc": "AUC",
-    "standard.best_hm": "Best HM",
-    "standard.best_seen": "Best seen",
-    "standard.best_unseen": "Best unseen",
-    "hidc.closed": "Closed",
-    "hidc.open": "Open",
-    "hidc.h_mean": "H-mean",
-}
 
 
 def prediction_rows(runs: Sequence[RunReport]) -> Iterator[Sequence[Cell]]:
@@ -51,42 +45,35 @@ def _cells(outcomes: Outcomes) -> Iterator[Sequence[Cell]]:
             yield file, unseen, column.name, labels[index], value, correct, probability
 
 
-def metric_rows(runs: Sequence[RunReport], *, for_print: bool) -> Iterator[Sequence[Cell]]:
-    """Yields the main metrics as "mean ± spread" for print, and otherwise all of them unrounded."""
-    groups, is_pairs = compare(runs), runs[0].is_pairs
-    keys = [*COLUMN_METRICS]
-    if is_pairs:
-        keys = list(dict.fromkeys(key for group in groups for key in group.table()))
-    if is_pairs and for_print:
-        keys = [key for key in _PRINTED if key in keys]
-
-    def cells(scores: Mapping[str, Score]) -> list[Cell]:
-        if for_print:
-            return [_printed(scores[key]) if key in scores else None for key in keys]
-        return [cell for key in keys for cell in scores.get(key, (None, None))]
-
-    if for_print:
-        titles = [_PRINTED.get(key, key) for key in keys]
-    else:
-        titles = [title for key in keys for title in (key, f"{key}.std")]
-    yield [*METRICS_MARK, *titles] if is_pairs else [*METRICS_MARK, "column", *titles]
+def metric_rows(groups: Sequence[Comparison]) -> Iterator[Sequence[Cell]]:
+    """Yields every metric unrounded: a row for each run, or for each of a run's label columns."""
+    is_pairs = groups[0].runs[0].is_pairs
+    keys = list(dict.fromkeys(key for group in groups for key in group.keys))
+    gained = list(dict.fromkeys(key for group in groups for key in group.gains))
+    titles = [
+        title for key in (keys if is_pairs else COLUMN_METRICS) for title in (key, f"{key}.std")
+    ]
+    gain_titles = [f"{key}.{part}" for key in gained for part in ("gain", "gain_low", "gain_high")]
+    last_titles = "features", "splits", "baseline", *gain_titles
+    yield *METRICS_MARK, *([] if is_pairs else ["column"]), *titles, *last_titles
     for group in groups:
-        split, fingerprints = group.runs[0].results["split"], group.runs[0].fingerprints
-        data = f"{fingerprints['labels'][:8]}/{fingerprints['features'][:8]}"
-        for run in group.runs:
-            name = run.name if run.is_finished else f"{run.name} (unfinished)"
-            start = name, split, data, run.settings.num_seeds
-            if is_pairs:
-                yield *start, *cells(run.scores())
-            else:
-                for title, scores in run.column_scores():
-                    yield *start, title, *cells(scores)
+        split = group.runs[0].results["split"]
+        for n, (contender, features) in enumerate(
+            zip(group.contenders, name_features(group), strict=True)
+        ):
+            data = " ".join(
+                f"{run.fingerprints['labels'][:8]}/{run.fingerprints['features'][:8]}"
+                for run in contender.runs
+            )
+            start = contender.title, split, data, contender.runs[0].settings.num_seeds
+            gains = [group.gains[key][n] if key in group.gains else None for key in gained]
+            end = features, len(group.splits), group.baseline.name if group.gains else None
+            for column, wanted in ({None: keys} if is_pairs else contender.column_keys()).items():
+                scores = (contender.scores.get(key, (None, None)) for key in wanted)
+                is_whole = is_pairs or wanted[0].startswith("deployed.")
+                bounds = (gain if gain and is_whole else [None] * 3 for gain in gains)
+                yield *start, *filter(None, [column]), *chain(*scores), *end, *chain(*bounds)
         if is_pairs:
-            means = group.chance
-            chance = {key: Score(mean, None) for key in group.table() if (mean := means[key])}
-            yield "chance", split, data, None, *cells(chance)
-
-
-def _printed(score: Score) -> str:
-    mean = format(score.mean, ".2g" if 0 < score.mean < 0.01 else ".2f")
-    return mean if score.std is None else f"{mean} ± {score.std:.2f}"
+            data = " ".join(run.fingerprints["labels"][:8] for run in group.splits)
+            chance = chain(*((group.chance.get(key), None) for key in keys))
+            yield "chance", split, data, None, *chance, *[None] * len(last_titles)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from hidc_tce_jax.data.labels import BLANK, Column
+from hidc_tce_jax.data.labels import BLANK, Column, distinct
 from hidc_tce_jax.evaluation.answers import Answers, is_labelled
 
 Combination = tuple[str, ...]  # It has the text of one cell for each column.
@@ -101,6 +101,9 @@ class Outcomes:
             right = int(self.is_right[rows, 0].sum())
             counts[combination] = CombinationCount(combination, is_seen, right, len(rows))
         return counts
+
+    def unseen_combinations(self) -> list[Combination]:
+        return list(map(self.text, distinct(self.labels[self.kinds["unseen"]])))
 
     def mistakes(self, most: int) -> list[Mistake]:
         """Returns the commonest confusions of whole combinations."""

@@ -15,13 +15,11 @@ from feature_extraction.common.folders import as_path
 from feature_extraction.images import shrink
 from hidc_tce_jax.reporting import plots
 from hidc_tce_jax.reporting.page import charts
-from hidc_tce_jax.reporting.page.run_report import (
-    COLUMN_METRICS,
-    MOST_RETRIEVED,
-    RunReport,
-    compare,
-)
-from hidc_tce_jax.settings import flatten
+from hidc_tce_jax.reporting.page.comparison import Comparison
+from hidc_tce_jax.reporting.page.main_table import MainTable, printed_scores
+from hidc_tce_jax.reporting.page.run_report import COLUMN_METRICS, MOST_RETRIEVED
+from hidc_tce_jax.reporting.tables import Bold
+from hidc_tce_jax.reporting.terminal.results import protocol_title
 
 _LOG = logging.getLogger(__name__)
 
@@ -44,21 +42,6 @@ _LIMITS = {
     "copies": 40,
     "hits": 1000,
 }
-# The first table of a run on pairs has these protocols, each with a title and some metrics.
-_HEADLINES = {
-    "deployed": (
-        "Deployed",
-        {"accuracy": "Pair", "attr_acc": "Attribute", "obj_acc": "Object"}
-        | {"seen": "Seen", "unseen": "Unseen", "hm": "HM", "ece": "ECE"},
-    ),
-    "standard": (
-        "Standard protocol",
-        {"auc": "AUC", "best_hm": "HM", "best_seen": "Seen", "best_unseen": "Unseen"},
-    ),
-    "hidc": ("HiDC's protocol", {"closed": "Closed", "open": "Open", "h_mean": "H-mean"}),
-    "tce": ("TCE's", {"all_hm": "All HM"}),
-    "open_world.standard": ("Open world", {"auc": "AUC"}),
-}
 
 
 def check_page(path: epath.Path) -> None:
@@ -73,9 +56,16 @@ def check_page(path: epath.Path) -> None:
                 )
 
 
-def render_report(runs: Sequence[RunReport]) -> bytes:
-    metrics = {"headlines": _HEADLINES, "column_metrics": COLUMN_METRICS}
-    return _render("report.html", runs=runs, groups=compare(runs), **metrics)
+def render_report(groups: Sequence[Comparison], tables: Sequence[MainTable]) -> bytes:
+    return _render(
+        "report.html",
+        runs=[run for group in groups for run in group.runs],
+        groups=groups,
+        tables=tables,
+        column_metrics=COLUMN_METRICS,
+        printed_scores=printed_scores,
+        protocol_title=protocol_title,
+    )
 
 
 def render_suspects(
@@ -99,7 +89,7 @@ def _render(template: str, **values: Any) -> bytes:
         lstrip_blocks=True,
     )
     environment.filters["base64"] = lambda content: base64.b64encode(content).decode()
-    environment.filters["flatten"] = flatten
+    environment.tests["bold"] = lambda cell: isinstance(cell, Bold)
     environment.globals |= {"limits": _LIMITS, "thumbnails": thumbnails}
     environment.globals |= {"charts": charts, "plots": plots}
     style, *_ = loader.get_source(environment, "page.css")

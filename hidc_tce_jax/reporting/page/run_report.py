@@ -1,8 +1,9 @@
-"""All that a report shows of a run, and which runs may be compared."""
+"""All that a report shows of a run."""
 
 import contextlib
 import dataclasses
 import logging
+import posixpath
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,8 +13,11 @@ from jaxtyping import Float
 
 from feature_extraction.common.cache_folder import cache_folder
 from feature_extraction.common.folders import as_path
+from hidc_tce_jax.data.image_features import name_weights
 from hidc_tce_jax.data.labels import kinds_of
 from hidc_tce_jax.evaluation.curves import Curve, exact_curve, find_bias_thresholds
+from hidc_tce_jax.evaluation.intervals import Measure
+from hidc_tce_jax.evaluation.measures import deployed_measures, protocol_measures
 from hidc_tce_jax.reporting.page.outcomes import Combination, Outcomes
 from hidc_tce_jax.runs.evaluate import evaluate
 from hidc_tce_jax.runs.logs import read_records
@@ -21,7 +25,7 @@ from hidc_tce_jax.runs.run import Run
 from hidc_tce_jax.scoring.predictor import Predictor
 from hidc_tce_jax.scoring.retrieval import retrieval_scores
 from hidc_tce_jax.scoring.spec import ModelSpec
-from hidc_tce_jax.settings import RunSettings, flatten
+from hidc_tce_jax.settings import RunSettings
 
 _LOG = logging.getLogger(__name__)
 
@@ -33,13 +37,6 @@ class Query(NamedTuple):
     pair: Combination
     images: int  # The split has this many images of the pair.
     best_rows: list[int]
-
-
-class Score(NamedTuple):
-    """A metric over the seeds, in percent. One seed has no `std`."""
-
-    mean: float
-    std: float | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,6 +54,9 @@ class RunReport:
     # Only a run on pairs has these. Each candidate set has a curve for every seed.
     curves: Mapping[str, Sequence[Curve]]
     queries: Sequence[Query]
+    features: str  # They are named in a few words.
+    measures: Mapping[str, Sequence[Measure]]  # By a metric's key, and then by seed.
+    number: int = 0  # It gives the run its colour on a page.
 
     @property
     def seed(self) -> Mapping[str, Any]:
@@ -66,52 +66,6 @@ class RunReport:
     @property
     def is_finished(self) -> bool:
         return self.results["epochs"] >= self.settings.train.epochs
-
-    def scores(self) -> dict[str, Score]:
-        """Returns the metrics that the split can give, by their dotted keys."""
-        return _scores(self.results, self.results["std"])
-
-    def column_scores(self) -> list[tuple[str, dict[str, Score]]]:
-        """Returns each column's name and metrics, and last those of the whole combination."""
-        means, stds = self.results, self.results["std"]
-        return [
-            *(
-                (name, _scores(means["columns"][name], std))
-                for name, std in stds["columns"].items()
-            ),
-            ("all together", _scores(means["deployed"], stds["deployed"])),
-        ]
-
-
-def _scores(means: Mapping[str, Any], stds: Mapping[str, Any]) -> dict[str, Score]:
-    means = flatten(means)
-    return {k: Score(means[k], std) for k, std in flatten(stds).items() if means[k] is not None}
-
-
-@dataclasses.dataclass(frozen=True)
-class Comparison:
-    """Runs on the same split and the same features. Only these are set side by side."""
-
-    number: int
-    runs: list[RunReport]
-
-    @property
-    def chance(self) -> dict[str, float | None]:
-        return flatten(self.runs[0].results["chance"])
-
-    def table(self) -> dict[str, list[Score | None]]:
-        """Returns every run's score, for each metric of the papers' protocols that any run has."""
-        scores = [run.scores() for run in self.runs]
-        rows = {key: [by_key.get(key) for by_key in scores] for key in self.chance}
-        return {key: row for key, row in rows.items() if any(row)}
-
-
-def compare(runs: Sequence[RunReport]) -> list[Comparison]:
-    """Groups the runs. They keep their order, since a ranking invites choosing by test scores."""
-    alike: dict[tuple[str, str], list[RunReport]] = {}
-    for run in runs:
-        alike.setdefault((run.fingerprints["labels"], run.fingerprints["features"]), []).append(run)
-    return [Comparison(number, group) for number, group in enumerate(alike.values(), start=1)]
 
 
 def examine(run: Run, name: str, split: str, images: epath.Path | None) -> RunReport:
@@ -124,11 +78,17 @@ def examine(run: Run, name: str, split: str, images: epath.Path | None) -> RunRe
         _LOG.warning("The photos of %s were not found%s", name, where)
 
     kinds = kinds_of(held_out.labels, spec.pairs["train"])
-    answers = predictor.answers(held_out.features)
-    outcomes = Outcomes(spec.vocabulary.columns, held_out.files, held_out.labels, kinds, answers)
-    curves, queries = {}, []
+    by_seed = []
+    for index in range(len(run.seeds)):
+        answers = run.predictor(index).answers(run.held_out(split, index).features)
+        by_seed.append(
+            Outcomes(spec.vocabulary.columns, held_out.files, held_out.labels, kinds, answers)
+        )
+    measures = [deployed_measures(seed.is_right[:, 0], kinds) for seed in by_seed]
+    outcomes, curves, queries = by_seed[run.best_seed_index], {}, []
     if spec.vocabulary.is_pairs:
         summaries = run.summaries(split)
+        measures = [x | protocol_measures(y) for x, y in zip(measures, summaries, strict=True)]
         for world in ("closed_world", "open_world"):
             curves[world] = [exact_curve(find_bias_thresholds(seed, world)) for seed in summaries]
         queries = _retrieve(predictor, held_out.features, outcomes)
@@ -145,7 +105,15 @@ def examine(run: Run, name: str, split: str, images: epath.Path | None) -> RunRe
         outcomes=outcomes,
         curves=curves,
         queries=queries,
+        features=_name_features(spec),
+        measures={key: [seed[key] for seed in measures] for key in measures[0]},
     )
+
+
+def _name_features(spec: ModelSpec) -> str:
+    names = map(posixpath.basename, (name_weights(spec.sources) or "stored").split(","))
+    tuned = ", fine-tuned" if spec.settings.finetune.rates else ""
+    return f"{' + '.join(names)}, {sum(source.size for source in spec.sources)}-d{tuned}"
 
 
 def _retrieve(

@@ -12,10 +12,10 @@ _TITLES = {
     "deployed": "Deployed: as predict answers",
     "accepted": "Accepted at the wanted precision",
     "transductive": "Transductive: adapted to this split's images",
-    "best_bias": "At the best bias, which no user has",
+    "best_bias": "Deployed, at a best bias that no user has",
     "standard": "The field's standard protocol",
     "exact": "The exact curve",
-    "validation_bias": "At validation's best bias",
+    "validation_bias": "That curve at validation's bias",
     "hidc": "HiDC's protocol (unseen images, no bias)",
     "tce": "TCE's protocol",
     "new_words": "With the held-out words added",
@@ -103,6 +103,12 @@ def _with_spread(mean: float | None, spread: float | None) -> str:
     return " +- ".join(f"{number:.2f}" for number in (mean, spread) if number is not None)
 
 
+def protocol_title(key: str) -> str:
+    """Returns the heading for a metric such as `open_world.exact.auc`."""
+    *world, kind, _ = key.split(".")
+    return _TITLES[kind] + (", open world" if world else "")
+
+
 def _protocol_tables(results: Mapping[str, Any], only: Sequence[str] | None) -> list[str]:
     values, spreads, chances = flatten(results), flatten(results["std"]), flatten(results["chance"])
     lines, protocol = [], None
@@ -112,9 +118,7 @@ def _protocol_tables(results: Mapping[str, Any], only: Sequence[str] | None) -> 
         section, _, name = key.rpartition(".")
         if section != protocol:
             protocol = section
-            world, _, kind = section.rpartition(".")
-            title = _TITLES[kind] + (", open world" if world else "")
-            lines += ["", f"{title:<46}{'%':>6}{'chance':>17}  candidates"]
+            lines += ["", f"{protocol_title(key):<46}{'%':>6}{'chance':>17}  candidates"]
         spread = "" if spreads[key] is None else f" +- {spreads[key]:.2f}"
         chance = "" if chances[key] is None else f"{chances[key]:.2f}"
         sets = ", ".join(

@@ -17,8 +17,9 @@ from PIL import Image
 from feature_extraction.common.folders import as_path
 from hidc_tce_jax import InputError, write_report
 from hidc_tce_jax.data.labels import rows_of
-from hidc_tce_jax.reporting.page import charts, exports, run_report
-from hidc_tce_jax.reporting.page.pages import render_report
+from hidc_tce_jax.reporting.page import charts, exports, main_table, pages, run_report
+from hidc_tce_jax.reporting.page.comparison import compare
+from hidc_tce_jax.reporting.page.reports import check_outputs
 from hidc_tce_jax.reporting.page.run_report import examine, find_image_folder
 from hidc_tce_jax.reporting.tables import write_table
 from hidc_tce_jax.runs.evaluate import evaluate
@@ -114,6 +115,11 @@ def no_drawing(monkeypatch):
     monkeypatch.setattr(charts, "draw", lambda *_, **__: b"")
 
 
+def render_report(runs, baseline=None):
+    groups = compare(runs, baseline)
+    return pages.render_report(groups, list(map(main_table.main_table, groups)))
+
+
 def read_csv(path):
     return list(csv.DictReader(io.StringIO(path.read_text("utf-8-sig"))))
 
@@ -131,25 +137,43 @@ def row_shown(figure):
 def test_the_metrics_are_those_of_evaluate(report, trained):
     results = evaluate(trained, "test")
     means, spreads, chances = flatten(results), flatten(results["std"]), flatten(results["chance"])
-    cells = report.page.findall(".//td[@data-figure]")
+    every = report.page.find(".//details[@class='more every-figure']")
+    cells = every.findall(".//td[@data-figure]")
     assert {cell.get("data-figure") for cell in cells} == set(spreads)
     for cell in cells:
         key = cell.get("data-figure")
         assert text(cell) == f"{means[key]:.2f} ± {spreads[key]:.2f}"
-    main = report.page.find(".//table[@class='metrics']")
+    main = report.page.find(".//table[@class='metrics main']")
     keys = [cell.get("title") for cell in main.iterfind("thead//th[@title]")]
-    assert [cell.get("data-figure") for cell in main.find("tbody/tr").iterfind("td")] == keys
-    chance, candidates = (
-        dict(zip(keys, map(text, row.iterfind("td")), strict=True))
-        for row in main.iterfind(".//tr[@class='chance']")
-    )
-    assert (chance["hidc.closed"], candidates["hidc.closed"]) == ("20.00", "5")
-    assert chance["standard.auc"] == f"{chances['standard.auc']:.2f}"
+    shown = main.findall("tbody/tr/td[@data-figure]")
+    (chance,) = main.iterfind(".//tr[@class='chance']")
+    for key, cell, level in zip(keys, shown, chance[2:], strict=True):
+        figures = list(map(float, [*text(cell).split("±"), level.text]))
+        assert figures == pytest.approx([means[key], spreads[key], chances[key]], abs=0.05)
+
+    rows = [list(map(text, row)) for row in every.iterfind(".//tbody/tr")]
+    assert ["20.00", "unseen (5)"] in [row[-2:] for row in rows if row[0] == "hidc.closed"]
+    # Each figure at a bias follows those that have the same candidates.
+    figures = [row for row in rows if row[1:]]
+    starts = [
+        [row[0] for row in figures].index(k) for k in ("best_bias.hm", "validation_bias.seen")
+    ]
+    assert [(figures[n - 1][-1], figures[n][-1]) for n in starts] == [
+        ("open world (30)",) * 2,
+        ("closed world (20)",) * 2,
+    ]
 
     own, by_chance = read_csv(report.table)
-    assert {key: float(own[key]) for key in spreads} == {key: means[key] for key in spreads}
-    assert {key: float(own[f"{key}.std"]) for key in spreads} == spreads
+    for key, spread in spreads.items():
+        assert [float(own[key]), float(own[f"{key}.std"])] == pytest.approx([means[key], spread])
     assert (by_chance["run"], float(by_chance["hidc.closed"])) == ("chance", 20)
+
+
+def test_what_the_interval_resamples_is_what_evaluate_gives(findings):
+    everyone = np.ones(len(findings.outcomes.files), bool)
+    for key, like in {"deployed.hm": "deployed.hm", "standard.auc": "exact.auc"}.items():
+        expected = [flatten(seed)[like] for seed in findings.results["seeds"]]
+        assert [measure(everyone) for measure in findings.measures[key]] == pytest.approx(expected)
 
 
 def test_the_totals_match_a_count_and_evaluate(report, counted, findings):
@@ -294,31 +318,46 @@ def test_the_page_stands_alone_and_names_its_sources(report, trained):
     )
 
 
-@pytest.mark.parametrize(("other", "word"), [("labels", "splits"), ("features", "features")])
-def test_runs_on_other_data_are_kept_apart(findings, no_drawing, other, word):
-    better = {**findings.results, "standard": {**findings.results["standard"], "auc": 99.0}}
-    rival = dataclasses.replace(findings, name="rival", results=better)
-    stranger = dataclasses.replace(
-        rival, name="stranger", fingerprints={**findings.fingerprints, other: "0" * 64}
-    )
-    page = parse(render_report([findings, stranger, rival]))
-    assert f"different {word}" in notices(page)
-    together, apart = page.findall(".//table[@class='metrics']")
+def test_runs_share_a_table_whatever_their_features_but_not_across_splits(findings, no_drawing):
+    def changed(name, gain, **fingerprints):
+        seeds = [
+            seed | {"standard": seed["standard"] | {"auc": seed["standard"]["auc"] + gain}}
+            for seed in findings.results["seeds"]
+        ]
+        results, fingerprints = (
+            findings.results | {"seeds": seeds},
+            findings.fingerprints | fingerprints,
+        )
+        return dataclasses.replace(findings, name=name, results=results, fingerprints=fingerprints)
+
+    runs = [
+        findings,
+        changed("stranger", 9, labels="0" * 64),
+        changed("rival", 5, features="0" * 64),
+    ]
+    page = parse(render_report(runs, baseline="rival"))
+    assert "different splits" in notices(page)
+    together, apart = page.findall(".//table[@class='metrics main']")
     best = ".//tr[@data-run]/td[@data-figure='standard.auc'][@class='best']/.."
     assert [row.get("data-run") for row in together.iterfind(best)] == ["rival"]
+    features = together.iterfind(".//td[@class='features']")
+    assert list(map(text, features)) == ["stored, 4-d (1)", "stored, 4-d (2)"]
+    ours, baseline = map(text, together.iterfind(".//td[@data-gain='standard.auc']"))
+    assert (ours.split()[0], baseline) == ("\N{MINUS SIGN}5.00", "baseline")
     assert [row.get("data-run") for row in apart.iterfind(".//tr[@data-run]")] == ["stranger"]
     assert not apart.findall(best)
-    header, *rows = exports.metric_rows([findings, stranger, rival], for_print=True)
-    assert [(row[0], "00000000" in row[2]) for row in rows] == [
-        *[("sample", False), ("rival", False), ("chance", False)],
-        *[("stranger", True), ("chance", True)],
-    ]
-    assert rows[1][header.index("AUC")].startswith("99.00 ± ")
+    assert len({path.get("stroke") for path in section(page, "metrics").iter("path")}) == 3
+
+    header, *rows = exports.metric_rows(compare(runs))
+    assert [row[0] for row in rows] == ["sample", "rival", "chance", "stranger", "chance"]
+    assert {len(row) for row in rows} == {len(header)}
+    assert rows[1][header.index("standard.auc.gain")] == pytest.approx(5)
 
 
 def test_many_runs_do_not_all_get_photos(findings, no_drawing):
     page = parse(render_report([dataclasses.replace(findings, name=str(n)) for n in range(18)]))
-    assert len(page.findall(".//table[@class='metrics']//tr[@data-run]")) == 18
+    assert len(page.findall(".//table[@class='metrics main']//tr[@data-run]")) == 18
+    assert len({path.get("stroke") for path in section(page, "metrics").iter("path")}) == 18
     assert len(section(page, "examples").findall("details")) == 16
     assert "first 16 runs" in notices(page)
 
@@ -353,9 +392,11 @@ def test_the_old_split_with_one_seed(trained):
     files = [f"{n}.png" for n in range(40)]
     old = made_up_run(trained, "ab", "xy", seen, unseen, np.tile(unseen, (20, 1)), files, bias=None)
     found = examine(old, "old", "test", None)
-    page = parse(render_report([found]))
+    page = parse(render_report([found, dataclasses.replace(found, name="twin")]))
+    assert text(page.findall(".//td[@data-gain='hidc.h_mean']")[1]) == "+0.0 (+0.0, +0.0)"
+    assert found.measures["hidc.h_mean"][0](np.ones(40, bool)) == found.results["hidc"]["h_mean"]
     right = int((old.held_out("test").features.argmax(axis=1) == np.tile([2, 3], 20)).sum())
-    assert text(page.find(".//td[@data-figure='hidc.open']")) == f"{100 * right / 40:.2f}"
+    assert text(page.find(".//td[@data-figure='hidc.open']")) == f"{100 * right / 40:.1f}"
     assert text(page.find(".//dd[@data-total='unseen pairs']")).endswith(f"{right} of 40")
     assert page.find(".//td[@data-figure='standard.auc']") is None
     assert "no images of seen pairs" in text(section(page, "curves"))
@@ -443,7 +484,8 @@ def test_the_command_reports_on_a_run_that_is_still_training(tmp_path):
     said = notices(parse((tmp_path / "report.html").read_bytes()))
     assert "after epoch 3 of 50" in said
     assert "optimistic" in said
-    assert r"100\%25 \#a{*}b (unfinished) & val" in (tmp_path / "t.tex").read_text("utf-8")
+    assert r"100\%25 \#a{*}b (unfinished) & stored" in (tmp_path / "t.tex").read_text("utf-8")
+    assert f"{AWKWARD_NAME} (unfinished)" in err
 
 
 def test_earlier_output_is_replaced_and_runs_are_told_apart(report, tmp_path, no_drawing):
@@ -452,6 +494,8 @@ def test_earlier_output_is_replaced_and_runs_are_told_apart(report, tmp_path, no
     write_report([SAMPLE, twin, f"{twin}/"], old[0], table=old[1])
     names = [row["run"] for row in read_csv(tmp_path / "table.csv")]
     assert names == ["samples/run-1-hidc", "copy/run-1-hidc", "chance"]
+    (tmp_path / "released.md").write_text("| run | split | fingerprints | seeds | AUC |\n")
+    check_outputs(as_path(old[0]), None, [as_path(tmp_path / "released.md")])
 
 
 @pytest.mark.parametrize(
@@ -465,6 +509,8 @@ def test_earlier_output_is_replaced_and_runs_are_told_apart(report, tmp_path, no
         ({"predictions": "all.tex"}, r"must end in \.csv or \.xlsx"),
         ({"table": "labels.csv"}, "holds something else"),
         ({"table": "a.csv", "predictions": "a.csv"}, "cannot hold both"),
+        ({"table": "mine.tex"}, "holds something else"),
+        ({"baseline": "run-1-hidk"}, "Did you mean run-1-hidc"),
         ({"images": "nowhere"}, "not a folder of images"),
     ],
 )
@@ -472,6 +518,7 @@ def test_a_mistake_is_named_and_nothing_is_written(tmp_path, monkeypatch, change
     monkeypatch.chdir(tmp_path)
     (tmp_path / "index.html").write_text("<html>mine</html>")
     (tmp_path / "labels.csv").write_text("image,attribute,object\n")
+    (tmp_path / "mine.tex").write_text("Run & Features & Seen")
     before = contents(tmp_path)
     with pytest.raises(InputError, match=message):
         write_report(**{"workdirs": SAMPLE, **changes})
