@@ -61,24 +61,3 @@ def embed_rows(
     if len(table) <= wanted.size:
         return embed(table)[wanted]
     return embed(table[wanted.ravel()]).reshape(*wanted.shape, -1)
-
-
-def apply_by_group(
-    matrices: Float[Array, "groups outputs inputs"],
-    groups: Int[Array, " n"],
-    x: Float[Array, "n inputs"],
-) -> Float[Array, "n outputs"]:
-    """Returns `matrices[groups[i]] @ x[i]` for each i.
-
-    It copies a matrix for each block of rows, and not for each row. For that the rows are sorted
-    by group, and each group is filled up with zeros to whole blocks.
-    """
-    size = -(-len(x) // len(matrices))
-    blocks = len(x) // size + min(len(matrices), len(x))
-    membership = jax.nn.one_hot(groups, len(matrices), dtype=jnp.int32)
-    rank = membership.cumsum(axis=0)[jnp.arange(len(x)), groups] - 1
-    blocks_per_group = -(-membership.sum(axis=0) // size)
-    block = (blocks_per_group.cumsum() - blocks_per_group)[groups] + rank // size
-    owners = jnp.zeros(blocks, groups.dtype).at[block].set(groups)
-    packed = jnp.zeros((blocks, size, x.shape[1]), x.dtype).at[block, rank % size].set(x)
-    return jnp.einsum("boi,bri->bro", matrices[owners], packed)[block, rank % size]

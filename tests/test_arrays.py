@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from hidc_tce_jax.arrays import apply_by_group, embed_rows, in_blocks
+from hidc_tce_jax.arrays import embed_rows, in_blocks
 from hidc_tce_jax.layers import dropout
 
 
@@ -26,17 +26,6 @@ def test_the_shorter_of_the_table_and_the_batch_is_embedded(shape, embedded):
 
     table, wanted = jnp.arange(10).reshape(5, 2), np.random.RandomState(0).randint(0, 5, shape)
     np.testing.assert_array_equal(embed_rows(embed, table, jnp.asarray(wanted)), 2 * table[wanted])
-
-
-@pytest.mark.parametrize(("count", "rows"), [(1, 5), (4, 3), (4, 13), (5, 40)])
-def test_each_row_gets_its_groups_matrix_however_uneven_the_groups(count, rows):
-    random = np.random.RandomState(0)
-    matrices, x = jnp.float32(random.randn(count, 2, 3)), jnp.float32(random.randn(rows, 3))
-    shares = random.dirichlet(np.full(count, 0.4), 200)
-    groups = jnp.array([random.choice(count, rows, p=p) for p in shares])
-    with jax.default_matmul_precision("highest"):
-        found = jax.jit(jax.vmap(lambda own: apply_by_group(matrices, own, x)))(groups)
-    np.testing.assert_allclose(found, np.einsum("tnoi,ni->tno", matrices[groups], x), atol=1e-5)
 
 
 def test_dropout_drops_its_share_and_keeps_the_mean():

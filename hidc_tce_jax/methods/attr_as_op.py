@@ -5,7 +5,6 @@ size of the word vectors.
 """
 
 import dataclasses
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -16,14 +15,13 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from feature_extraction.common.errors import InputError, suggest
 from hidc_tce_jax import sampling
-from hidc_tce_jax.arrays import Number, apply_by_group
 from hidc_tce_jax.layers import MLP, Constant, PartClassifiers
 from hidc_tce_jax.losses import distance, triplet
+from hidc_tce_jax.methods._grouped import apply_by_group
 from hidc_tce_jax.methods.contract import Batch, Loss, Method, Sampler, Task, pair_sampler
 from hidc_tce_jax.settings import at_least
 
-Points = Float[Array, "n size"]
-Values = Float[Array, " batch"]
+Points = Float[Array, "_ size"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,6 +52,7 @@ class Draws(NamedTuple):
 
 class AttrAsOp(Method):
     Settings = AttrAsOpSettings
+    has_large_products = True
     uses_word_vectors = True
 
     def __init__(self, settings: AttrAsOpSettings, task: Task, rngs: nnx.Rngs) -> None:
@@ -76,79 +75,56 @@ class AttrAsOp(Method):
 
     def loss(self, batch: Batch, draws: Draws) -> Loss:
         settings, a, o = self.settings, batch.attributes, batch.objects
-        b, c = draws.inverse_attributes, draws.commuting_attributes
-        not_a, not_o = draws.negative_pairs.T
-        image = self.image_encoder(batch.features)
-        wanted = jnp.stack([jnp.concatenate([a, not_a]), jnp.concatenate([o, not_o])], axis=1)
-        positive, negative = jnp.split(self.embed_pairs(wanted), 2)
-
-        def undone() -> Points:
-            """Returns the image without its attribute. Each matrix is inverted only once."""
-            return jax.nn.relu(apply_by_group(jnp.linalg.inv(self.operators[...]), a, image))
-
-        def inverse() -> Values:
-            """With b in place of a, the image should be nearer to (b, o) than to (a, o)."""
-            swapped, target = self._apply(b, undone()), self._apply(b, self.object_embeddings[o])
-            return triplet(distance(swapped, target), distance(swapped, positive), settings.margin)
-
-        def antonym() -> Values:
-            """Applying the antonym should undo the attribute. The mean is over those with one."""
-            opposite = self.antonyms[a]
-            counts = (opposite >= 0) & batch.mask
-            errors = jnp.sum((self._apply(opposite.clip(0), image) - undone()) ** 2, axis=1)
-            return counts * errors * batch.mask.sum() / jnp.maximum(counts.sum(), 1)
-
-        def weighted(weight: Number, term: Callable[[], Values]) -> Values:
-            """Skips the costly inversion where the term is switched off."""
-            # Without the checkpoint, the idle branch fills the other's saved values with zeros.
-            return weight * jax.lax.cond(
-                weight > 0, jax.checkpoint(term), lambda: jnp.zeros(len(a))
-            )
-
+        # The attribute -1 costs nothing, which spares the work of a term that is switched off.
+        b = jnp.where(settings.inverse_weight > 0, draws.inverse_attributes, -1)
+        opposite = self.antonyms[a] if settings.antonyms else -1
+        opposite = jnp.where(settings.antonym_weight > 0, opposite, -1)
+        c, (not_a, not_o) = draws.commuting_attributes, draws.negative_pairs.T
+        image, each = self.image_encoder(batch.features), jnp.arange(len(a))
+        once, (with_a, wrong, with_b, with_c) = self._apply(
+            self.object_embeddings[...], (a, o), (not_a, not_o), (b, o), (c, o)
+        )
+        # This is the image without its attribute.
+        removed = jnp.where((b >= 0) | (opposite >= 0), a, -1)
+        undone, (without_a,) = self._apply(image, (removed, each), invert=True)
+        twice, (first, second, swapped) = self._apply(
+            jnp.concatenate([once, undone]), (a, with_c), (c, with_a), (b, len(once) + without_a)
+        )
+        positive = once[with_a]
+        near, far = distance(image, positive), distance(image, once[wrong])
+        # With b in place of a, the image should be nearer to (b, o) than to (a, o).
+        to_b, to_a = distance(twice[swapped], once[with_b]), distance(twice[swapped], positive)
         # A(C(o)) and C(A(o)) should meet.
-        first, second = self._both_orders(a, c, o, positive)
-        commutative = jnp.sum((first - second) ** 2, axis=1)
-        near, far = distance(image, positive), distance(image, negative)
+        commutative = jnp.sum((twice[first] - twice[second]) ** 2, axis=1)
         terms = {
             "triplet": triplet(near, far, settings.margin),
             "aux": settings.aux_weight * self.classifiers.loss(positive, a, o),
-            "inverse": weighted(settings.inverse_weight, inverse),
+            "inverse": settings.inverse_weight * triplet(to_b, to_a, settings.margin),
             "commutative": settings.commutative_weight * commutative,
         }
         if settings.antonyms:
-            terms["antonym"] = weighted(settings.antonym_weight, antonym)
+            # Applying the antonym should undo the attribute. The mean is over those with one.
+            applied, (rows,) = self._apply(image, (opposite, each))
+            errors = jnp.sum((applied[rows] - undone[without_a]) ** 2, axis=1)
+            counts = (opposite >= 0) & batch.mask
+            factor = batch.mask.sum() / jnp.maximum(counts.sum(), 1)
+            terms["antonym"] = settings.antonym_weight * factor * counts * errors
         return Loss(terms, {})
 
-    def _apply(self, attributes: Int[Array, " n"], x: Points) -> Points:
-        return jax.nn.relu(apply_by_group(self.operators[...], attributes, x))
+    def _apply(
+        self, x: Points, *cases: tuple[Int[Array, " n"], Int[Array, " n"]], invert: bool = False
+    ) -> tuple[Points, list[Int[Array, " n"]]]:
+        """Takes attributes and rows of `x`. Returns a table of A(x), and each case's rows in it."""
+        attributes, rows = map(jnp.concatenate, zip(*cases, strict=True))
+        table, found = apply_by_group(self.operators[...], attributes, x, rows, invert=invert)
+        return jax.nn.relu(table), jnp.split(found, len(cases))
 
-    def _apply_all(self, x: Points) -> Float[Array, "n attributes size"]:
-        """Applies every attribute to every point, as one matrix product."""
-        stacked = self.operators[...].reshape(-1, x.shape[1])
-        return jax.nn.relu(x @ stacked.T).reshape(len(x), -1, x.shape[1])
-
-    def _both_orders(
-        self, a: Int[Array, " n"], c: Int[Array, " n"], o: Int[Array, " n"], positive: Points
-    ) -> list[Points]:
-        """Returns A(C(o)) and C(A(o)), given A(o)."""
-        count, objects = len(self.operators[...]), self.object_embeddings[...]
-        outer, inner = jnp.concatenate([a, c]), jnp.concatenate([c, a])
-        if count * count * len(objects) > 8 * len(o):
-            once = jnp.concatenate([self.embed_pairs(jnp.stack([c, o], axis=1)), positive])
-            return jnp.split(self._apply(outer, once), 2)
-        # For a small vocabulary, working out every case is the cheaper way.
-        once = self._apply_all(objects).reshape(count * len(objects), -1)
-        return jnp.split(self._apply_all(once)[jnp.tile(o, 2) * count + inner, outer], 2)
-
-    def embed_images(self, features: Float[Array, "n feature_size"]) -> Points:
+    def embed_images(self, features: Float[Array, "n feature_size"]) -> Float[Array, "n size"]:
         return self.image_encoder(features)
 
-    def embed_pairs(self, pairs: Int[Array, "n 2"]) -> Points:
-        a, o = pairs.T
-        operators, objects = self.operators[...], self.object_embeddings[...]
-        if len(operators) * len(objects) > len(pairs):
-            return self._apply(a, objects[o])
-        return self._apply_all(objects)[o, a]
+    def embed_pairs(self, pairs: Int[Array, "n 2"]) -> Float[Array, "n size"]:
+        table, (rows,) = self._apply(self.object_embeddings[...], (pairs[:, 0], pairs[:, 1]))
+        return table[rows]
 
 
 def _antonym_table(settings: AttrAsOpSettings, names: tuple[str, ...]) -> Int[np.ndarray, " names"]:

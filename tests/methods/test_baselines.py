@@ -222,6 +222,14 @@ def test_attr_as_op_and_its_four_regularisers():
     )
 
 
+@pytest.mark.slow
+def test_attr_as_op_inverts_nothing_for_a_term_that_is_off():
+    case = Case("attr_as_op.py", {"model.inverse_weight": 0})
+    singular = case.weights.params | {"operators": jnp.zeros((4, 5, 5))}
+    gradients = jax.grad(lambda params: sum(case.terms(params).values()).sum())(singular)
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(gradients))
+
+
 def test_attr_as_op_starts_at_the_identity_and_checks_its_antonyms():
     model, _, _ = build("attr_as_op.py")
     assert (model.initial_weights(jax.random.key(0)).params["operators"] == np.eye(5)[None]).all()
