@@ -82,7 +82,11 @@ _DATA_PRESETS: dict[str, Changes] = {
     "ut_zappos_old": {**_OLD, "data.aliases": _UT_ZAPPOS_ALIASES},
     "mit_states": _NATURAL,
     "mit_states_old": _OLD,
+    # A text model has a vector for each of its thousand labels, and GloVe may not.
+    "cgqa": {**_NATURAL, "data.word_vectors": _ANY_LABEL_VECTORS},
 }
+# Where a config says nothing about one of these presets, it takes the changes for the other.
+_FALLBACKS = {"cgqa": "mit_states"}
 
 
 def in_large_steps(changes: Changes) -> dict[str, Changes]:
@@ -129,7 +133,7 @@ def make_config(
         presets: Further changes for each data preset.
         tuned: Changes that a search found for each data preset. The variant `paper` omits them.
         variants: Named changes that apply last, in the order given. One that depends on the data
-            is a function of the data preset's name.
+            is a function of the data preset's name, which for `cgqa` is "mit_states".
     """
     presets, tuned, variants = presets or {}, tuned or {}, {"paper": {}, **(variants or {})}
     chosen = [name.strip() for name in names.split(",") if name.strip()]
@@ -144,13 +148,14 @@ def make_config(
     chosen = [name for name in chosen if name != preset]
     defaults = RunSettings(method, ",".join([preset, *chosen]), model=dataclasses.asdict(model))
     config = ConfigDict(dataclasses.asdict(defaults))
-    for changes in (_DATA_PRESETS[preset], common, presets.get(preset, {})):
+    fallback = _FALLBACKS.get(preset, preset)
+    for changes in (_DATA_PRESETS[preset], common):
         apply_changes(config, changes)
-    if "paper" not in chosen:
-        apply_changes(config, tuned.get(preset, {}))
+    for by_preset in [presets] if "paper" in chosen else [presets, tuned]:
+        apply_changes(config, by_preset.get(preset, by_preset.get(fallback, {})))
     for name in chosen:
         variant = variants[name]
-        apply_changes(config, variant(preset) if callable(variant) else variant)
+        apply_changes(config, variant(fallback) if callable(variant) else variant)
     return config
 
 

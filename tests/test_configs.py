@@ -3,6 +3,8 @@ import pytest
 from feature_extraction.common.command import split_overrides
 from hidc_tce_jax import InputError, load_config
 from hidc_tce_jax.methods import check_settings
+from hidc_tce_jax.methods.tce import TCESettings
+from hidc_tce_jax.presets import make_config
 from hidc_tce_jax.runs.identity import default_workdir
 
 
@@ -95,3 +97,20 @@ def test_the_default_workdir_follows_the_model_and_not_the_epochs():
     )
     assert plain.startswith("runs/tce-demo-")
     assert plain == longer != other
+
+
+@pytest.mark.parametrize("name", ["compcos.py:{}", "tce.py:{}", "hidc.py:{},tce_rebuild"])
+def test_cgqa_takes_the_settings_of_mit_states_but_other_word_vectors(name):
+    cgqa, mit, ut = (settings(name.format(p)) for p in ("cgqa", "mit_states", "ut_zappos"))
+    assert (cgqa.model, cgqa.optimizer, cgqa.train) == (mit.model, mit.optimizer, mit.train)
+    assert cgqa.model != ut.model
+    assert (cgqa.data.split, cgqa.data.word_vectors) == (
+        "natural",
+        settings("tce.py").data.word_vectors,
+    )
+
+
+def test_a_config_may_give_cgqa_settings_of_its_own():
+    presets = {"mit_states": {"train.epochs": 3, "seed": 1}, "cgqa": {"train.epochs": 4}}
+    config = make_config("cgqa", method="tce", model=TCESettings(), common={}, presets=presets)
+    assert (config.train.epochs, config.seed) == (4, 0)
