@@ -42,6 +42,12 @@ _OUTPUT = flags.DEFINE_string("output", "results", "For the result files, tables
 _WORKDIR = flags.DEFINE_string("workdir", "runs/reproduction", "For the run folders.")
 _ONLY = flags.DEFINE_list("only", [], "Tables, figures or cells, such as tce_table3,'hidc_old*'.")
 _BASELINE_SEEDS = flags.DEFINE_integer("baseline_seeds", SEEDS, "Seeds for each baseline.")
+_EPOCHS = flags.DEFINE_integer(
+    "epochs", None, "Makes a trial in OUTPUT/trial: one seed, and this many epochs.", lower_bound=1
+)
+_RESOLUTION = flags.DEFINE_integer(
+    "resolution", 0, "For a trial: extracts at this many pixels.", lower_bound=0
+)
 _LIST = flags.DEFINE_bool("list", False, "Show the cells and their results, and change nothing.")
 
 
@@ -65,13 +71,18 @@ def _sources() -> dict[str, "Source"]:
 
 def main() -> None:
     from feature_extraction.common.folders import as_path
-    from hidc_tce_jax.reproduction.cells import choose_cells, plan_cells
+    from hidc_tce_jax.reproduction.cells import as_trial, choose_cells, plan_cells
     from hidc_tce_jax.reproduction.page import draw
     from hidc_tce_jax.reproduction.results import ResultsFolder, format_cells
     from hidc_tce_jax.reproduction.runner import run_cells
 
     sources, output = _sources(), ResultsFolder(_OUTPUT.value)
     workdir, cells = as_path(_WORKDIR.value), plan_cells(_BASELINE_SEEDS.value)
+    if _EPOCHS.value:
+        cells = [as_trial(cell, _EPOCHS.value, _RESOLUTION.value) for cell in cells]
+        whole, output = output, ResultsFolder(output.path / "trial")
+    elif _RESOLUTION.value:
+        raise InputError("--resolution is for a trial, and needs --epochs.")
     named = choose_cells(cells, _ONLY.value)
     chosen = [cell for cell in named if cell.dataset in sources]
     if sources and not chosen:
@@ -79,6 +90,9 @@ def main() -> None:
     if _LIST.value:
         print(format_cells(chosen or named, output.read_all()))
         return
+    if _EPOCHS.value:
+        with whole.locked():  # This marks the folder, or the trial's would be a stranger in it.
+            pass
     draw(output, cells)
     failures = run_cells(chosen, sources, output, workdir, lambda: draw(output, cells))
     if chosen:

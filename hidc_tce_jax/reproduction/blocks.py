@@ -13,7 +13,7 @@ from hidc_tce_jax.reproduction.results import Result, digest
 class Entry:
     """What is known of one row of an exhibit."""
 
-    state: str = "not measured"  # The others are measured, outdated and diverged.
+    state: str = "not measured"  # The others are measured, trial, outdated and diverged.
     seeds: tuple[int, ...] = ()
     metrics: dict[str, tuple[float, ...]] = dataclasses.field(default_factory=dict)
     rvc_active: tuple[float, ...] = ()
@@ -34,6 +34,7 @@ class Block:
     weights: str = ""
     word_vectors: str = ""
     split_note: str = ""
+    is_trial: bool = False
 
     def entry(self, row: Row) -> Entry:
         return self.entries.get(row.choice, Entry())
@@ -46,7 +47,8 @@ class Block:
         if not self.data_id:
             return f"{where}: not measured."
         words = f"; word vectors {self.word_vectors}" if self.word_vectors else ""
-        return f"{where}. Measured with weights {self.weights}{words}; data {self.data_id}."
+        kind = "A BRIEF TRIAL, NOT A RESULT," if self.is_trial else "Measured"
+        return f"{where}. {kind} with weights {self.weights}{words}; data {self.data_id}."
 
 
 def find_blocks(exhibit: Exhibit, cells: Sequence[Cell], results: Sequence[Result]) -> list[Block]:
@@ -66,7 +68,8 @@ def find_blocks(exhibit: Exhibit, cells: Sequence[Cell], results: Sequence[Resul
             weights = _join(result.weights for result in group) or "not recorded"
             words = _join(result.word_vectors for result in group)
             note = _join(result.split_note for result in group)
-            measured.append(Block(exhibit, dataset, entries, data_id, weights, words, note))
+            labels = data_id, weights, words, note, any(cell.is_trial for cell in used.values())
+            measured.append(Block(exhibit, dataset, entries, *labels))
         measured.sort(key=lambda block: (-len(block.entries), block.data_id))
         blocks += measured or [Block(exhibit, dataset)]
     return blocks
@@ -93,7 +96,8 @@ def _entry(exhibit: Exhibit, cell: Cell, result: Result) -> Entry:
     metrics = result.figures.get(exhibit.scored, {})
     state = result.state(cell)
     if state != "outdated":
-        state = "diverged" if result.diverged else "measured" if metrics else "not measured"
+        kind = "trial" if cell.is_trial else "measured"
+        state = "diverged" if result.diverged else kind if metrics else "not measured"
     return Entry(state, result.seeds, metrics, result.rvc_active)
 
 

@@ -25,6 +25,7 @@ class Cell:
     choices: list[RunChoice]  # All of them lead to these settings. The first gives the name.
     exhibits: list[str] = dataclasses.field(default_factory=list)
     scores_test: bool = False
+    is_trial: bool = False
 
     @property
     def name(self) -> str:
@@ -62,6 +63,15 @@ def plan_cells(baseline_seeds: int = SEEDS) -> list[Cell]:
         cell.exhibits = [exhibit.name for exhibit in users]
         cell.scores_test = any(exhibit.scored == "test" for exhibit in users)
     return list(cells.values())
+
+
+def as_trial(cell: Cell, epochs: int, resolution: int = 0) -> Cell:
+    """Returns the cell with one seed and at most so many epochs, and perhaps on smaller images."""
+    settings = dataclasses.asdict(cell.settings)
+    settings["num_seeds"] = 1
+    settings["train"]["epochs"] = min(epochs, cell.settings.train.epochs)
+    settings["data"]["resolution"] = resolution or cell.settings.data.resolution
+    return dataclasses.replace(cell, settings=check_settings(settings), is_trial=True)
 
 
 def choose_cells(cells: Sequence[Cell], only: Iterable[str]) -> list[Cell]:

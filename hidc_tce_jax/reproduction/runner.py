@@ -17,13 +17,15 @@ from feature_extraction.common.errors import InputError
 from feature_extraction.common.hub import is_hub_name
 from feature_extraction.common.lists import split_paths
 from hidc_tce_jax.data.image_features import name_weights
+from hidc_tce_jax.evaluation.candidates import Candidates
+from hidc_tce_jax.evaluation.protocols import closed_world_protocols
+from hidc_tce_jax.evaluation.results import percent
 from hidc_tce_jax.evaluation.summary import NonFiniteScoresError
 from hidc_tce_jax.methods import method_of
 from hidc_tce_jax.reproduction.cells import Cell, deciding_settings
 from hidc_tce_jax.reproduction.exhibits import METRICS
 from hidc_tce_jax.reproduction.results import Result, ResultsFolder, digest
 from hidc_tce_jax.runs import checkpoints
-from hidc_tce_jax.runs.evaluate import evaluate
 from hidc_tce_jax.runs.identity import run_name
 from hidc_tce_jax.runs.logs import read_records
 from hidc_tce_jax.runs.run import Run
@@ -226,9 +228,9 @@ def _score(run: Run, scores_test: bool) -> dict[str, Any]:
     splits = ["val"] if "val" in run.spec.pairs else []
     if scores_test:
         splits.append("test")
-    figures, seeds = {}, []
+    figures = {}
     for split in splits:
-        seeds = [flatten(seed) for seed in evaluate(run, split)["seeds"]]
+        seeds = _listed_metrics(run, split)
         metrics = [metric for metric in METRICS if seeds[0][metric] is not None]
         figures[split] = {m: tuple(round(seed[m], 4) for seed in seeds) for m in metrics}
     activity: dict[int, list[float]] = {}
@@ -237,9 +239,20 @@ def _score(run: Run, scores_test: bool) -> dict[str, Any]:
             activity.setdefault(record["seed"], []).append(record["train"]["rvc_active"])
     return {
         "figures": figures,
-        "best_epochs": tuple(seed["epoch"] for seed in seeds),
+        "best_epochs": tuple(run.best_epochs),
         "rvc_active": tuple(map(statistics.fmean, activity.values())),
     }
+
+
+def _listed_metrics(run: Run, split: str) -> list[dict[str, Any]]:
+    """Returns each seed's metrics. No table needs the open world, which may take far longer."""
+    candidates = Candidates.for_split(run.spec.vocabulary, run.spec.pairs, split, open_world=False)
+    seeds = []
+    for index, trained in enumerate(run.seeds):
+        inputs = *run.held_out(split, index)[:2], candidates, 1, run.spec.scaled
+        protocols = closed_world_protocols(trained.scorer.summarise(trained.weights, *inputs), None)
+        seeds.append({name: percent(metric.value) for name, metric in flatten(protocols).items()})
+    return seeds
 
 
 def _uses_words(settings: RunSettings) -> bool:

@@ -1,6 +1,7 @@
 """Cells trained on made-up data. They differ in traced numbers only, so one program serves all."""
 
 import dataclasses
+import re
 import shutil
 
 import pytest
@@ -9,13 +10,14 @@ from etils import epath
 from hidc_tce_jax import evaluate_run
 from hidc_tce_jax.methods import check_settings
 from hidc_tce_jax.reproduction.cells import Cell
-from hidc_tce_jax.reproduction.exhibits import RunChoice
+from hidc_tce_jax.reproduction.exhibits import METRICS, RunChoice
 from hidc_tce_jax.reproduction.results import ResultsFolder
 from hidc_tce_jax.reproduction.runner import Source, run_cells
 from hidc_tce_jax.runs.run import Run
+from hidc_tce_jax.settings import flatten
 from hidc_tce_jax.training.runner import Runner
 
-from ..support import toy_config
+from ..support import run, toy_config
 
 
 def make_cell(toy, name, changes=None, scores_test=False):
@@ -60,7 +62,7 @@ def test_cells_are_resumed_recorded_skipped_and_renewed(toy, tmp_path, monkeypat
     assert (list(failures), draws) == (["ut_zappos/tce-wordless"], 1)
     assert "non-finite" in results["wild"].diverged
     result, expected = results["table"], evaluate_run(folder)
-    assert result.figures["test"]["tce.auc"] == pytest.approx([expected["tce"]["auc"]], abs=1e-4)
+    assert result.figures["test"] == {m: (round(flatten(expected)[m], 4),) for m in METRICS}
     assert (result.resumed_after_epoch, result.rvc_active, result.weights) == (1, (1.0,), "mine")
     for path in (tmp_path / "results").rglob("*.json"):
         assert str(toy.parent) not in path.read_text()
@@ -78,6 +80,7 @@ def test_cells_are_resumed_recorded_skipped_and_renewed(toy, tmp_path, monkeypat
     monkeypatch.setattr(
         Run, "held_out", lambda run, split, *a: read.add(split) or held_out(run, split, *a)
     )
+    monkeypatch.delattr(Run, "summaries")  # The open world is slow, and no table needs it.
     renewed = settle([changed], toy, tmp_path)[2]["table"]
     assert (list(renewed.figures), renewed.rvc_active) == (["val"], (0.0,))
     assert read == {"val"}  # A figure's cell must leave the test set alone.
@@ -109,3 +112,23 @@ def test_a_cell_trains_only_the_seeds_that_it_lacks(toy, tmp_path):
     (folder,) = (tmp_path / "grown/runs").iterdir()
     assert [seed["seed"] for seed in evaluate_run(folder)["seeds"]] == [1]
     assert dataclasses.replace(grown, seconds=whole.seconds) == whole
+
+
+@pytest.mark.slow
+def test_a_trial_is_marked_and_never_passes_for_a_result(toy, tmp_path):
+    data = f"--ut_zappos={toy}", f"--ut_zappos_features={toy / 'features.npz'}"
+    command = "hidc_tce_jax.reproduce", *data, "--only=visprod_mlp"
+    _, error = run(*command, "--resolution=64", status=1, cwd=tmp_path)
+    assert "needs --epochs" in error
+    run(*command, "--epochs=2", cwd=tmp_path)
+    trial = tmp_path / "results/trial"
+    (result,) = ResultsFolder(trial).read_all()
+    assert (result.seeds, result.settings["train"]["epochs"]) == ((0,), 2)
+    for ending in ("md", "tex", "csv"):
+        text = (trial / f"tables/literature.{ending}").read_text(encoding="utf-8")
+        assert ("A BRIEF TRIAL, NOT A RESULT" in text) or ending == "csv"
+        assert re.search(r"VisProd \(MLP\)\W+(standard.auc,)?trial", text)
+    assert "| trial |" in (trial / "tables/gaps.md").read_text(encoding="utf-8")
+    assert run(*command, "--list", cwd=tmp_path)[0].strip().endswith("to do")
+    shutil.copytree(trial / "cells", tmp_path / "results/cells")
+    assert "outdated" in run(*command, "--list", cwd=tmp_path)[0]
