@@ -1,0 +1,1 @@
+"""A benchmark at its full size, on drawn pictures. docs/rehearsal.md describes it."""
