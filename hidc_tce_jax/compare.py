@@ -44,6 +44,8 @@ def main(given: dict[str, str], data: Sequence[str]) -> None:
     table, failures = run_comparison(configs, folder, _SPLITS.value, _BASELINE.value, _SCORED.value)
     if table:
         print(table)
+    elif len(set(failures.values())) == 1:
+        raise InputError(next(iter(failures.values())).splitlines()[0])
     if failures:
         reasons = (f"{name}: {reason.splitlines()[0]}" for name, reason in failures.items())
         raise InputError("\n  ".join([f"{len(failures)} of {len(configs)} failed.", *reasons]))

@@ -32,13 +32,15 @@ pytestmark = pytest.mark.skipif(not (ROOT / "docs").exists(), reason="the wheel 
 PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 PUBLIC = {name: getattr(p, name) for p in (hidc_tce_jax, feature_extraction) for name in p.__all__}
 # These need a download, a TFDS data set, other hosts, or many minutes.
-ONLY_PARSED = re.compile(r"hidc-tce (prepare|check)|tfds:|--coordinator|reproduce --ut_zappos")
+ONLY_PARSED = re.compile(
+    r"hidc-tce (prepare|check|compare pacs)|tfds:|--coordinator|reproduce --ut_zappos"
+)
 # What each page's examples must leave behind.
 WRITTEN = {
     "README.md": ["run/run.json", "report.html", "model/model.json", "runs/best/run.json"],
     "backbones.md": ["store/store.json", "dinov2-store/store.json", "runs/*/run.json"],
     "columns.md": ["run/refit/run.json", "filled.csv", "suspects.html"],
-    "comparing.md": ["runs/compare-*/table.tex", "ablation/split-1/*/run.json", "again.tex"],
+    "comparing.md": ["ablation/table.tex", "ablation/split-1/*/run.json", "again.tex"],
     "data.md": [],
     "development.md": ["mine/nearest.py", "runs/*/run.json"],
     "evaluation.md": ["report.html", "predictions.csv", "metrics.tex"],

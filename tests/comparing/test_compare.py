@@ -94,6 +94,8 @@ def test_a_folder_of_the_users_and_a_split_that_cannot_vary_are_refused(table, t
     out = shutil.copytree(SAMPLES / "comparison-1", tmp_path / "out")
     benchmark = [toy, f"--features={toy}/features.npz", "--configs=linear", "--splits=2"]
     assert "has a split of its own" in compare(*benchmark, status=1)[1]
+    log = compare("nowhere", "--configs=linear,tce", status=1)[1]
+    assert log.splitlines()[-1].startswith(f"error: {tmp_path / 'nowhere'} does not exist")
     (out / "table.tex").write_text("mine")
     assert "holds something else" in compare(*table, "--configs=linear", status=1)[1]
     (out / "comparison.json").unlink()

@@ -1,9 +1,8 @@
 """A report's predictions and metrics, as rows for `tables.write_table`."""
 
 from collections.abc import Iterator, Sequence
-from itertools import chain
 
-from hidc_tce_jax.reporting.page.comparison import Comparison
+from hidc_tce_jax.reporting.page.comparison import Comparison, Contender
 from hidc_tce_jax.reporting.page.main_table import name_features
 from hidc_tce_jax.reporting.page.outcomes import Outcomes
 from hidc_tce_jax.reporting.page.run_report import COLUMN_METRICS, RunReport
@@ -45,35 +44,38 @@ def _cells(outcomes: Outcomes) -> Iterator[Sequence[Cell]]:
             yield file, unseen, column.name, labels[index], value, correct, probability
 
 
-def metric_rows(groups: Sequence[Comparison]) -> Iterator[Sequence[Cell]]:
-    """Yields every metric unrounded: a row for each run, or for each of a run's label columns."""
-    is_pairs = groups[0].runs[0].is_pairs
-    keys = list(dict.fromkeys(key for group in groups for key in group.keys))
-    gained = list(dict.fromkeys(key for group in groups for key in group.gains))
-    titles = [
-        title for key in (keys if is_pairs else COLUMN_METRICS) for title in (key, f"{key}.std")
-    ]
-    gain_titles = [f"{key}.{part}" for key in gained for part in ("gain", "gain_low", "gain_high")]
-    last_titles = "features", "splits", "baseline", *gain_titles
-    yield *METRICS_MARK, *([] if is_pairs else ["column"]), *titles, *last_titles
-    for group in groups:
-        split = group.runs[0].results["split"]
-        for n, (contender, features) in enumerate(
-            zip(group.contenders, name_features(group), strict=True)
-        ):
-            data = " ".join(
-                f"{run.fingerprints['labels'][:8]}/{run.fingerprints['features'][:8]}"
-                for run in contender.runs
-            )
-            start = contender.title, split, data, contender.runs[0].settings.num_seeds
-            gains = [group.gains[key][n] if key in group.gains else None for key in gained]
-            end = features, len(group.splits), group.baseline.name if group.gains else None
-            for column, wanted in ({None: keys} if is_pairs else contender.column_keys()).items():
-                scores = (contender.scores.get(key, (None, None)) for key in wanted)
-                is_whole = is_pairs or wanted[0].startswith("deployed.")
-                bounds = (gain if gain and is_whole else [None] * 3 for gain in gains)
-                yield *start, *filter(None, [column]), *chain(*scores), *end, *chain(*bounds)
-        if is_pairs:
-            data = " ".join(run.fingerprints["labels"][:8] for run in group.splits)
-            chance = chain(*((group.chance.get(key), None) for key in keys))
-            yield "chance", split, data, None, *chance, *[None] * len(last_titles)
+def metric_rows(groups: Sequence[Comparison]) -> list[Sequence[Cell]]:
+    """Returns every metric unrounded: a row for each run, or for each of a run's label columns."""
+    records = [record for group in groups for record in _metric_records(group)]
+    titles = list(dict.fromkeys(title for record in records for title in record))
+    return [titles, *(list(map(record.get, titles)) for record in records)]
+
+
+def _metric_records(group: Comparison) -> Iterator[dict[str, Cell]]:
+    split, features = group.runs[0].results["split"], name_features(group)
+    for index, contender in enumerate(group.contenders):
+        first, prints = contender.runs[0], [run.fingerprints for run in contender.runs]
+        data = " ".join(f"{x['labels'][:8]}/{x['features'][:8]}" for x in prints)
+        cells: Sequence[Cell] = contender.title, split, data, first.settings.num_seeds
+        start = dict(zip(METRICS_MARK, cells, strict=True))
+        end: dict[str, Cell] = {"features": features[index], "splits": len(contender.runs)}
+        gains: dict[str, Cell] = {"baseline": group.baseline.name if group.gains else None}
+        for key, of_key in group.gains.items():
+            titles = f"{key}.gain", f"{key}.gain_low", f"{key}.gain_high"
+            gains |= zip(titles, of_key[index] or [None] * 3, strict=True)
+        if first.is_pairs:
+            yield start | _scores(contender, group.keys, group.keys) | end | gains
+            continue
+        for column, keys in contender.column_keys().items():
+            record = start | {"column": column} | _scores(contender, keys, COLUMN_METRICS) | end
+            yield record | gains if keys[0].startswith("deployed.") else record
+    if group.chance:
+        data = " ".join(run.fingerprints["labels"][:8] for run in group.splits)
+        yield {"run": "chance", "split": split, "fingerprints": data, **group.chance}
+
+
+def _scores(contender: Contender, keys: Sequence[str], titles: Sequence[str]) -> dict[str, Cell]:
+    cells: dict[str, Cell] = {}
+    for key, title in zip(keys, titles, strict=True):
+        cells[title], cells[f"{title}.std"] = contender.scores.get(key, (None, None))
+    return cells

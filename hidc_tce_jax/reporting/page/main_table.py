@@ -139,6 +139,8 @@ def _notes(group: Comparison) -> list[str]:
     elif max(seeds.values()) == 1:
         figures = "In percent, for one seed"
     notes = [f"{figures}.", f"{images}."]
+    if split == "validation":
+        notes.append("Training chose its epochs and biases with these images, which flatters it.")
     if first.is_pairs:
         notes.append(
             f"Deployed: as predict answers. Candidates: {group.candidates('deployed.hm')}."
