@@ -71,7 +71,7 @@ def _sources() -> dict[str, "Source"]:
 
 def main() -> None:
     from feature_extraction.common.folders import as_path
-    from hidc_tce_jax.reproduction.cells import as_trial, choose_cells, plan_cells
+    from hidc_tce_jax.reproduction.cells import as_trial, choose_cells, plan_cells, without_slowest
     from hidc_tce_jax.reproduction.page import draw
     from hidc_tce_jax.reproduction.results import ResultsFolder, format_cells
     from hidc_tce_jax.reproduction.runner import run_cells
@@ -94,11 +94,12 @@ def main() -> None:
         with whole.locked():  # This marks the folder, or the trial's would be a stranger in it.
             pass
     draw(output, cells)
+    chosen = without_slowest(chosen, _ONLY.value)
     failures = run_cells(chosen, sources, output, workdir, lambda: draw(output, cells))
     if chosen:
         print(format_cells(chosen, output.read_all()))
         _LOG.info("The run folders in %s may be large. Finished cells do not need them.", workdir)
-    else:
+    elif not sources:
         _LOG.info("No data was given, so nothing was trained.")
     print(f"Tables and figures: {output.path / 'README.md'}")
     if failures:

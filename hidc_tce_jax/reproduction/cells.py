@@ -2,6 +2,7 @@
 
 import dataclasses
 import fnmatch
+import logging
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -16,6 +17,9 @@ _INCIDENTAL = {
     "data": ("root", "features", "weights", "word_vectors"),
     "train": ("checkpoint_seconds", "seed_mode", "across_devices", "feature_gigabytes", "profile"),
 }
+# Each step of this cell compares all 400 million pairs of concepts.
+_ON_REQUEST = ("mit_states/tce-rvc_exact",)
+_LOG = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass
@@ -87,6 +91,14 @@ def choose_cells(cells: Sequence[Cell], only: Iterable[str]) -> list[Cell]:
             )
         chosen |= matches
     return list(chosen.values())
+
+
+def without_slowest(cells: Sequence[Cell], only: Iterable[str]) -> list[Cell]:
+    """Leaves out the cells that would hold up the others for days, unless `only` spells them."""
+    unwanted = {cell.name for cell in cells} & set(_ON_REQUEST) - set(map(str.strip, only))
+    for name in sorted(unwanted):
+        _LOG.warning("Left out %s, which takes days on a CPU. --only=%s runs it.", name, name)
+    return [cell for cell in cells if cell.name not in unwanted]
 
 
 def _names(cell: Cell) -> list[str]:

@@ -8,7 +8,7 @@ import pathlib
 import pytest
 
 from hidc_tce_jax import InputError
-from hidc_tce_jax.reproduction.cells import choose_cells, deciding_settings
+from hidc_tce_jax.reproduction.cells import choose_cells, deciding_settings, without_slowest
 from hidc_tce_jax.reproduction.exhibits import EXHIBITS, HIDC_TABLE4, TCE_TABLE1, TCE_TABLE3
 from hidc_tce_jax.reproduction.page import draw
 from hidc_tce_jax.reproduction.results import Result, ResultsFolder
@@ -94,6 +94,14 @@ def test_equal_settings_share_a_cell_and_figures_ask_for_no_more_than_they_show(
     assert len(choose_cells(cells, ["mit_states/literature"])) == 16
     with pytest.raises(InputError, match="Did you mean tce_table3"):
         choose_cells(cells, ["tce_tabel3"])
+
+
+def test_the_cell_that_takes_days_runs_only_when_it_is_named(cells, caplog):
+    slowest = "mit_states/tce-rvc_exact"
+    kept = without_slowest(cells, ["tce_figure2a"])
+    assert [cell.name for cell in cells if cell not in kept] == [slowest]
+    assert f"--only={slowest} runs it" in caplog.text
+    assert without_slowest(cells, ["hidc", slowest]) == cells
 
 
 def test_only_a_changed_value_outdates_a_result(cells):
