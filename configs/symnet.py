@@ -56,6 +56,8 @@ _PRESETS: dict[str, Changes] = {
         "model.margin": 0.5,
     },
 }
+# A step moves each image by every attribute. This keeps C-GQA's 413 in the memory of 115.
+_PRESETS["cgqa"] = {**_PRESETS["mit_states"], "train.batch_size": 128}
 _TUNED: dict[str, Changes] = {
     "ut_zappos": {"optimizer.kind": "adam", "model.move_scale": 0.03, "train.epochs": 8},
     **for_own_data({"optimizer.kind": "adam", "model.move_scale": 0.1, "train.epochs": 30}),
