@@ -51,13 +51,18 @@ def rehearse(method: str, root: str, options: argparse.Namespace, steps: Steps) 
         step = steps.run(f"{kind}-{method}", *arguments, most_minutes=options.minutes)
         return "" if step.fault else step.printed
 
+    if earlier := steps.earlier(f"train-{method}"):
+        printed = json.loads(earlier.printed)
+        if "ending" not in printed["whole"] and printed["seconds"] < options.seconds:
+            steps.forget(f"train-{method}")  # More of it may now be run in full.
     workdir = f"--workdir={output / 'runs' / method}"
-    flags = workdir, f"--open_world_seconds={options.open_world_seconds}"
+    flags = workdir, f"--seconds={options.seconds}"
     times = run("train", _STOPWATCH, f"{method}:{name}", _overrides(options, root), *flags)
-    if times and not json.loads(times)["is_scaled"]:
+    whole = json.loads(times)["whole"] if times else {}
+    if "ending" in whole:
         run("evaluate", _COMMAND, "evaluate", workdir, "--json")
     cells = {c.name for exhibit in EXHIBITS for c in exhibit.choices if c.method == method}
-    if times and cells and name in DATASETS:
+    if whole and cells and name in DATASETS:
         given = {
             name: root,
             f"{name}_word_vectors": options.word_vectors,
@@ -101,7 +106,7 @@ def _parse() -> argparse.Namespace:
     add("--weights", default="", help="default: the presets'")
     add("--word_vectors", default="", help="default: the presets'")
     add("--minutes", type=float, default=60, help="a method's step is stopped after this CPU time")
-    add("--open_world_seconds", type=float, default=300, help="a slower one is timed in part")
+    add("--seconds", type=float, default=900, help="a slower epoch or open world is only sampled")
     return parser.parse_args()
 
 

@@ -30,11 +30,20 @@ class Steps:
         self._folder.mkdir(exist_ok=True)
         self.taken: dict[str, Step] = {}
 
+    def earlier(self, name: str) -> Step | None:
+        """Returns the step, if it has ended well before."""
+        record = self._folder / f"{name}.json"
+        step = Step(**json.loads(record.read_bytes())) if record.exists() else None
+        return step if step and not step.fault else None
+
+    def forget(self, name: str) -> None:
+        for end in ("json", "log"):
+            (self._folder / f"{name}.{end}").unlink()
+
     def run(self, name: str, *arguments: object, most_minutes: float = 0) -> Step:
         """Runs `python -m ARGUMENTS`, unless that has ended well before."""
         record, log = (self._folder / f"{name}.{end}" for end in ("json", "log"))
-        step = Step(**json.loads(record.read_bytes())) if record.exists() else None
-        if not step or step.fault:
+        if not (step := self.earlier(name)):
             print(name, end=": ", file=sys.stderr, flush=True)
             step = self._measure(list(map(str, arguments)), log, round(60 * most_minutes))
             write_whole(epath.Path(record), json.dumps(step._asdict()).encode())

@@ -8,6 +8,7 @@ from benchmarks.rehearsal.steps import Step
 from feature_extraction.common.cores import usable_cores
 from hidc_tce_jax.reporting.tables import as_markdown
 
+_PARTS = ("set_up", "epoch", "validation", "ending", "open_world")
 _HEADER = ["Method", "Set-up", "Epoch", "Validation", "Ending", "Open world", "Peak, GB"]
 _HEADER += ["Epochs", "Preset, hours"]
 
@@ -21,7 +22,7 @@ def describe(dataset: str, pixels: int, methods: Sequence[str], steps: Mapping[s
     return (
         f"A rehearsal of {dataset} on drawn pictures of {pixels or 224} pixels. Times are CPU "
         f"seconds, summed over the cores, of which there were {usable_cores()}. "
-        "One marked ≈ is scaled from the first test images.\n\n"
+        "One marked ≈ is scaled up from a sample, and was not run in full.\n\n"
         f"{as_markdown([_HEADER, *(_row(method, steps) for method in methods)])}\n"
         + as_markdown(others)
     )
@@ -31,22 +32,16 @@ def _row(method: str, steps: Mapping[str, Step]) -> list[str]:
     training, evaluation = steps[f"train-{method}"], steps.get(f"evaluate-{method}")
     if training.fault:
         return [method, training.fault, *[""] * len(_HEADER[2:])]
-    times = json.loads(training.printed)
-    validations = math.ceil(times["epochs"] / times["validate_every"])
-    total = times["set_up"] + times["epochs"] * times["epoch"] + times["ending"]
-    total += validations * times["validation"]
-    mark, open_world = "≈", f"≈{_number(times['open_world'])}"
+    printed = json.loads(training.printed)
+    times, epochs = printed["scaled"] | printed["whole"], printed["epochs"]
+    cells = {part: _number(times[part]) for part in _PARTS}
+    cells |= {part: f"≈{cells[part]}" for part in _PARTS if part not in printed["whole"]}
     if evaluation:
-        mark, open_world = "", evaluation.fault or _number(evaluation.seconds)
-    return [
-        method,
-        *(_number(times[part]) for part in ("set_up", "epoch", "validation")),
-        mark + _number(times["ending"]),
-        open_world,
-        f"{max(step.gigabytes for step in (training, evaluation) if step):.1f}",
-        str(times["epochs"]),
-        f"{total / 3600:.2f}",
-    ]
+        cells["open_world"] = evaluation.fault or _number(evaluation.seconds)
+    total = times["set_up"] + epochs * times["epoch"] + times["ending"]
+    total += math.ceil(epochs / printed["validate_every"]) * times["validation"]
+    peak = max(step.gigabytes for step in (training, evaluation) if step)
+    return [method, *cells.values(), f"{peak:.1f}", str(epochs), f"{total / 3600:.2f}"]
 
 
 def _number(seconds: float) -> str:
