@@ -4,6 +4,7 @@ python -m benchmarks [training] [extraction] [finetuning] [first_answer] [open_w
     [search] [compiling] [input_pipeline]
 
 Each also runs by itself, with options: python -m benchmarks.training --help
+python -m benchmarks.rehearsal, which needs lists of real names, runs only by itself.
 """
 
 import importlib.util

@@ -11,6 +11,7 @@ import pytest
 from etils import epath
 from PIL import Image
 
+from hidc_tce_jax import InputError
 from hidc_tce_jax.data.download.downloads import Sources, gather
 from hidc_tce_jax.data.readers.benchmark import read_benchmark
 
@@ -50,6 +51,12 @@ def test_the_archives_hold_every_name_in_both_splits(lists, tmp_path, split, siz
     assert collections.Counter(row.split for row in rows) == sizes
     with zipfile.ZipFile(tmp_path / "release_dataset.zip") as zipped:
         assert f"release_dataset/images/dry bag/{NAMES[0]}.jpg" in zipped.namelist()
+
+
+def test_a_name_outside_the_listed_pairs_is_refused(lists, tmp_path):
+    (lists / "files.txt").write_text("dry_bag/1.jpg\n\ndry bag/2.jpg\n", encoding="utf-16")
+    with pytest.raises(InputError, match=r"no listed pair: dry bag\.$"):
+        archives.write_mit_states(epath.Path(lists), tmp_path, 9)
 
 
 def test_cgqas_archive_keeps_the_metadatas_split(lists, tmp_path):

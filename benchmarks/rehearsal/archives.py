@@ -15,12 +15,12 @@ from etils import epath
 from jaxtyping import Int
 from PIL import Image
 
-from feature_extraction.common.errors import InputError
+from feature_extraction.common.errors import InputError, name_some
 from hidc_tce_jax.data.download.downloads import BENCHMARKS
 from hidc_tce_jax.data.labels import NamedPair
 from hidc_tce_jax.data.readers.benchmark import SPLIT_FILES, read_records
 from hidc_tce_jax.data.readers.pair_lists import read_pairs
-from hidc_tce_jax.data.readers.text_files import read_unpacked
+from hidc_tce_jax.data.readers.text_files import guess_encoding, read_lines, read_unpacked
 
 Record = dict[str, str]
 Pairs = Mapping[str, set[NamedPair]]
@@ -39,17 +39,20 @@ def write_mit_states(lists: epath.Path, folder: pathlib.Path, side: int) -> None
         for name, files in SPLIT_FILES.items()
     }
     names = collections.defaultdict(list)
-    for name in read_unpacked(_find(lists, "files.txt*")).decode().splitlines():
+    content = read_unpacked(_find(lists, "files.txt*"))
+    for _, name in read_lines(io.BytesIO(content), guess_encoding(content)):
         names[name.partition("/")[0]].append(name)
     natural, records = pairs["natural"], []
     for attribute, object_ in sorted(set().union(*natural.values())):
-        images = names[f"{attribute}_{object_}"]
+        images = names.pop(f"{attribute}_{object_}", [])
         parts = [part for part in natural if (attribute, object_) in natural[part]]
         held_out = parts[1:] * round(_HELD_OUT * len(images))
         records += [
             {"image": image, "attr": attribute, "obj": object_, "set": part}
             for image, part in zip(images, held_out + parts[:1] * len(images), strict=False)
         ]
+    if names:
+        raise InputError(f"files.txt has folders that are no listed pair: {name_some(names)}.")
     benchmark = BENCHMARKS["mit_states"]
     for split, archive in benchmark.split_archives.items():
         with tarfile.open(folder / archive, "w:gz") as tar:

@@ -41,7 +41,8 @@ def _row(method: str, steps: Mapping[str, Step]) -> list[str]:
     total = times["set_up"] + epochs * times["epoch"] + times["ending"]
     total += math.ceil(epochs / printed["validate_every"]) * times["validation"]
     peak = max(step.gigabytes for step in (training, evaluation) if step)
-    return [method, *cells.values(), f"{peak:.1f}", str(epochs), f"{total / 3600:.2f}"]
+    hours = f"{'' if 'ending' in printed['whole'] else '≈'}{total / 3600:.2f}"
+    return [method, *cells.values(), f"{peak:.1f}", str(epochs), hours]
 
 
 def _number(seconds: float) -> str:
