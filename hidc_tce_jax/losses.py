@@ -65,6 +65,16 @@ def quintuplet(
     return triplet(positive, negative, margin) + 0.5 * semi
 
 
+def semi_positive(
+    other_attribute: Float[Array, "*#n"],
+    other_object: Float[Array, "*#n"],
+    negative: Float[Array, "*#n"],
+    margin: Number,
+) -> Float[Array, "*n"]:
+    """Returns the triplet losses that draw both half-right pairs nearer than the negative."""
+    return triplet(other_attribute, negative, margin) + triplet(other_object, negative, margin)
+
+
 def unit(x: Float[Array, "*rows size"]) -> Float[Array, "*rows size"]:
     """Returns x / ||x||, so that products are cosines."""
     return x * jax.lax.rsqrt(_squared_length(x) + _TINY)[..., None]

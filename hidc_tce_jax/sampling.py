@@ -5,7 +5,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 
 def shuffled_batches(
@@ -25,6 +25,25 @@ def shuffled_batches(
 def other_than(key: PRNGKeyArray, index: Int[Array, " n"], count: int) -> Int[Array, " n"]:
     """Draws for each index one of the other `count - 1`, uniformly."""
     return (index + jax.random.randint(key, index.shape, 1, count)) % count
+
+
+def other_by_odds(
+    key: PRNGKeyArray, index: Int[Array, " n"], odds: Float[Array, " count"]
+) -> Int[Array, " n"]:
+    """Draws for each index one of the others, in proportion to their odds."""
+    ends = odds.cumsum()
+    point = jax.random.uniform(key, index.shape) * (ends[-1] - odds[index])
+    # A point at or past the start of the index's own stretch skips that stretch.
+    point += odds[index] * (point >= ends[index] - odds[index])
+    return jnp.searchsorted(ends[:-1], point, side="right")
+
+
+def probabilities_of_others(
+    index: Int[Array, " n"], odds: Float[Array, " count"]
+) -> Float[Array, "n count"]:
+    """Returns the distribution that `other_by_odds` draws from."""
+    others = jnp.where(jnp.arange(len(odds))[None] == index[:, None], 0, odds[None])
+    return others / others.sum(axis=1, keepdims=True)
 
 
 def distinct_pairs(key: PRNGKeyArray, size: int, count: int) -> Int[Array, "2 size"]:

@@ -14,8 +14,8 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from hidc_tce_jax import sampling
 from hidc_tce_jax.arrays import embed_rows
-from hidc_tce_jax.layers import MLP, PairMLP, PartClassifiers
-from hidc_tce_jax.losses import distance, quintuplet
+from hidc_tce_jax.layers import MLP, Activation, PairMLP, PartClassifiers
+from hidc_tce_jax.losses import distance, quintuplet, semi_positive
 from hidc_tce_jax.methods.contract import Batch, Loss, Method, Sampler, Task, part_sampler
 from hidc_tce_jax.settings import at_least
 
@@ -31,6 +31,8 @@ class AdvFGSettings:
     negatives: Literal["any", "seen"] = "any"
     aux_weight: float = at_least(0, default=1.0)
     adversarial_weight: float = at_least(0, default=0.1)
+    activation: Activation = "relu"  # After the image layer and the generator.
+    semi_positive_weight: float = at_least(0, default=0.0)
 
 
 class AdvFG(Method):
@@ -41,8 +43,8 @@ class AdvFG(Method):
         self.settings, size = settings, settings.size
         self.attribute_embeddings = nnx.Param(jnp.asarray(task.attribute_vectors))
         self.object_embeddings = nnx.Param(jnp.asarray(task.object_vectors))
-        self.image_encoder = MLP([task.feature_size, size], "relu", rngs)
-        self.generator = PairMLP([task.word_size, size, size], "relu", "relu", rngs)
+        self.image_encoder = MLP([task.feature_size, size], settings.activation, rngs)
+        self.generator = PairMLP([task.word_size, size, size], "relu", settings.activation, rngs)
         self.discriminator = MLP([size, settings.discriminator_size, 1], "none", rngs)
         self.classifiers = PartClassifiers(size, task.num_attributes, task.num_objects, rngs)
 
@@ -53,9 +55,10 @@ class AdvFG(Method):
         settings, a, o = self.settings, batch.attributes, batch.objects
         image = self.image_encoder(batch.features)
         shape = len(self.attribute_embeddings), len(self.object_embeddings)
-        # The true pair, the two half-right ones, and the negative.
-        attributes = jnp.concatenate([a[None], draws[..., 0]])
-        objects = jnp.concatenate([o[None], draws[..., 1]])
+        not_a, not_o = draws[2].T
+        # The true pair, the drawn ones, and the negative's two halves, which may be unseen pairs.
+        attributes = jnp.stack([a, *draws[..., 0], not_a, a])
+        objects = jnp.stack([o, *draws[..., 1], o, not_o])
         every = jnp.indices(shape).reshape(2, -1).T
         generated = embed_rows(self.embed_pairs, every, attributes * shape[1] + objects)
         positive, *wrong = (distance(image, pair) for pair in generated)
@@ -65,8 +68,10 @@ class AdvFG(Method):
         both = jax.lax.stop_gradient(jnp.concatenate([image, generated[0]]))
         real, fake = self.discriminator(both).reshape(2, -1)
         judged = jax.lax.stop_gradient(self.discriminator)(generated[0])[:, 0]
+        pull = semi_positive(wrong[3], wrong[4], wrong[2], settings.margin)
         terms = {
             "quintuplet": quintuplet(positive, wrong[0], wrong[1], wrong[2], settings.margin),
+            "semi_positive": settings.semi_positive_weight * pull,
             "aux": settings.aux_weight * self.classifiers.loss(generated[0], a, o),
             "generator": settings.adversarial_weight * jax.nn.softplus(-judged),
             "discriminator": jax.nn.softplus(-real) + jax.nn.softplus(fake),

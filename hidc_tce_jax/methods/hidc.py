@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 from optax import softmax_cross_entropy_with_integer_labels as cross_entropy
 
 from hidc_tce_jax import sampling
@@ -22,17 +22,11 @@ from hidc_tce_jax.losses import (
     distances_to_rows,
     pairwise_distances,
     quintuplet,
+    semi_positive,
     triplet,
 )
-from hidc_tce_jax.methods.contract import (
-    Batch,
-    Loss,
-    Method,
-    Negatives,
-    Sampler,
-    Task,
-    part_sampler,
-)
+from hidc_tce_jax.methods._negatives import MethodWithNegatives
+from hidc_tce_jax.methods.contract import Batch, Loss, Negatives, Sampler, Task, part_sampler
 from hidc_tce_jax.settings import at_least
 
 # The leading axes are the batch; with `every_negative` they broadcast to (batch, a', o').
@@ -51,7 +45,9 @@ class HiDCSettings:
     subspace_activation: Activation = "none"
     composition_activation: Activation = "none"
     anchor_activation: Activation = "none"
-    negatives: Literal["any", "seen"] = "any"
+    negatives: Literal["any", "seen", "root_frequency"] = "any"
+    frequency_root: float = at_least(1, default=2.0)
+    unseen_odds: float = at_least(0, default=0.0)
     every_negative: bool = False
     margin: float = at_least(0, default=2.0)
     adaptive_margins: bool = True
@@ -59,6 +55,7 @@ class HiDCSettings:
     detach_margins: bool = True
     composition_loss: CompositionLoss = "semi_positive"
     quintuplet_margin: float = at_least(0, default=0.5)
+    quintuplet_pull: float = at_least(0, default=0.0)
     reconstruction: Literal["distance", "mean_square"] = "distance"
     detach_anchor: bool = False
     cls_weight: float = at_least(0, default=1.0)
@@ -86,11 +83,11 @@ class _Distances(NamedTuple):
     negative: Values
 
 
-class HiDC(Method):
+class HiDC(MethodWithNegatives):
     Settings = HiDCSettings
 
     def __init__(self, settings: HiDCSettings, task: Task, rngs: nnx.Rngs) -> None:
-        self.settings = settings
+        super().__init__(settings, task)
         size, subspace = settings.size, settings.subspace_activation
 
         def embeddings(words: int) -> Float[Array, "words size"]:
@@ -116,6 +113,8 @@ class HiDC(Method):
             self.is_seen = Constant(unseen.at[*task.seen_pairs.T].set(1))
 
     def sampler(self, task: Task) -> Sampler:
+        if self.settings.negatives == "root_frequency":
+            return lambda key, batch: self._by_frequency(task, key, batch)
         if self.settings.every_negative:
             return lambda key, batch: _negative_weights(
                 task, batch, self.settings.negatives == "seen"
@@ -126,6 +125,17 @@ class HiDC(Method):
         return lambda key, batch: Negatives(
             *jnp.asarray(task.seen_pairs)[draw_row(key, batch.seen_rows)].T
         )
+
+    def _by_frequency(
+        self, task: Task, key: PRNGKeyArray, batch: Batch
+    ) -> Negatives | NegativeWeights:
+        """Returns negatives among all other pairs, the half-right ones included."""
+        shape = task.num_attributes, task.num_objects
+        odds = jnp.full(shape, self.settings.unseen_odds).at[*task.seen_pairs.T]
+        flat, true = odds.set(self.seen_odds()).ravel(), batch.attributes * shape[1] + batch.objects
+        if self.settings.every_negative:
+            return sampling.probabilities_of_others(true, flat).reshape(-1, *shape)
+        return Negatives(*jnp.divmod(sampling.other_by_odds(key, true, flat), shape[1]))
 
     def loss(self, batch: Batch, draws: Negatives | NegativeWeights) -> Loss:
         settings = self.settings
@@ -169,10 +179,11 @@ class HiDC(Method):
         visual = self._compose(visual_a, visual_o)
         rec = RECONSTRUCTIONS[settings.reconstruction](visual, target)
 
-        if settings.composition_loss == "seen_quintuplet":
-            distances = self._without_unseen(distances, batch, draws)
         alpha, beta = self._margin_factors(attribute, object_)
-        comp = self._composition_loss(distances, alpha, beta)
+        if settings.composition_loss.endswith("quintuplet"):
+            comp = self._quintuplet_loss(distances, batch, draws)
+        else:
+            comp = self._composition_loss(distances, alpha, beta)
         conc, comp, alpha, beta = map(over_negatives, (conc, comp, alpha, beta))
 
         terms = {
@@ -209,27 +220,28 @@ class HiDC(Method):
             table,
         )
 
-    def _without_unseen(
+    def _quintuplet_loss(
         self, distances: _Distances, batch: Batch, draws: Negatives | NegativeWeights
-    ) -> _Distances:
-        """Puts the unseen half-right pairs out of reach, so that no image pushes them away."""
-        seen, a, o = self.is_seen[...] > 0, batch.attributes, batch.objects
-        if isinstance(draws, Negatives):
-            seen_a, seen_o = seen[draws.attributes, o], seen[a, draws.objects]
-        else:
-            seen_a, seen_o = seen.T[o][:, :, None], seen[a][:, None, :]
-        return distances._replace(
-            other_attribute=jnp.where(seen_a, distances.other_attribute, jnp.inf),
-            other_object=jnp.where(seen_o, distances.other_object, jnp.inf),
-        )
+    ) -> Values:
+        """Returns Table 3's L_quin."""
+        positive, other_attribute, other_object, negative = distances
+        m, a, o = self.settings.quintuplet_margin, batch.attributes, batch.objects
+        pull = semi_positive(other_attribute, other_object, negative, m)
+        if self.settings.composition_loss == "seen_quintuplet":
+            seen = self.is_seen[...] > 0
+            if isinstance(draws, Negatives):
+                seen_a, seen_o = seen[draws.attributes, o], seen[a, draws.objects]
+            else:
+                seen_a, seen_o = seen.T[o][:, :, None], seen[a][:, None, :]
+            # The unseen half-right pairs are put out of reach, so that no image pushes them away.
+            other_attribute = jnp.where(seen_a, other_attribute, jnp.inf)
+            other_object = jnp.where(seen_o, other_object, jnp.inf)
+        push = quintuplet(positive, other_attribute, other_object, negative, m)
+        return push + self.settings.quintuplet_pull * pull
 
     def _composition_loss(self, distances: _Distances, alpha: Values, beta: Values) -> Values:
-        """Returns Eq. 4, or the quintuplet loss in its place."""
+        """Returns Eq. 4."""
         positive, other_attribute, other_object, negative = distances
-        if self.settings.composition_loss.endswith("quintuplet"):
-            m = self.settings.quintuplet_margin  # Table 3's L_quin
-            return quintuplet(positive, other_attribute, other_object, negative, m)
-
         # The printed second term has (a, o') where the prose and the third term have (a', o').
         as_printed = self.settings.composition_loss == "as_printed"
         m = self.settings.margin

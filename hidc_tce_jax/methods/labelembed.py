@@ -4,7 +4,7 @@ A network turns two frozen word vectors into a linear classifier for the pair.
 """
 
 import dataclasses
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,13 +14,16 @@ from optax import sigmoid_binary_cross_entropy
 
 from hidc_tce_jax.arrays import embed_rows, in_blocks
 from hidc_tce_jax.layers import Constant, PairMLP
-from hidc_tce_jax.methods.contract import Batch, Loss, Method, Sampler, Task, pair_sampler
+from hidc_tce_jax.methods._negatives import MethodWithNegatives
+from hidc_tce_jax.methods.contract import Batch, Loss, Sampler, Task
 from hidc_tce_jax.settings import at_least
 
 
 @dataclasses.dataclass(frozen=True)
 class LabelEmbedSettings:
     positive_share: float = at_least(0, below=1, default=0.25)
+    negatives: Literal["uniform", "root_frequency"] = "uniform"
+    frequency_root: float = at_least(1, default=2.0)
 
 
 class Draws(NamedTuple):
@@ -28,12 +31,12 @@ class Draws(NamedTuple):
     negative_rows: Int[Array, " batch"]
 
 
-class LabelEmbed(Method):
+class LabelEmbed(MethodWithNegatives):
     Settings: ClassVar[type] = LabelEmbedSettings
     uses_word_vectors = True
 
     def __init__(self, settings: LabelEmbedSettings, task: Task, rngs: nnx.Rngs) -> None:
-        self.settings = settings
+        super().__init__(settings, task)
         self.seen_pairs = Constant(jnp.asarray(task.seen_pairs))
         self.attribute_vectors = Constant(jnp.asarray(task.attribute_vectors))
         self.object_vectors = Constant(jnp.asarray(task.object_vectors))
@@ -46,7 +49,7 @@ class LabelEmbed(Method):
             label_key, pair_key = jax.random.split(key)
             probability = self.settings.positive_share
             is_positive = jax.random.bernoulli(label_key, probability, batch.seen_rows.shape)
-            return Draws(is_positive, pair_sampler(task)(pair_key, batch))
+            return Draws(is_positive, self.draw_negative_rows(pair_key, batch))
 
         return draw
 

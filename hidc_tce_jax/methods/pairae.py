@@ -5,7 +5,7 @@ Images and pairs are encoded into one space, from which a decoder must recover t
 """
 
 import dataclasses
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,8 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from hidc_tce_jax.arrays import embed_rows
 from hidc_tce_jax.layers import MLP, Constant, PairMLP, PartClassifiers, dropout, linear
 from hidc_tce_jax.losses import distance, mean_square, triplet
-from hidc_tce_jax.methods.contract import Batch, Loss, Method, Sampler, Task, pair_sampler
+from hidc_tce_jax.methods._negatives import MethodWithNegatives
+from hidc_tce_jax.methods.contract import Batch, Loss, Sampler, Task
 from hidc_tce_jax.settings import at_least
 
 
@@ -28,6 +29,8 @@ class PairAESettings:
     triplet_weight: float = at_least(0, default=1.0)
     cls_weight: float = at_least(0, default=1.0)
     rec_weight: float = at_least(0, default=1.0)
+    negatives: Literal["uniform", "root_frequency"] = "uniform"
+    frequency_root: float = at_least(1, default=2.0)
 
 
 class Draws(NamedTuple):
@@ -35,12 +38,13 @@ class Draws(NamedTuple):
     dropout_key: PRNGKeyArray
 
 
-class PairAE(Method):
+class PairAE(MethodWithNegatives):
     Settings = PairAESettings
     uses_word_vectors = True
 
     def __init__(self, settings: PairAESettings, task: Task, rngs: nnx.Rngs) -> None:
-        self.settings, size = settings, settings.size
+        super().__init__(settings, task)
+        size = settings.size
         self.seen_pairs = Constant(jnp.asarray(task.seen_pairs))
         self.attribute_embeddings = nnx.Param(jnp.asarray(task.attribute_vectors))
         self.object_embeddings = nnx.Param(jnp.asarray(task.object_vectors))
@@ -52,7 +56,7 @@ class PairAE(Method):
     def sampler(self, task: Task) -> Sampler:
         def draw(key: PRNGKeyArray, batch: Batch) -> Draws:
             pair_key, dropout_key = jax.random.split(key)
-            return Draws(pair_sampler(task)(pair_key, batch), dropout_key)
+            return Draws(self.draw_negative_rows(pair_key, batch), dropout_key)
 
         return draw
 

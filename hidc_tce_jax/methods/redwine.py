@@ -31,7 +31,10 @@ class RedWine(LabelEmbed):
         super().__init__(settings, unfitted, rngs)
 
     @classmethod
-    def fit(cls, settings: SVMSettings, task: Task, examples: Examples) -> dict[str, np.ndarray]:
+    def fit(
+        cls, settings: RedWineSettings, task: Task, examples: Examples
+    ) -> dict[str, np.ndarray]:
         attributes = fit_svms(examples.features, examples.attributes, task.num_attributes, settings)
         objects = fit_svms(examples.features, examples.objects, task.num_objects, settings)
-        return {"attribute_vectors": attributes.weights, "object_vectors": objects.weights}
+        vectors = {"attribute_vectors": attributes.weights, "object_vectors": objects.weights}
+        return super().fit(settings, task, examples) | vectors

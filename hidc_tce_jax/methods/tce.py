@@ -18,7 +18,8 @@ from hidc_tce_jax import losses, sampling
 from hidc_tce_jax.arrays import Number
 from hidc_tce_jax.layers import ACTIVATIONS, MLP, Activation, Constant, PairLinear, linear
 from hidc_tce_jax.losses import RECONSTRUCTIONS, distance, distances_to_rows, triplet
-from hidc_tce_jax.methods.contract import Batch, Examples, Loss, Method, Sampler, Task
+from hidc_tce_jax.methods._negatives import MethodWithNegatives
+from hidc_tce_jax.methods.contract import Batch, Loss, Sampler, Task
 from hidc_tce_jax.settings import at_least
 
 
@@ -56,12 +57,12 @@ class Draws(NamedTuple):
     rvc_concepts: Int[Array, "2 rvc_pairs"]
 
 
-class TCE(Method):
+class TCE(MethodWithNegatives):
     Settings = TCESettings
     uses_word_vectors = True
 
     def __init__(self, settings: TCESettings, task: Task, rngs: nnx.Rngs) -> None:
-        self.settings = settings
+        super().__init__(settings, task)
         self.num_objects = task.num_objects
         self.num_concepts = task.num_attributes * task.num_objects
         size, word_size = settings.size, task.attribute_vectors.shape[1]
@@ -76,16 +77,6 @@ class TCE(Method):
         self.prototype_classifier = linear(size, task.num_objects, rngs)  # h_o^o
         self.attribute_classifier = linear(size, task.num_attributes, rngs)  # h_a^c
         self.object_classifier = linear(size, task.num_objects, rngs)  # h_o^c
-        if settings.negatives == "root_frequency":
-            self.negative_odds = Constant(jnp.ones(len(task.seen_pairs)))
-
-    @classmethod
-    def fit(cls, settings: TCESettings, task: Task, examples: Examples) -> dict[str, np.ndarray]:
-        if settings.negatives == "uniform":
-            return {}
-        counts = np.bincount(examples.seen_rows, minlength=len(task.seen_pairs))
-        odds = np.maximum(counts, 1) ** (1 / settings.frequency_root)
-        return {"negative_odds": odds.astype(np.float32)}
 
     def sampler(self, task: Task) -> Sampler:
         seen = jnp.asarray(task.seen_pairs[:, 0] * task.num_objects + task.seen_pairs[:, 1])
@@ -95,11 +86,7 @@ class TCE(Method):
             rvc = sampling.distinct_pairs(rvc_key, self.settings.rvc_pairs, self.num_concepts)
             if self.settings.every_negative:
                 return Draws(jnp.arange(task.num_objects), seen, rvc)
-            if self.settings.negatives == "uniform":
-                rows = sampling.other_than(concept_key, batch.seen_rows, len(seen))
-            else:
-                probabilities = _negative_probabilities(self.negative_odds[...], batch.seen_rows)
-                rows = jax.random.categorical(concept_key, jnp.log(probabilities))
+            rows = self.draw_negative_rows(concept_key, batch)
             objects = sampling.other_than(object_key, batch.objects, task.num_objects)
             return Draws(objects, seen[rows], rvc)
 
@@ -124,8 +111,7 @@ class TCE(Method):
 
         # Eqs. 3 and 8: a triplet among the prototypes, and one among the concepts.
         if settings.every_negative:
-            is_uniform = settings.negatives == "uniform"
-            odds = jnp.ones(len(negative)) if is_uniform else self.negative_odds[...]
+            odds = self.seen_odds()
             op = _mean_triplet(
                 image, prototypes, o, jnp.ones(len(prototypes)), settings.object_margin
             )
@@ -197,14 +183,6 @@ class TCE(Method):
         return self._compose(self._prototypes(), pairs[:, 0] * self.num_objects + pairs[:, 1])
 
 
-def _negative_probabilities(
-    odds: Float[Array, " rows"], true_rows: Int[Array, " batch"]
-) -> Float[Array, "batch rows"]:
-    """Returns each row's probability of being drawn as an example's negative."""
-    others = jnp.where(jnp.arange(len(odds))[None] == true_rows[:, None], 0, odds[None])
-    return others / others.sum(axis=1, keepdims=True)
-
-
 def _mean_triplet(
     images: Float[Array, "batch size"],
     table: Float[Array, "rows size"],
@@ -215,4 +193,5 @@ def _mean_triplet(
     """Returns the triplet's mean over every other row of the table as the negative."""
     far = losses.pairwise_distances(images, table)
     near = jnp.take_along_axis(far, true_rows[:, None], axis=1)
-    return jnp.sum(_negative_probabilities(odds, true_rows) * triplet(near, far, margin), axis=1)
+    probabilities = sampling.probabilities_of_others(true_rows, odds)
+    return jnp.sum(probabilities * triplet(near, far, margin), axis=1)

@@ -15,7 +15,7 @@ from hidc_tce_jax.scoring.scorer import weights_of
 from hidc_tce_jax.training.trainer import TrainData, Trainer
 
 from ..training.support import trainer_and_runs
-from .transcription import BATCH, SEEN, TASK, build
+from .transcription import BATCH, COUNTS, SEEN, TASK, build, with_counts
 
 X, A, O, ROWS = map(np.asarray, BATCH[:4])  # noqa: E741
 EVERY = np.indices((4, 4)).reshape(2, -1).T
@@ -377,28 +377,47 @@ def test_advfg_draws_every_allowed_wrong_pair_and_no_other(negatives):
             assert set(map(tuple, many[:, kind, i])) == wanted
 
 
-def test_advfg_and_whom_each_term_teaches():
+@pytest.mark.parametrize("method", ["labelembed", "pairae"])
+def test_negatives_may_follow_the_pairs_frequency(method):
+    changes = {"model.negatives": "root_frequency", "model.frequency_root": 1}
+    model, weights, _ = build(f"{method}.py", changes)
+    draw = model.bind(with_counts(model, weights)).sampler(TASK)
+    many = jax.vmap(lambda key: draw(key, BATCH))(jax.random.split(jax.random.key(0), 4000))
+    for drawn, row in zip(many.negative_rows.T, ROWS, strict=True):
+        odds = COUNTS * (np.arange(len(SEEN)) != row)
+        shares = np.bincount(drawn, minlength=len(SEEN)) / len(drawn)
+        np.testing.assert_allclose(shares, odds / odds.sum(), atol=0.025)
+        assert shares[row] == 0
+
+
+@pytest.mark.parametrize("activation", ["relu", "none"])
+def test_advfg_and_whom_each_term_teaches(activation):
+    last = {"relu": relu, "none": np.asarray}[activation]
     changes = {"model.margin": 3, "model.aux_weight": 2, "model.adversarial_weight": 5}
+    changes |= {"model.activation": activation, "model.semi_positive_weight": 7}
     case = Case("advfg.py", changes | {"model.negatives": "seen"})
     p = case.p
 
     def pair(a, o):
-        return relu(pair_mlp(p["generator"], *words(p, a, o)))
+        return last(pair_mlp(p["generator"], *words(p, a, o)))
 
     def example(i):
         a, o = A[i], O[i]
-        image, true = relu(mlp(p["image_encoder"], X[i])), pair(a, o)
+        image, true = last(mlp(p["image_encoder"], X[i])), pair(a, o)
+        not_a, not_o = np.asarray(case.draws)[2, i]
+        halves = pair(not_a, o), pair(a, not_o)
         wrong = [pair(*drawn) for drawn in np.asarray(case.draws)[:, i]]
         real, fake = (sigmoid(np.float64(mlp(p["discriminator"], x)[0])) for x in (image, true))
         return {
             "quintuplet": np.dot([0.5, 0.5, 1], [triplet(image, true, w, 3) for w in wrong]),
+            "semi_positive": 7 * sum(triplet(image, half, wrong[2], 3) for half in halves),
             "aux": 2 * aux(p, true, a, o),
             "generator": -5 * np.log(fake),
             "discriminator": -np.log(real) - np.log1p(-fake),
         }
 
     case.assert_terms(example)
-    case.assert_scores(lambda x, a, o: -norm(relu(mlp(p["image_encoder"], x)) - pair(a, o)))
+    case.assert_scores(lambda x, a, o: -norm(last(mlp(p["image_encoder"], x)) - pair(a, o)))
 
     def taught(term):
         gradients = jax.grad(lambda params: case.terms(params)[term].sum())(case.weights.params)

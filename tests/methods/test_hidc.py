@@ -8,6 +8,7 @@ import pytest
 from .test_every_method import PRESETS
 from .transcription import (
     BATCH,
+    COUNTS,
     SEEN,
     TASK,
     activate,
@@ -18,6 +19,7 @@ from .transcription import (
     dense,
     dense_on_concatenation,
     hinge,
+    with_counts,
 )
 
 
@@ -79,6 +81,7 @@ class Paper:
                 is_seen = ((SEEN[:, 0] == pair[0]) & (SEEN[:, 1] == pair[1])).any()
                 counts = is_seen | (s.composition_loss == "quintuplet")
                 comp += 0.5 * counts * hinge(right - half_right + q)
+                comp += s.quintuplet_pull * hinge(half_right - wrong + q)
         else:
             second = wrong_o if s.composition_loss == "as_printed" else wrong
             comp = hinge(right - wrong + m) + hinge(wrong_a - second + alpha * m)
@@ -124,23 +127,30 @@ def test_each_loss_and_its_gradient_follow_the_equations(preset, changes):
 @pytest.mark.parametrize(
     ("preset", "changes"),
     [
-        ("ut_zappos_old", {"model.detach_margins": False}),
+        ("ut_zappos_old", {"model.detach_margins": False, "model.negatives": "seen"}),
         ("ut_zappos_old,table3_quintuplet", {"model.negatives": "any"}),
+        ("ut_zappos_old", {"model.frequency_root": 3, "model.unseen_odds": 0.4}),
     ],
 )
 def test_every_negative_gives_the_mean_loss_over_those_that_could_be_drawn(preset, changes):
-    model, weights, draws = build(f"hidc.py:{preset}", {"model.every_negative": True, **changes})
-    settings = model.bind(weights).settings
-    pool = SEEN if settings.negatives == "seen" else np.array(list(np.ndindex(4, 4)))
+    model, weights, _ = build(f"hidc.py:{preset}", {"model.every_negative": True, **changes})
+    weights = with_counts(model, weights)
+    method, pool = model.bind(weights), np.array(list(np.ndindex(4, 4)))
+    settings, draws = method.settings, method.sampler(TASK)(jax.random.key(0), BATCH)
+    on_seen, on_unseen, differs = {
+        "any": (1, 1, jnp.all),
+        "seen": (1, 0, jnp.all),
+        "root_frequency": (np.cbrt(COUNTS), 0.4, jnp.any),
+    }[settings.negatives]
+    odds = np.full(16, on_unseen, float)
+    odds[SEEN @ [4, 1]] = on_seen
 
     @jax.jit
     def slow_terms(params):
         def mean_terms(v, a, o):
             each = jax.vmap(lambda pair: Paper(params, settings).terms(v, a, o, *pair))(pool)
-            return {
-                name: x.mean(where=(pool[:, 0] != a) & (pool[:, 1] != o))
-                for name, x in each.items()
-            }
+            chances = odds * differs(pool != jnp.array([[a, o]]), axis=1)
+            return {name: jnp.average(x, weights=chances) for name, x in each.items()}
 
         return jax.tree.map(jnp.mean, jax.vmap(mean_terms)(*BATCH[:3]))
 
@@ -227,3 +237,15 @@ def test_negatives_differ_in_both_parts(negatives):
     a, o = BATCH.attributes[0], BATCH.objects[0]
     drawn = set(zip(draws.attributes[:, 0].tolist(), draws.objects[:, 0].tolist(), strict=True))
     assert drawn == {(b, p) for b, p in pool if b != a and p != o}
+
+
+def test_a_negative_by_frequency_is_drawn_as_every_negative_weighs_it():
+    def sampler(every):
+        changes = {"model.every_negative": every, "model.unseen_odds": 0.5}
+        model, weights, _ = build("hidc.py:ut_zappos_old", changes)
+        return model.bind(with_counts(model, weights)).sampler(TASK)
+
+    keys, draw = jax.random.split(jax.random.key(0), 4000), sampler(False)
+    drawn = jax.vmap(lambda key: draw(key, BATCH))(keys)
+    shares = jax.nn.one_hot(4 * drawn.attributes + drawn.objects, 16).mean(axis=0)
+    np.testing.assert_allclose(shares, sampler(True)(keys[0], BATCH).reshape(-1, 16), atol=0.025)

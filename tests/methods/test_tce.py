@@ -7,12 +7,12 @@ import pytest
 
 from hidc_tce_jax import load_config
 from hidc_tce_jax.methods import check_settings
-from hidc_tce_jax.methods.contract import Examples, Task
+from hidc_tce_jax.methods.contract import Task
 from hidc_tce_jax.scoring.scorer import Scorer
-from hidc_tce_jax.settings import with_hyperparameters
 
 from .transcription import (
     BATCH,
+    COUNTS,
     SEEN,
     TASK,
     activate,
@@ -23,6 +23,7 @@ from .transcription import (
     dense,
     dense_on_concatenation,
     hinge,
+    with_counts,
 )
 
 ONE_NEGATIVE = {"model.every_negative": False, "model.negatives": "uniform"}
@@ -118,17 +119,6 @@ def test_each_loss_and_its_gradient_follow_the_equations(preset, changes):
 
     values = assert_same_terms_and_gradients(model, weights, draws, slow_terms)
     assert min(values.values()) > 0
-
-
-COUNTS = np.array([1, 4, 9, 1, 25, 4, 16, 100])  # Of each seen pair's images.
-
-
-def with_counts(model, weights):
-    rows = np.repeat(np.arange(len(SEEN)), COUNTS)
-    examples = Examples(np.zeros((len(rows), 7)), *SEEN[rows].T, rows)
-    settings = with_hyperparameters(model.network.settings, jax.tree.map(float, model.numbers))
-    fitted = model.network.kind.fit(settings, TASK, examples)
-    return weights._replace(buffers=weights.buffers | jax.tree.map(jnp.asarray, fitted))
 
 
 @pytest.mark.parametrize(("negatives", "power"), [("uniform", 0), ("root_frequency", 0.25)])

@@ -6,12 +6,14 @@ import numpy as np
 
 from hidc_tce_jax import load_config
 from hidc_tce_jax.methods import check_settings
-from hidc_tce_jax.methods.contract import Batch, Task
+from hidc_tce_jax.methods.contract import Batch, Examples, Task
 from hidc_tce_jax.scoring.scorer import Scorer
+from hidc_tce_jax.settings import with_hyperparameters
 
 from ..support import small_sizes
 
 SEEN = np.array([[0, 0], [0, 1], [1, 1], [1, 2], [2, 0], [2, 3], [3, 2], [3, 3]])
+COUNTS = np.array([1, 4, 9, 1, 25, 4, 16, 100])  # Of each seen pair's images.
 ROWS = np.array([0, 3, 5, 6])
 _random = np.random.RandomState(0)
 BATCH = Batch(
@@ -45,6 +47,14 @@ def build(name, changes=None):
     weights = model.initial_weights(jax.random.key(1))
     weights = weights._replace(params=jax.tree.map(lambda x: 2 * x, weights.params))
     return model, weights, model.bind(weights).sampler(TASK)(jax.random.key(2), BATCH)
+
+
+def with_counts(model, weights):
+    rows = np.repeat(np.arange(len(SEEN)), COUNTS)
+    examples = Examples(_random.randn(len(rows), 7), *SEEN[rows].T, rows)
+    settings = with_hyperparameters(model.network.settings, jax.tree.map(float, model.numbers))
+    fitted = model.network.kind.fit(settings, TASK, examples)
+    return weights._replace(buffers=weights.buffers | jax.tree.map(jnp.asarray, fitted))
 
 
 def d(x, y):
