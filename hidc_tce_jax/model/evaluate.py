@@ -42,7 +42,8 @@ def evaluate_table(
         )
     thresholds = checked_thresholds(predictor, precision)
     settings = table_settings(spec, os.fspath(data) if is_path else "", reading)
-    listing = read_listing(settings) if is_path else read_dataframe(data, settings)
+    known = spec.vocabulary.columns[0].values
+    listing = read_listing(settings, known) if is_path else read_dataframe(data, settings)
     trained = spec.settings.data.root
     if trained and os.path.abspath(trained) == str(listing.source):
         _LOG.warning("The model was trained on %s, so these figures flatter it.", trained)
