@@ -9,7 +9,7 @@ docs/methods.md has the evidence for the presets, and each departure from the pa
 from typing import Any
 
 from hidc_tce_jax.methods.advfg import AdvFGSettings
-from hidc_tce_jax.presets import Changes, for_own_data, make_config
+from hidc_tce_jax.presets import Changes, for_own_data, make_config, word_rates
 
 _FASTER: Changes = {
     "data.standardize": True,
@@ -23,26 +23,24 @@ _COMMON: Changes = {
     "optimizer.weight_decay": 5e-5,
     "train.epochs": 1000,
 }
+# Chosen on held-out training pairs of the old split, and checked on the natural one's.
 _UT_ZAPPOS: Changes = {
     "data.standardize": True,
     "model.negatives": "seen",
-    "model.aux_weight": 0.1,
-    "model.adversarial_weight": 0.01,
+    "model.activation": "none",
+    "model.semi_positive_weight": 1.0,
+    "model.aux_weight": 0.3,
+    "model.adversarial_weight": 0.001,
+    "optimizer.learning_rate": 3e-4,
     "optimizer.group_rates.image_encoder": 1e-3,
-    "optimizer.rate_decay": 0.92,
-    "train.epochs": 24,
+    **word_rates(0.1),
+    "optimizer.weight_decay": 0.0,
+    "optimizer.rate_decay": 0.85,
+    "train.epochs": 12,
 }
 _TUNED: dict[str, Changes] = {
-    "ut_zappos": {
-        **_UT_ZAPPOS,
-        "model.margin": 1.0,
-        "optimizer.learning_rate": 2e-4,
-        "optimizer.group_rates.attribute_embeddings": 2e-3,
-        "optimizer.group_rates.object_embeddings": 2e-3,
-        "optimizer.weight_decay": 2e-4,
-        "train.validate_every": 3,
-    },
-    "ut_zappos_old": {**_UT_ZAPPOS, "optimizer.learning_rate": 4e-4},
+    "ut_zappos": _UT_ZAPPOS,
+    "ut_zappos_old": _UT_ZAPPOS,
     **for_own_data(_FASTER),
 }
 

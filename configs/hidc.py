@@ -33,7 +33,7 @@ _PRESETS: dict[str, Changes] = {
 # Chosen on held-out training pairs of UT-Zappos's old split.
 _OLD_MODEL = {
     "data.standardize": True,
-    "model.subspace_activation": "leaky_relu",
+    "model.negatives": "root_frequency",
     "model.composition_activation": "leaky_relu",
     "model.anchor_activation": "none",
     "model.reconstruction": "mean_square",
@@ -42,13 +42,16 @@ _TUNED: dict[str, Changes] = {
     # Chosen on the natural validation set, and on held-out training pairs.
     "ut_zappos": {
         "model.composition_activation": "leaky_relu",  # A linear one would fix the margins.
+        "model.negatives": "root_frequency",
+        "model.frequency_root": 4.0,
+        "model.unseen_odds": 0.3,
         "model.size": 128,
         "model.every_negative": True,
         "optimizer.learning_rate": 2e-3,
         "optimizer.rate_decay": 0.9,
         "train.epochs": 16,
     },
-    # The same but for the cost of every negative, and checked on the apparel images.
+    # Like that, but with one negative among all pairs. It was checked on the apparel images.
     "custom": {
         "model.composition_activation": "leaky_relu",
         "model.negatives": "any",
@@ -59,11 +62,10 @@ _TUNED: dict[str, Changes] = {
     },
     "ut_zappos_old": {
         **_OLD_MODEL,
-        "model.size": 128,
         "model.every_negative": True,
-        "optimizer.learning_rate": 2e-3,
-        "optimizer.rate_decay": 0.88,
-        "train.epochs": 16,
+        "optimizer.learning_rate": 1e-3,
+        "optimizer.rate_decay": 0.8,
+        "train.epochs": 10,
     },
     # This is untried. With 28,175 compositions, all negatives cost too much, so one is drawn.
     "mit_states_old": _OLD_MODEL,

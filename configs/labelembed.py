@@ -20,6 +20,12 @@ _PUBLISHED: Changes = {
 _PRESETS: dict[str, Changes] = for_mit_states({"train.epochs": 800})
 _TUNED: dict[str, Changes] = {
     "ut_zappos": {"train.epochs": 300},
+    # Chosen on held-out training pairs. A longer run comes to name seen pairs alone.
+    "ut_zappos_old": {
+        "model.negatives": "root_frequency",
+        "model.frequency_root": 1.0,
+        "train.epochs": 20,
+    },
     **for_own_data(
         {"optimizer.kind": "adam", "optimizer.learning_rate": 3e-4, "train.epochs": 100}
     ),

@@ -10,7 +10,7 @@ A variant follows the preset after a comma, as in `tce.py:ut_zappos,table3_row2`
 from typing import Any
 
 from hidc_tce_jax.methods.tce import TCESettings
-from hidc_tce_jax.presets import Changes, for_mit_states, for_own_data, make_config
+from hidc_tce_jax.presets import Changes, for_mit_states, for_own_data, make_config, word_rates
 
 _COMMON = {
     "model.image_activation": "relu",
@@ -36,8 +36,7 @@ _BENCHMARKS: Changes = {
     "model.rvc_weight": 0.1,
     "optimizer.learning_rate": 4e-3,
     "optimizer.rate_decay": 0.83,
-    "optimizer.group_rates.attribute_embeddings": 2e-2,
-    "optimizer.group_rates.object_embeddings": 2e-2,
+    **word_rates(2e-2),
     "optimizer.group_rates.prototype": 2e-3,
     "optimizer.group_rates.translation_hidden": 2e-4,
     "optimizer.group_rates.translation_output": 2e-4,
@@ -53,12 +52,15 @@ _MIT_STATES = {
     "optimizer.rate_decay": 0.91,
     "train.epochs": 24,
 }
-# Chosen on validation sets of the apparel images.
+# Chosen on validation sets of the apparel images and of PACS.
 _CUSTOM = {
     **_UT_ZAPPOS,
     "model.rec_weight": 0.1,
-    "optimizer.rate_decay": 0.94,
-    "train.epochs": 40,
+    "optimizer.rate_decay": 0.88,
+    # Small data has too few steps for a slow translation to tell the attributes apart.
+    "optimizer.group_rates.translation_hidden": 2e-3,
+    "optimizer.group_rates.translation_output": 2e-3,
+    "train.epochs": 24,
 }
 _TUNED: dict[str, Changes] = {
     "ut_zappos": {**_UT_ZAPPOS, "train.select_by": "tce.all_hm"},

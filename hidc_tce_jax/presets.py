@@ -103,6 +103,11 @@ def in_large_steps(changes: Changes) -> dict[str, Changes]:
     return {name: small if name in ("custom", "demo") else large for name in _DATA_PRESETS}
 
 
+def word_rates(rate: float) -> Changes:
+    """Five of UT-Zappos's attributes share a GloVe vector, and only a high rate parts them."""
+    return {f"optimizer.group_rates.{kind}_embeddings": rate for kind in ("attribute", "object")}
+
+
 def for_mit_states(changes: Changes) -> dict[str, Changes]:
     return {"mit_states": changes, "mit_states_old": changes}
 
