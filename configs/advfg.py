@@ -41,6 +41,8 @@ _UT_ZAPPOS: Changes = {
 _TUNED: dict[str, Changes] = {
     "ut_zappos": _UT_ZAPPOS,
     "ut_zappos_old": _UT_ZAPPOS,
+    # This is untried. Without these two, few unseen pairs are named in UT-Zappos's Open.
+    "mit_states_old": {"model.negatives": "seen", "model.semi_positive_weight": 1.0},
     **for_own_data(_FASTER),
 }
 

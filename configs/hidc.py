@@ -115,9 +115,11 @@ def _tce_rebuild(preset: str) -> Changes:
 
 
 def _quintuplet(preset: str) -> Changes:
-    """Where the full model pushes no unseen pair away, its rival must not either."""
-    loss = "seen_quintuplet" if preset.endswith("_old") else "quintuplet"
-    return {**_FIXED_MARGINS, "model.composition_loss": loss}
+    """Where the full model draws unseen pairs nearer and pushes none away, so does its rival."""
+    if not preset.endswith("_old"):
+        return {**_FIXED_MARGINS, "model.composition_loss": "quintuplet"}
+    loss = {"model.composition_loss": "seen_quintuplet", "model.quintuplet_pull": 1.0}
+    return {**_FIXED_MARGINS, **loss}
 
 
 _VARIANTS: dict[str, Any] = {
