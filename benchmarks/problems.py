@@ -2,12 +2,12 @@
 
 import dataclasses
 import pathlib
-import pickle
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
 
+from benchmarks.rehearsal.archives import as_t7
 from hidc_tce_jax.methods.contract import Task
 
 FEATURE_SIZE, WORD_SIZE = 512, 300
@@ -80,16 +80,7 @@ def write_benchmark(folder: pathlib.Path, size: Size, val: int, test: int) -> di
             {"image": f"{row:06d}.jpg", "attr": f"a{a}", "obj": f"o{o}", "set": part}
             for row, (a, o) in enumerate(labels, start=len(records))
         ]
-    # torch.save's older form: a magic number, a version, the platform, the object, its tensors.
-    pickles: tuple[object, ...] = (
-        0x1950A86A20F9469CFC6C,
-        1001,
-        {"little_endian": True},
-        records,
-        [],
-    )
-    metadata = b"".join(pickle.dumps(part, protocol=2) for part in pickles)
-    (folder / "metadata_compositional-split-natural.t7").write_bytes(metadata)
+    (folder / "metadata_compositional-split-natural.t7").write_bytes(as_t7(records))
     features = random.standard_normal((len(records), FEATURE_SIZE), np.float32)
     np.savez(folder / "features.npz", features=features, files=[r["image"] for r in records])
     words = [

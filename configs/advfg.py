@@ -23,13 +23,11 @@ _COMMON: Changes = {
     "optimizer.weight_decay": 5e-5,
     "train.epochs": 1000,
 }
-# Chosen on held-out training pairs of the old split, and checked on the natural one's.
+# Chosen on held-out training pairs, and for the natural split on its validation set too.
 _UT_ZAPPOS: Changes = {
     "data.standardize": True,
     "model.negatives": "seen",
     "model.activation": "none",
-    "model.semi_positive_weight": 1.0,
-    "model.aux_weight": 0.3,
     "model.adversarial_weight": 0.001,
     "optimizer.learning_rate": 3e-4,
     "optimizer.group_rates.image_encoder": 1e-3,
@@ -39,8 +37,13 @@ _UT_ZAPPOS: Changes = {
     "train.epochs": 12,
 }
 _TUNED: dict[str, Changes] = {
-    "ut_zappos": _UT_ZAPPOS,
-    "ut_zappos_old": _UT_ZAPPOS,
+    "ut_zappos": {
+        **_UT_ZAPPOS,
+        "model.margin": 1.0,
+        "model.semi_positive_weight": 0.1,
+        "model.aux_weight": 0.03,
+    },
+    "ut_zappos_old": {**_UT_ZAPPOS, "model.semi_positive_weight": 1.0, "model.aux_weight": 0.3},
     # This is untried. Without these two, few unseen pairs are named in UT-Zappos's Open.
     "mit_states_old": {"model.negatives": "seen", "model.semi_positive_weight": 1.0},
     **for_own_data(_FASTER),

@@ -9,7 +9,7 @@ docs/methods.md has the evidence for the presets, and each departure from the pa
 from typing import Any
 
 from hidc_tce_jax.methods.taskmod import TaskModSettings
-from hidc_tce_jax.presets import Changes, for_own_data, make_config
+from hidc_tce_jax.presets import Changes, for_own_data, make_config, word_rates
 
 # The settings for MIT-States: none are published for UT-Zappos.
 _PUBLISHED: Changes = {
@@ -20,7 +20,7 @@ _PUBLISHED: Changes = {
     "train.epochs": 6,
 }
 _TUNED: dict[str, Changes] = {
-    "ut_zappos": {"model.negatives": "all"},
+    "ut_zappos": {"model.negatives": "all", **word_rates(2e-2), "optimizer.rate_decay": 0.75},
     **for_own_data({"train.epochs": 30}),
 }
 

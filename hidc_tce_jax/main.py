@@ -3,8 +3,8 @@
 Usage: hidc-tce train [DATA] [--config=NAME[:PRESET]] [--workdir=RUN] [--config.KEY=VALUE]
 
 DATA is a table, a folder of images or a benchmark. Without it, a config runs the demo. The
-benchmarks' presets are ut_zappos, mit_states, ut_zappos_old and mit_states_old. Common keys are
-data.weights, train.epochs, seed and num_seeds. From --columns on, --KEY is --config.data.KEY.
+benchmarks' presets are ut_zappos, mit_states, cgqa, ut_zappos_old and mit_states_old. Common keys
+are data.weights, train.epochs, seed and num_seeds. From --columns on, --KEY is --config.data.KEY.
 
 Example: hidc-tce train catalogue.csv --columns=colour,material,type --workdir=run
 """
