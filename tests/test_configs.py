@@ -80,7 +80,7 @@ def test_overrides_are_read_as_their_setting_needs():
         ("hidc.py", {"train.epochs": "2.5"}, "must be a whole number"),
         ("hidc.py", {"train.epochs": "0"}, "must be at least 1"),
         ("hidc.py", {"model.margin": "nan"}, "must be a number"),
-        ("hidc.py", {"model.negatives": "hard"}, "Choose from: any, seen"),
+        ("hidc.py", {"model.negatives": "hard"}, "Choose from: any, root_frequency, seen"),
         ("hidc.py", {"data.aliases": "leather"}, "must be a list"),
         ("hidc.py", {"method": "hidk"}, "no method 'hidk'"),
     ],

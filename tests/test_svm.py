@@ -11,7 +11,7 @@ from sklearn.svm import LinearSVC
 
 from hidc_tce_jax import InputError, svm
 from hidc_tce_jax.methods.contract import Examples
-from hidc_tce_jax.methods.redwine import RedWine
+from hidc_tce_jax.methods.redwine import RedWine, RedWineSettings
 from hidc_tce_jax.methods.symnet import SymNet, SymNetSettings
 from hidc_tce_jax.methods.visprod_svm import VisProdSVM
 from hidc_tce_jax.svm import SVMSettings, fit_svms
@@ -64,7 +64,7 @@ def test_visprod_is_the_product_of_two_calibrated_svms():
 
 
 def test_redwine_composes_svm_weights():
-    fitted = RedWine.fit(SVMSettings(svm_cost=0.01), TASK, EXAMPLES)
+    fitted = RedWine.fit(RedWineSettings(svm_cost=0.01), TASK, EXAMPLES)
     for name, labels in [("attribute", EXAMPLES.attributes), ("object", EXAMPLES.objects)]:
         wanted = [slow_svm(X, labels == label, 0.01) for label in range(4)]
         np.testing.assert_allclose(fitted[f"{name}_vectors"], wanted, atol=1e-3)

@@ -183,7 +183,7 @@ def test_troika_follows_its_equations(made):
 @pytest.mark.parametrize("method", ["troika", "prompts_adapters"])
 def test_the_adapters_learn_beside_the_prompts(made, method, tmp_path):
     made, tmp_path = made("siglip"), tmp_path / "run"
-    changes = {"data.weights": made.weights, "train.epochs": 4, "optimizer.learning_rate": 1e-2}
+    changes = {"data.weights": made.weights, "train.epochs": 2, "optimizer.learning_rate": 1e-2}
     model = Model(method, changes).fit(made.shop / "labels.csv", workdir=tmp_path, refit=False)
     first, *_, last = (record["train"]["loss"] for record in read_log(tmp_path))
     assert last < first

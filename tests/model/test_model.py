@@ -375,7 +375,9 @@ def test_the_retrieve_command(made, cache, tmp_path):
     folder = made.images / "dry_bag"
     given = [f"--workdir={made.run}", "--attribute=Red", "--object=hat", "--top_k=2", "--json"]
     command = ["hidc_tce_jax.retrieve", *given, f"--output={tmp_path}/out.csv", folder]
-    assert json.loads(run(*command)[0]) == made.model.retrieve(folder, "red", "hat", top_k=2)
+    hits, wanted = json.loads(run(*command)[0]), made.model.retrieve(folder, "red", "hat", top_k=2)
+    # The two models' float32 scores differ in the last bit on a CPU with AVX2.
+    assert hits == [hit | {"score": pytest.approx(hit["score"], abs=1e-6)} for hit in wanted]
     assert len((tmp_path / "out.csv").read_bytes().splitlines()) == 3
     (tmp_path / "out.csv").write_text("image,attribute,object")
     assert "holds something else" in run(*command, status=1)[1]

@@ -126,7 +126,8 @@ def test_the_commands_take_words_and_the_model_travels(made, tmp_path):
     for name in ("saved", "model.stablehlo"):
         run("hidc_tce_jax.export", *flags, f"--output={tmp_path / name}")
     wanted = model.predict_proba(file)
-    assert Model.load(tmp_path / "saved").predict_proba(file) == pytest.approx(wanted)
+    # The logits are float32, whose rounding moves a probability by about a millionth.
+    assert Model.load(tmp_path / "saved").predict_proba(file) == pytest.approx(wanted, rel=1e-5)
     pixels = np.array(Image.open(file).resize((32, 32), Image.Resampling.BICUBIC))[None]
     exported = jax.export.deserialize(bytearray((tmp_path / "model.stablehlo").read_bytes()))
     assert np.asarray(exported.call(pixels)[0]) == pytest.approx(wanted, abs=1e-4)
