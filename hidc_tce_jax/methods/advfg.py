@@ -61,16 +61,18 @@ class AdvFG(Method):
         objects = jnp.stack([o, *draws[..., 1], o, not_o])
         every = jnp.indices(shape).reshape(2, -1).T
         generated = embed_rows(self.embed_pairs, every, attributes * shape[1] + objects)
-        positive, *wrong = (distance(image, pair) for pair in generated)
+        positive, other_a, other_o, negative, half_a, half_o = (
+            distance(image, pair) for pair in generated
+        )
 
         # Each player's loss reaches its own weights only. Adam keeps its moments for each weight,
         # so one step on the sum is a simultaneous step of two optimisers.
         both = jax.lax.stop_gradient(jnp.concatenate([image, generated[0]]))
         real, fake = self.discriminator(both).reshape(2, -1)
         judged = jax.lax.stop_gradient(self.discriminator)(generated[0])[:, 0]
-        pull = semi_positive(wrong[3], wrong[4], wrong[2], settings.margin)
+        pull = semi_positive(half_a, half_o, negative, settings.margin)
         terms = {
-            "quintuplet": quintuplet(positive, wrong[0], wrong[1], wrong[2], settings.margin),
+            "quintuplet": quintuplet(positive, other_a, other_o, negative, settings.margin),
             "semi_positive": settings.semi_positive_weight * pull,
             "aux": settings.aux_weight * self.classifiers.loss(generated[0], a, o),
             "generator": settings.adversarial_weight * jax.nn.softplus(-judged),

@@ -131,11 +131,12 @@ class HiDC(MethodWithNegatives):
     ) -> Negatives | NegativeWeights:
         """Returns negatives among all other pairs, the half-right ones included."""
         shape = task.num_attributes, task.num_objects
-        odds = jnp.full(shape, self.settings.unseen_odds).at[*task.seen_pairs.T]
-        flat, true = odds.set(self.seen_odds()).ravel(), batch.attributes * shape[1] + batch.objects
+        odds = jnp.full(shape, self.settings.unseen_odds)
+        odds = odds.at[*task.seen_pairs.T].set(self.seen_odds()).ravel()
+        true = batch.attributes * shape[1] + batch.objects
         if self.settings.every_negative:
-            return sampling.probabilities_of_others(true, flat).reshape(-1, *shape)
-        return Negatives(*jnp.divmod(sampling.other_by_odds(key, true, flat), shape[1]))
+            return sampling.probabilities_of_others(true, odds).reshape(-1, *shape)
+        return Negatives(*jnp.divmod(sampling.other_by_odds(key, true, odds), shape[1]))
 
     def loss(self, batch: Batch, draws: Negatives | NegativeWeights) -> Loss:
         settings = self.settings
