@@ -41,6 +41,7 @@ _FLAGS: dict[str, tuple[Any, Any, str]] = {
     "values": (_TEXTS, [], "In place of those two: COLUMN=A,B,... once for each column."),
     "name": (_TEXTS, [], "LABEL=TEXT gives a label a plainer name. It may be repeated."),
     **dict.fromkeys(READING_KEYS, (_TEXT, "", "How the table is read, as in dataset.")),
+    "download": (_SWITCH, False, "Fetch the photos that the table names by links into --images."),
 }
 
 

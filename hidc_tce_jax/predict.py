@@ -1,6 +1,7 @@
-"""Names the labels of images, or fills in a table's blank cells.
+"""Names the labels of images or of a table's products, or fills in a table's blank cells.
 
 Usage: hidc-tce predict --workdir=RUN [FLAGS] IMAGE_OR_DIR...
+       hidc-tce predict --workdir=RUN [FLAGS] TABLE
        hidc-tce predict --workdir=RUN --fill TABLE [--output=FILE] [FLAGS]
        hidc-tce predict --zero_shot --attributes=A,... --objects=O,... [FLAGS] IMAGE_OR_DIR...
 
@@ -75,14 +76,16 @@ def predict(images: list[str]) -> None:
         raise InputError("--zero_shot takes the place of --workdir. Leave one out.")
     has_model = FLAGS.workdir or FLAGS.zero_shot
     require({"--workdir=RUN": has_model, "at least one image or folder": images})
-    refuse_flags(READING_KEYS, "Only --fill takes")
     if output := as_path(FLAGS.output) if FLAGS.output else None:
         check_table_name(output)
     model = _model()
     spec = model._loaded.trained.spec
     if output:
         check_replaceable(output, answers.prediction_mark(spec), answers.prediction_words(spec))
-    predictions = model.predict(images, **values_of("top_k", *ANSWERING))
+    options = values_of("top_k", *ANSWERING, *READING_KEYS)
+    options["image_folder"] = options.pop("images")
+    with naming_flags():
+        predictions = model.predict(images, **options)
     if output:
         write_table(output, answers.prediction_rows(spec, predictions))
     if FLAGS.json:

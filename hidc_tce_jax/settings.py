@@ -15,7 +15,10 @@ from feature_extraction.common.lists import split_names
 
 T = TypeVar("T")
 # The data settings in which a new table may differ from the one that a model was trained on.
-READING_KEYS = ("images", "image_column", "separator", "blank_values", "sheet", "encoding")
+READING_KEYS = (
+    *("images", "download", "image_column", "product_column"),
+    *("separator", "blank_values", "sheet", "encoding"),
+)
 _SMALLEST_BATCH = 8  # `train.fewest_steps` halves no batch below this.
 _DESCRIPTIONS = {
     int: "a whole number",
@@ -88,10 +91,12 @@ class DataSettings:
     folders: Literal["auto", "pairs", "nested"] = "auto"  # wet_dog/1.jpg, or wet/dog/1.jpg.
     split_column: str = ""
     group_column: str = ""
+    product_column: str = ""  # Rows with the same value here are one product, with one answer.
     sheet: str = ""
     encoding: str = ""  # Of text tables and pair lists. Left empty, it is guessed.
     blank_values: str = ""  # What stands for an empty cell, with commas between.
     images: str = ""  # The folder that a table's paths start from, if not the table's own.
+    download: bool = False  # Fetches the photos that a table names by links into that folder.
     skip_bad_rows: bool = False
     where: str = ""  # Keeps the rows that meet conditions, such as gender=Men,season!=2019.
     sample: int = at_least(0, default=0)  # Keeps this many rows. 0 keeps all.

@@ -53,6 +53,7 @@ class Dataset:
     groups: dict[str, str] = dataclasses.field(default_factory=dict)  # Of images that have one.
     split_by: SplitBy = "benchmark"
     new_words: NewWordImages | None = None
+    product_column: str = ""  # It is set also if the groups proved to be products.
 
     def groups_of(self, files: Sequence[str]) -> list[str]:
         """Names each image's group. An image without one is a group by itself."""
@@ -144,6 +145,7 @@ def with_features(
         audited.groups,
         audited.split_by,
         new_words if held_rows else None,
+        audited.table.label_cells.product_column if audited.table else "",
     )
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import sys
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, Self
 
@@ -10,10 +11,13 @@ from etils import epath
 from hidc_tce_jax.data import limits
 from hidc_tce_jax.data.labels import PAIR_COLUMNS, NamedPair
 from hidc_tce_jax.data.names import fold
+from hidc_tce_jax.data.readers.shops import Shop
 
 NumberedRows = Iterator[tuple[int, list[str]]]
 
-NO_COLUMN = "none"  # As the name of the split or group column: use none, even if there is one.
+NO_COLUMN = "none"  # As the split, group or product column: use none, even if there is one.
+NO_LABELS = "\0"  # As `data.columns`: read only the images.
+ABSENT = sys.maxsize  # A column beyond the end of every row, where cells read as blank.
 _SPLIT_NAMES = {
     "train": ("train", "training"),
     "val": ("val", "valid", "validation", "validate", "dev"),
@@ -79,7 +83,42 @@ class Header(NamedTuple):
     number: int
     titles: list[str]
     columns: dict[str, int]  # The column of each role that has one, such as "image" or "split".
-    labels: list[int]  # The label columns.
+    labels: list[int]  # The label columns. In a shop's export, that of an option is `ABSENT`.
+    names: tuple[str, ...]  # The label columns' names.
+    shop: Shop | None
+
+
+class Place(NamedTuple):
+    """A cell that holds a label."""
+
+    number: int
+    column: int | str  # A title stands for a column that the table may lack.
+    beside: tuple[tuple[str, str], ...] = ()  # Titles, with the cells that the row needs too.
+
+
+class LabelCells:
+    """Says where a table has its labels. Here each row has its own; products are a subclass."""
+
+    product_column = ""  # The title of the column with the products' ids, outside a shop's export.
+
+    def __init__(self, header: Header) -> None:
+        self.header, self.photo_columns = header, [header.columns["image"]]
+
+    def places(self, number: int, index: int) -> list[Place]:
+        """Returns the cells that hold this row's label in a label column, or that should."""
+        column = self.header.labels[index]
+        return [Place(number, self.header.names[index] if column == ABSENT else column)]
+
+    def separator(self, title: str) -> str:
+        """Returns what parts a column's values without the user saying so."""
+        return ""
+
+    def options(self, index: int) -> Iterable[str]:
+        """Returns the values of a label column that stand outside it."""
+        return ()
+
+    def option_names(self) -> set[str]:
+        return set()
 
 
 class Table:
@@ -87,6 +126,7 @@ class Table:
 
     path: epath.Path
     header: Header  # It is set when the table is opened.
+    label_cells: LabelCells  # It is set when the table is listed.
     name = ""  # Such as "sheet Spring" or "key data", where a file may hold several tables.
     delimiter = ""  # Only CSV and its kin have one.
     encoding = "utf-8"
@@ -119,8 +159,16 @@ class Table:
         return width
 
 
+class Product(NamedTuple):
+    """What one or more photos show."""
+
+    id: str
+    numbers: tuple[int, ...]  # Its rows. The one with its labels is first.
+    varying: tuple[int, ...] = ()  # The label columns in which its variants differ.
+
+
 class Row(NamedTuple):
-    """A row's text as it was found. The audit tidies it, and names what is empty or unknown."""
+    """A photo's text as it was found. The audit tidies it, and names what is empty or unknown."""
 
     image: str  # A path from `Listing.images`.
     labels: tuple[str, ...]  # A cell for each of `Listing.columns`.
@@ -128,6 +176,7 @@ class Row(NamedTuple):
     group: str = ""
     number: int = 0  # Its row or record in the source, for messages. It is 0 if there is none.
     fault: str = ""  # Why the reader could not make the row out.
+    product: Product | None = None  # It is set if the table's rows are not simply photos.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -43,6 +43,11 @@ def title_key(name: str) -> str:
     return re.sub(r"[\W_]+", "", caseless(name))
 
 
+def join_titles(titles: Iterable[str]) -> str:
+    """Returns `data.columns`. Titles are matched without their punctuation, so a comma may go."""
+    return ",".join(title.replace(",", " ") for title in titles)
+
+
 def column_separators(separator: str) -> dict[str, str]:
     """Returns the signs by title if `separator` names columns, as in `Tags=|,Categories=,`."""
     if not re.match(r"[^=]*\w[^=]*=", separator):

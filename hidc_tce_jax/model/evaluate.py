@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,12 +13,9 @@ from jaxtyping import Bool, Int
 from feature_extraction.common.errors import InputError
 from hidc_tce_jax.data.labels import BLANK, Column
 from hidc_tce_jax.data.names import fold, tidy
-from hidc_tce_jax.data.readers.dataframe import is_dataframe, read_dataframe
-from hidc_tce_jax.data.readers.root import read_listing
 from hidc_tce_jax.evaluation.results import in_percent
-from hidc_tce_jax.model.loaded_model import LoadedModel
 from hidc_tce_jax.model.predictions import checked_thresholds, explain, known_cells
-from hidc_tce_jax.model.tables import read_cells, row_images, table_settings
+from hidc_tce_jax.model.tables import NewTable
 from hidc_tce_jax.scoring.metrics import answer_metrics, kinds_of_images
 from hidc_tce_jax.scoring.predictor import Predictor
 
@@ -26,38 +23,23 @@ _LOG = logging.getLogger(__name__)
 
 
 def evaluate_table(
-    loaded: LoadedModel,
-    predictor: Predictor,
-    data: Any,
-    reading: Mapping[str, Any],
-    precision: float | None,
-    skip_bad: bool,
+    table: NewTable, predictor: Predictor, precision: float | None
 ) -> dict[str, Any]:
-    """Returns the metrics that docs/evaluation.md describes."""
-    spec, is_path = loaded.trained.spec, isinstance(data, str | os.PathLike)
-    if not is_path and not is_dataframe(data):
-        raise InputError(
-            "The data must be a table's path, a folder, or a pandas or Polars DataFrame; this is "
-            f"a {type(data).__name__}."
-        )
+    """Returns the metrics that docs/evaluation.md describes. A product counts as one image."""
+    spec, source, cells = predictor.trained.spec, table.listing.source, table.cells
     thresholds = checked_thresholds(predictor, precision)
-    settings = table_settings(spec, os.fspath(data) if is_path else "", reading)
-    known = spec.vocabulary.columns[0].values
-    listing = read_listing(settings, known) if is_path else read_dataframe(data, settings)
     trained = spec.settings.data.root
-    if trained and os.path.abspath(trained) == str(listing.source):
+    if trained and os.path.abspath(trained) == str(source):
         _LOG.warning("The model was trained on %s, so these figures flatter it.", trained)
-    cells = read_cells(listing, settings, skip_bad)
-    rows = [row for row, values in cells.items() if any(values)]
-    if not rows:
-        raise InputError(f"{listing.source} has no label in these columns, so nothing to score.")
-    if len(rows) < len(cells):
-        _LOG.warning("%d rows have no label, and are not scored.", len(cells) - len(rows))
-    predictor.check_count(len(rows))
-    rows, features = row_images(loaded, listing, rows, settings, skip_bad)
+    products = [product for product, values in cells.items() if any(values)]
+    if not products:
+        raise InputError(f"{source} has no label in these columns, so nothing to score.")
+    if len(products) < len(cells):
+        _LOG.warning("%d rows have no label, and are not scored.", len(cells) - len(products))
+    photos, features, predictor = table.read_photos(products, predictor)
     explain(predictor)
 
-    encoded = [_encode(c, [cells[row][n] for row in rows]) for n, c in enumerate(predictor.columns)]
+    encoded = [_encode(c, [cells[p][n] for p in photos]) for n, c in enumerate(predictor.columns)]
     columns, by_column, unknown_values, is_unknown = zip(*encoded, strict=True)
     labels, unknown = np.column_stack(by_column), np.any(is_unknown, axis=0)
     kinds = {k: images & ~unknown for k, images in kinds_of_images(spec, columns, labels).items()}
@@ -66,7 +48,7 @@ def evaluate_table(
     return {
         "method": spec.settings.method,
         "preset": spec.settings.preset,
-        "seed": loaded.trained.best.seed,
+        "seed": predictor.trained.best.seed,
         "unseen_share": predictor.unseen_share,
         "deployed_bias": predictor.chosen_bias,
         "images": {name: int(images.sum()) for name, images in kinds.items()},

@@ -1,6 +1,5 @@
 """The model that users hold: it is fitted or loaded, names images' pairs, and searches images."""
 
-import copy
 import dataclasses
 import functools
 import logging
@@ -13,21 +12,21 @@ import numpy as np
 
 from feature_extraction.common.errors import InputError
 from feature_extraction.common.folders import PathLike, as_path
-from feature_extraction.store import Features
 from hidc_tce_jax.data.labels import Vocabulary
-from hidc_tce_jax.data.names import title_key
-from hidc_tce_jax.model import predictions
+from hidc_tce_jax.data.names import fold, join_titles, title_key
+from hidc_tce_jax.model import outputs, predictions
 from hidc_tce_jax.model.backbone import Backbone
+from hidc_tce_jax.model.estimator import Estimator
 from hidc_tce_jax.model.features import features_of
 from hidc_tce_jax.model.images import ImageLike, gather
 from hidc_tce_jax.model.index import open_searched
+from hidc_tce_jax.model.inputs import read_inputs
 from hidc_tce_jax.model.loaded_model import CandidatesLike, LoadedModel, open_model
 from hidc_tce_jax.model.query import Words, read_column
-from hidc_tce_jax.model.saving import save_model
+from hidc_tce_jax.model.saving import as_files, from_files, save_model
 from hidc_tce_jax.model.search import Query, best_first, by_cosine, plan_search
 from hidc_tce_jax.model.zero_shot import zero_shot_backbone, zero_shot_model
 from hidc_tce_jax.scoring.calibration import WORLDS
-from hidc_tce_jax.scoring.predictor import Predictor
 from hidc_tce_jax.settings import RunSettings
 
 _LOG = logging.getLogger(__name__)
@@ -37,11 +36,12 @@ class MissingAttributeError(InputError, AttributeError):
     """The model has no such property as it is, so `hasattr` says False."""
 
 
-class Model:
+class Model(Estimator):
     """Recognises attribute-object pairs, also those that no training image had; or the values of
     any label columns.
 
-    Several threads may call `predict` and `search` at once.
+    Several threads may call `predict` and `search` at once. It can be pickled, and follows
+    scikit-learn's conventions.
 
     Args:
         config: A shipped config's name, such as "recommended" or "hidc:ut_zappos"; a config
@@ -49,6 +49,7 @@ class Model:
         overrides: Values by dotted key, such as `{"train.epochs": 10}`.
         vocabulary: For the config "zero_shot", which needs no `fit`: each column's values, as
             `{"colour": ["red", "blue"], "type": {"T1": "t-shirt"}}`. A dict gives plainer names.
+        output: What `predict` returns by default. scikit-learn's metrics need "labels".
 
     Example:
         >>> model = Model().fit("labels.csv")
@@ -67,12 +68,27 @@ class Model:
         overrides: Mapping[str, Any] | None = None,
         *,
         vocabulary: Words | None = None,
+        output: str = "dicts",
     ) -> None:
         self.config, self.overrides = config, dict(overrides or {})
-        self.vocabulary = vocabulary
+        self.vocabulary, self.output = vocabulary, output
         # After `fit`, the validation metrics, as `evaluate_run` gives them.
         self.validation: dict[str, Any] | None = None
         self._state: LoadedModel | None = None
+        # If `fit` had one plain label for each image: each value as it was given, in their order.
+        self._classes: dict[str, Any] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {key: value for key, value in vars(self).items() if key != "_zero_shot_backbone"}
+        return state | {"_state": self._state and as_files(self._state)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _state=state["_state"] and from_files(state["_state"]))
+
+    def __copy__(self) -> Self:
+        model = object.__new__(type(self))
+        vars(model).update(vars(self))
+        return model
 
     def fit(
         self,
@@ -88,28 +104,34 @@ class Model:
 
         Args:
             data: A table's path, a folder, a pandas or Polars DataFrame, or a list of images.
-            labels: With a list of images, each one's (attribute, object), or cells of `columns`.
+            labels: With a list of images, each one's label, (attribute, object), or cells of
+                `columns`; or a DataFrame of label columns.
             columns: The label columns, one or many. Their cells may be blank, or lists.
             separator: What parts several values in a cell's text, such as ";"; or that by column.
             workdir: Keeps the run in this folder, to resume, evaluate or report on.
             refit: After measuring on the split, trains again on every row; `validation` is still
                 the first model's. By default, if the data has no split of its own.
         """
-        from hidc_tce_jax.training.workflow import fit_run  # A saved model does without it.
+        from hidc_tce_jax.data.readers.dataframe import titled_labels
+        from hidc_tce_jax.training.workflow import fit_run  # A saved model does without these.
 
-        # Titles are matched without their punctuation, so a comma in one may go.
-        names = [columns] if isinstance(columns, str) else [c.replace(",", " ") for c in columns]
+        titles, labels = ([], None) if labels is None else titled_labels(labels)
+        names = columns if isinstance(columns, str) else join_titles(columns)
         if not isinstance(separator, str):
             separator = ",".join(
                 f"{title_key(title)}={signs}" for title, signs in separator.items()
             )
-        given = {"data.columns": ",".join(names), "data.separator": separator}
+        given = {"data.columns": names, "data.separator": separator}
         overrides = self.overrides | {key: value for key, value in given.items() if value}
         with tempfile.TemporaryDirectory(prefix="hidc_tce_jax-") as scratch:
             folder = as_path(workdir or scratch)
-            validation = fit_run(self.config, overrides, data, labels, folder, refit)
+            validation = fit_run(self.config, overrides, data, labels, titles, folder, refit)
             loaded = open_model(folder, refit=refit is not False)
-        self._state, self.validation = loaded, validation
+        self._state, self.validation, self._classes = loaded, validation, {}
+        is_plain = len(self.columns) == len(titles) == 1 and not self._vocabulary.columns[0].sets
+        # Named columns have their values as text, unless scikit-learn's form is asked for.
+        if labels and is_plain and (self.output == "labels" or "data.columns" not in overrides):
+            self._classes = _as_given(self.classes(), labels)
         return self
 
     def save(self, path: PathLike) -> None:
@@ -148,7 +170,7 @@ class Model:
         Args:
             words: By column, as `{"colour": ["mauve"], "type": {"T9": "kilt"}}`.
         """
-        model = copy.copy(self)
+        model = self.__copy__()
         model._state = self._loaded.with_words(words)
         return model
 
@@ -170,10 +192,10 @@ class Model:
         return self._loaded.trained.best.seed
 
     @property
-    def classes_(self) -> list[Any]:
+    def classes_(self) -> Any:
         """Lists the default candidates, which are the columns of `predict_proba`."""
         try:
-            return self.classes()
+            return np.array(self.classes()) if self._classes else self.classes()
         except InputError as error:
             raise MissingAttributeError(str(error)) from None
 
@@ -182,13 +204,13 @@ class Model:
     ) -> list[Any]:
         """Returns the columns of `predict_proba`: pairs of names, or one column's values."""
         if (index := self._column_index(column)) is not None:
-            return list(self._vocabulary.columns[index].values)
+            return list(self._classes.values() or self._vocabulary.columns[index].values)
         pairs = self._loaded.predictor(candidates).pairs.tolist()
         return [(self.attributes[a], self.objects[o]) for a, o in pairs]
 
     def predict(
         self,
-        images: ImageLike | Iterable[ImageLike],
+        images: Any,
         *,
         top_k: int = 5,
         candidates: CandidatesLike | None = None,
@@ -197,8 +219,11 @@ class Model:
         unseen_share: float | None = None,
         precision: float | None = None,
         adapt: bool = False,
-    ) -> list[dict[str, Any]]:
-        """Returns a dict for each image, with its name as `image`.
+        output: str | None = None,
+        **reading: Any,
+    ) -> Any:
+        """Returns a dict for each image, with its name as `image`; or for each product, which
+        also has its `images`, `product_id` and `row`.
 
         `columns` has each column's likeliest values, with `value` and `probability`. A model of
         pairs adds `predictions`: the best pairs, with `attribute`, `object`, `score`, `seen` and
@@ -206,7 +231,8 @@ class Model:
         with `values`, `probability` and `seen`.
 
         Args:
-            images: A path, a folder, bytes, an open file, a PIL image or an array; or a list.
+            images: A path, a folder, bytes, an open file, a PIL image or an array; or a list,
+                in which a list is one product's photos. Or a table's path, or a DataFrame.
             top_k: The most pairs for each image, and values for each column.
             candidates: "all", "listed", a file of pairs, or (attribute, object) pairs. By default
                 all, but a benchmark's listed pairs.
@@ -219,38 +245,51 @@ class Model:
                 images show new combinations.
             adapt: Estimates the pairs' frequencies from these images, so that each answer depends
                 on the others.
+            output: "dicts"; "pandas" or "polars" for a DataFrame; or "labels" for an array.
+            reading: How a table is read, as in `evaluate`, but with `image_folder` for `images`.
         """
         _check_top_k(top_k)
+        outputs.check_output(output := output or self.output)
         predictor = self._loaded.predictor(candidates, bias, unseen_share, adapt)
         thresholds = predictions.checked_thresholds(predictor, precision)
-        features = self._features(images, skip_bad_images, predictor)
+        names, features, predictor = read_inputs(
+            self._loaded, predictor, images, skip_bad_images, reading
+        )
         predictions.explain(predictor)
-        return predictions.describe(predictor, features, top_k, thresholds)
+        top = top_k if output == "dicts" else None
+        answers = predictions.describe(predictor, features, names, top, thresholds)
+        if output == "labels":
+            return outputs.as_labels(answers, self._classes)
+        return answers if output == "dicts" else outputs.as_frame(answers, output, images)
 
     def predict_proba(
         self,
-        images: ImageLike | Iterable[ImageLike],
+        images: Any,
         *,
         column: str | None = None,
         candidates: CandidatesLike | None = None,
         bias: float | None = None,
         unseen_share: float | None = None,
         adapt: bool = False,
+        **reading: Any,
     ) -> predictions.Probabilities:
-        """Returns a row for each image, and a column for each of `classes`.
+        """Returns a row for each image or product, and a column for each of `classes`.
 
         With a `column`, each of its values has the probability that the image's cell has it.
         The other arguments are those of `predict`.
         """
         column_index = self._column_index(column)
         predictor = self._loaded.predictor(candidates, bias, unseen_share, adapt)
-        features = self._features(images, False, predictor).features
+        _, features, predictor = read_inputs(self._loaded, predictor, images, False, reading)
         predictions.explain(predictor)
-        return predictions.probability_matrix(predictor, features, column_index)
+        matrix = predictions.probability_matrix(predictor, features, column_index)
+        values = self._vocabulary.columns[0].values
+        return matrix[:, list(map(values.index, self._classes))] if self._classes else matrix
 
     def evaluate(
         self,
         data: Any,
+        labels: Iterable[Any] | None = None,
         *,
         candidates: CandidatesLike | None = None,
         bias: float | None = None,
@@ -266,15 +305,22 @@ class Model:
 
         Args:
             data: A table's path, a folder, or a DataFrame, with the model's label columns.
-            reading: `images`, `image_column`, `separator`, `blank_values`, `sheet` or `encoding`,
-                where the table differs from the training table.
+            labels: With a list of images, their labels, as `fit` takes them.
+            reading: `images`, `download`, `image_column`, `product_column`, `separator`,
+                `blank_values`, `sheet` or `encoding`, where the table differs from training's.
 
         The other arguments are those of `predict`.
         """
-        from hidc_tce_jax.model.evaluate import evaluate_table  # Predicting does without it.
+        from hidc_tce_jax.model.evaluate import evaluate_table  # Predicting does without these.
+        from hidc_tce_jax.model.tables import NewTable
 
         predictor = self._loaded.predictor(candidates, bias, unseen_share, adapt)
-        return evaluate_table(self._loaded, predictor, data, reading, precision, skip_bad_images)
+        table = NewTable(self._loaded, data, reading, skip_bad_images, labels=labels)
+        return evaluate_table(table, predictor, precision)
+
+    def score(self, data: Any, labels: Iterable[Any] | None = None) -> float:
+        """Returns the fraction of the images whose best combination fits all their labels."""
+        return self.evaluate(data, labels)["deployed"]["accuracy"] / 100
 
     def search(
         self,
@@ -384,16 +430,6 @@ class Model:
             return 0 if len(self.columns) == 1 else None
         return read_column(self._loaded.trained.spec, column)
 
-    def _features(
-        self,
-        images: ImageLike | Iterable[ImageLike],
-        skip_bad: bool,
-        predictor: Predictor,
-    ) -> Features:
-        named = gather(images)
-        predictor.check_count(len(named))
-        return features_of(named, self._loaded.backbones, skip_bad)
-
 
 def load_model(
     workdir: PathLike, *, seed: int | None = None, weights: PathLike | None = None
@@ -405,6 +441,20 @@ def load_model(
         ('canvas', 'satin', 'suede')
     """
     return Model.load(workdir, seed=seed, weights=weights)
+
+
+def _as_given(values: Sequence[str], labels: Sequence[Any]) -> dict[str, Any]:
+    """Returns each value with its first label, sorted as scikit-learn sorts them: 2 before 10."""
+    from hidc_tce_jax.data.readers.columns import as_text
+
+    plain = (
+        next(iter(x.values()), None) if isinstance(x, Mapping) else x for x in reversed(labels)
+    )
+    given: dict[str, Any] = {fold(as_text(label)): label for label in plain}
+    try:
+        return dict(sorted(((v, given[fold(v)]) for v in values), key=lambda item: item[1]))
+    except (KeyError, TypeError):  # Rare labels were merged, or the labels have several types.
+        return {}
 
 
 def _check_top_k(top_k: int) -> None:

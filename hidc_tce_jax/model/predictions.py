@@ -1,4 +1,4 @@
-"""Turns a predictor's posteriors into what `predict` returns, and into filled cells."""
+"""Turns a predictor's posteriors into what `predict` returns."""
 
 import logging
 from collections.abc import Sequence
@@ -7,9 +7,9 @@ from typing import Any, TypeAlias
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from feature_extraction.store import Features
 from hidc_tce_jax.data.labels import BLANK, Column
 from hidc_tce_jax.data.names import fold
+from hidc_tce_jax.model.outputs import answered_values
 from hidc_tce_jax.scoring.posterior import Combinations, Posterior
 from hidc_tce_jax.scoring.predictor import Predictor
 from hidc_tce_jax.scoring.rejection import Threshold
@@ -89,7 +89,7 @@ def _why_none(threshold: Threshold, precision: float) -> str:
 
 
 def probability_matrix(
-    predictor: Predictor, features: Float[np.ndarray, "images size"], column: int | None
+    predictor: Predictor, features: Float[np.ndarray, "photos size"], column: int | None
 ) -> Probabilities:
     if column is None:
         return np.concatenate(
@@ -100,36 +100,49 @@ def probability_matrix(
 
 
 def describe(
-    predictor: Predictor, images: Features, top_k: int, thresholds: list[Threshold] | None
+    predictor: Predictor,
+    features: Float[np.ndarray, "photos size"],
+    names: Sequence[dict[str, Any]],
+    top_k: int | None,
+    thresholds: list[Threshold] | None,
 ) -> list[dict[str, Any]]:
+    """Returns each image's or product's answer, which starts with its `names`.
+
+    Without a `top_k` it lists the best combination, and the values that are answered.
+    """
     described: list[dict[str, Any]] = []
-    for rows, posterior in predictor.blocks(images.features):
-        described += _describe(predictor, posterior, images.files[rows], top_k)
-        if thresholds:
-            features, answers = images.features[rows], posterior.answers()
-            for answer, *verdict in zip(
-                described[rows],
-                answers.values,
-                answers.probabilities,
-                predictor.accepted(features, answers.probabilities, thresholds),
-                predictor.is_familiar(features).tolist(),
-                strict=True,
+    answers = []
+    for rows, posterior in predictor.blocks(features):
+        described += _describe(predictor, posterior, names[rows], top_k or 1)
+        if thresholds or not top_k:
+            answers.append(block := posterior.answers())
+            for answer, *own in zip(
+                described[rows], block.values, block.probabilities, strict=True
             ):
-                _add_verdict(answer, predictor.columns, *verdict)
+                _list_answered(answer, predictor.columns, *own)
+    if thresholds:
+        probabilities = np.concatenate([block.probabilities for block in answers])
+        accepted = predictor.accepted(features, probabilities, thresholds) & (probabilities > 0)
+        familiar = predictor.is_familiar(features).tolist()
+        for answer, (whole, *cells), is_familiar in zip(
+            described, accepted.tolist(), familiar, strict=True
+        ):
+            for entry, is_accepted in zip(answered_values(answer).values(), cells, strict=True):
+                entry["accepted"] = is_accepted
+            answer |= {"accepted": whole, "familiar": is_familiar}
     if predictor.has_pairs and not any(answer["predictions"] for answer in described):
         _LOG.warning("The model rules out every one of these candidates.")
     return described
 
 
 def _describe(
-    predictor: Predictor, posterior: Posterior, files: Sequence[str], top_k: int
+    predictor: Predictor, posterior: Posterior, names: Sequence[dict[str, Any]], top_k: int
 ) -> list[dict[str, Any]]:
     spec, columns = predictor.trained.spec, predictor.columns
     best = posterior.top_k(top_k if predictor.has_pairs else 1)
     is_unseen = spec.is_unseen(best.cells.reshape(-1, len(columns))).reshape(best.scores.shape)
     described = []
-    for row, file in enumerate(files):
-        answer: dict[str, Any] = {"image": file}
+    for row, answer in enumerate(map(dict, names)):
         ranked = _ranked_combinations(columns, best, is_unseen, row)
         if predictor.has_pairs:
             answer["predictions"] = [
@@ -180,45 +193,21 @@ def _ranked_values(
     ]
 
 
-def _add_verdict(
+def _list_answered(
     answer: dict[str, Any],
     columns: Sequence[Column],
     values: Int[np.ndarray, " columns"],
     probabilities: Float[np.ndarray, " targets"],
-    is_accepted: Bool[np.ndarray, " targets"],
-    is_familiar: bool,
 ) -> None:
-    """Marks what is accepted. A column's answered value is listed for that, however it ranks."""
+    """Adds each column's answered value to its list, however it ranks."""
     for target, (column, value) in enumerate(zip(columns, values.tolist(), strict=True), start=1):
         ranked, name = answer["columns"][column.name], column.values[value]
-        if not ranked:  # Every candidate is ruled out.
-            continue
-        if name not in [entry["value"] for entry in ranked]:
+        # The list is empty if every candidate is ruled out.
+        if ranked and name not in [entry["value"] for entry in ranked]:
             ranked.append({"value": name, "probability": float(probabilities[target])})
-        entry = next(entry for entry in ranked if entry["value"] == name)
-        entry["accepted"] = bool(is_accepted[target])
-    answer |= {"accepted": bool(is_accepted[0] and probabilities[0]), "familiar": is_familiar}
 
 
 def known_cells(column: Column, cells: Sequence[Sequence[str]]) -> list[int]:
     """Returns each cell's number. One that the model does not know counts as blank."""
     numbers = {frozenset(map(fold, column.words(n))): n for n in range(len(column.cells))}
     return [numbers.get(frozenset(map(fold, values)), BLANK) for values in cells]
-
-
-def complete(
-    predictor: Predictor,
-    features: Float[np.ndarray, "n size"],
-    given: Int[np.ndarray, "n columns"],
-    thresholds: list[Threshold] | None,
-) -> tuple[
-    Int[np.ndarray, "n columns"], Float[np.ndarray, "n columns"], Bool[np.ndarray, "n columns"]
-]:
-    """Returns each column's likeliest cell, its probability, and whether it is accepted."""
-    cells, probabilities = np.zeros_like(given), np.zeros(given.shape)
-    for rows, posterior in predictor.blocks(features):
-        for index, table in enumerate(posterior.marginals(given[rows])):
-            cells[rows, index], probabilities[rows, index] = table.argmax(axis=1), table.max(axis=1)
-    if thresholds is None:
-        return cells, probabilities, probabilities > 0
-    return cells, probabilities, predictor.accepted(features, probabilities, thresholds)

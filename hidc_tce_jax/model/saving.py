@@ -1,6 +1,10 @@
 """Saves a model so that it can travel: without this machine's paths, and with its backbone."""
 
 import dataclasses
+import shutil
+import tempfile
+import weakref
+from collections.abc import Mapping
 from typing import Any
 
 from etils import epath
@@ -8,7 +12,7 @@ from etils import epath
 from feature_extraction.common.hub import is_hub_name
 from hidc_tce_jax.data.image_features import find_text_part
 from hidc_tce_jax.data.word_vectors import GLOVE_NAMES
-from hidc_tce_jax.model.loaded_model import LoadedModel
+from hidc_tce_jax.model.loaded_model import LoadedModel, open_model
 from hidc_tce_jax.runs.saved_model import COPY_PREFIX, SavedModel, write_model
 
 _TEXT_FILES = ("config.json", "tokenizer.json")  # What a text tower needs beside its weights.
@@ -40,6 +44,27 @@ def save_model(folder: epath.Path, model: LoadedModel, copies_hub_weights: bool 
     portable = dataclasses.replace(spec, settings=settings, sources=tuple(sources), images=None)
     trained = dataclasses.replace(model.trained, spec=portable)
     write_model(folder, SavedModel(trained, model.calibration), copies)
+
+
+def as_files(model: LoadedModel) -> dict[str, bytes]:
+    """Returns the saved model's files. A pickle holds these, so that later releases can open it."""
+    with tempfile.TemporaryDirectory(prefix="hidc_tce_jax-") as scratch:
+        save_model(folder := epath.Path(scratch), model)
+        return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def from_files(files: Mapping[str, bytes]) -> LoadedModel:
+    folder = epath.Path(tempfile.mkdtemp(prefix="hidc_tce_jax-"))
+    try:
+        for name, content in files.items():
+            (folder / name).write_bytes(content)
+        model = open_model(folder)
+    except BaseException:
+        shutil.rmtree(folder)
+        raise
+    # A backbone reads its weights only when it is first needed.
+    weakref.finalize(model.backbones[0], shutil.rmtree, folder, ignore_errors=True)
+    return model
 
 
 def _free_name(folder: epath.Path, stem: str, name: str, source: epath.Path) -> str:

@@ -4,8 +4,8 @@ import collections
 import logging
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
-import numpy as np
 from etils import epath
 
 from feature_extraction.common.errors import InputError
@@ -15,20 +15,18 @@ from hidc_tce_jax.data.names import fold, join_cell, separator_of, split_cell, t
 from hidc_tce_jax.data.readers.delimited import DelimitedTable
 from hidc_tce_jax.data.readers.json_tables import JsonTable
 from hidc_tce_jax.data.readers.parquet import ParquetTable
-from hidc_tce_jax.data.readers.table import list_table
-from hidc_tce_jax.data.readers.table_files import open_table
 from hidc_tce_jax.data.readers.text_files import full_ending
 from hidc_tce_jax.data.readers.workbooks import Sheet
 from hidc_tce_jax.model.loaded_model import LoadedModel
-from hidc_tce_jax.model.predictions import checked_thresholds, complete, known_cells
-from hidc_tce_jax.model.tables import read_cells, row_images, table_settings
+from hidc_tce_jax.model.predictions import checked_thresholds
+from hidc_tce_jax.model.tables import NewTable, complete_products
 from hidc_tce_jax.reporting.copies.json_text import JsonCopy
 from hidc_tce_jax.reporting.copies.table_copy import Changes, Conversion, TableCopy
 from hidc_tce_jax.reporting.copies.text import DelimitedCopy
 from hidc_tce_jax.reporting.copies.workbook import WorkbookCopy
 from hidc_tce_jax.reporting.tables import check_new_table, is_plain_number
 
-Answer = tuple[list[str], float]  # A cell's values, and their probability.
+Answer = tuple[list[str], float | None]  # A cell's values, and their probability if a model's.
 
 _LOG = logging.getLogger(__name__)
 _COPIES: dict[type, type] = {
@@ -43,7 +41,7 @@ def fill_table(
     loaded: LoadedModel,
     source: str,
     output: str,
-    reading: dict[str, str],
+    reading: Mapping[str, Any],
     *,
     candidates: str | None = None,
     bias: float | None = None,
@@ -62,85 +60,99 @@ def fill_table(
     predictor = loaded.predictor(candidates, bias, unseen_share)
     thresholds = checked_thresholds(predictor, precision, for_filling=True)
 
-    settings = table_settings(loaded.trained.spec, source, reading)
-    table = open_table(path, settings)
-    table.keep_rows()
-    listing = list_table(table, settings)
-    cells = read_cells(listing, settings, skip_bad)
-    filler = Filler(table, target, settings.separator)
-    for index, column in enumerate(columns):
-        if not all(row_cells[index] for row_cells in cells.values()):
-            filler.check(index, column.values)
-
-    if rows := [row for row, row_cells in cells.items() if not all(row_cells)]:
-        rows, features = row_images(loaded, listing, rows, settings, skip_bad)
-        given = [known_cells(c, [cells[row][n] for row in rows]) for n, c in enumerate(columns)]
-        best, probabilities, is_accepted = complete(
-            predictor, features, np.array(given, np.int32).T, thresholds
-        )
-        for index, column in enumerate(columns):
-            blank = [n for n, row in enumerate(rows) if not cells[row][index]]
-            answers = {
-                rows[n].number: (column.words(int(best[n, index])), float(probabilities[n, index]))
-                for n in blank
-                if is_accepted[n, index]
-            }
-            count = filler.fill(index, answers, listing.rows)
-            if blank:
-                _LOG.info("%s: filled %d of %d blank cells.", column.name, count, len(blank))
-    else:
+    table = NewTable(loaded, source, reading, skip_bad)
+    assert table.listing.table
+    filler = Filler(table.listing.table, target, table.settings.separator)
+    for index in sorted(set().union(*map(table.blank_columns, table.cells))):
+        filler.check(index, columns[index].values)
+    filler.add_probability_columns()
+    if not (products := complete_products(table, predictor, thresholds)):
         _LOG.warning("%s has no blank cell in these columns.", path)
+    for index, column in enumerate(columns):
+        blank = [product for product in products if index in product.blank]
+        answers = {p.numbers[0]: p.likeliest[index][0] for p in blank if p.accepted[index]}
+        count = filler.fill(index, answers, table.listing.rows)
+        if blank:
+            _LOG.info("%s: filled %d of %d blank cells.", column.name, count, len(blank))
     filler.write()
     return target
 
 
 class Filler:
-    """Puts answers into a table's label columns, which count from 0 in the model's order."""
+    """Puts values into a listed table's label columns, which count from 0 in the order named."""
 
     def __init__(self, table: Table, target: epath.Path, separator: str) -> None:
         self._path, self._header, self._target = table.path, table.header, target
+        self._cells, self._separator = table.label_cells, separator
         self._copy = _open_copy(table, target)
-        self._spellers, self._probability_columns = [], []
-        old_titles = list(map(fold, table.header.titles))
-        new_titles: dict[int, str] = {}
-        for column in table.header.labels:
-            title = tidy(table.header.titles[column])
+        self._titles = dict(enumerate(table.header.titles))
+        self._columns = {fold(title): column for column, title in reversed(self._titles.items())}
+        self._changes: Changes = {table.header.number: {}}
+        self._spellers = []
+        for index, column in enumerate(table.header.labels):
             rows = (cells for number, cells in table.rows() if number > table.header.number)
-            cells = (row[column] for row in rows if column < len(row))
-            self._spellers.append(_Speller(cells, separator_of(separator, title)))
-            title += "_probability"
-            if fold(title) in old_titles:  # The table was filled before.
-                self._probability_columns.append(old_titles.index(fold(title)))
-            else:
-                self._probability_columns.append(self._copy.width + len(new_titles))
-                new_titles[self._probability_columns[-1]] = title
-        self._changes: Changes = {table.header.number: new_titles}
+            cells = [row[column] for row in rows if column < len(row)]
+            signs = self._signs(index, column)
+            self._spellers.append(_Speller([*cells, *self._cells.options(index)], signs))
+
+    def add_probability_columns(self) -> None:
+        for name in self._header.names:
+            self._column(f"{name}_probability")
+
+    def _column(self, title: int | str) -> int:
+        """Returns the column with this title, which it adds if the table has none."""
+        if isinstance(title, str) and fold(title) not in self._columns:
+            added = self._changes[self._header.number]
+            column = self._columns[fold(title)] = self._copy.width + len(added)
+            added[column] = self._titles[column] = title
+        return self._columns[fold(title)] if isinstance(title, str) else title
+
+    def _signs(self, index: int, column: int) -> str:
+        own = self._cells.separator(self._titles.get(column, ""))
+        return own or separator_of(self._separator, self._header.names[index])
 
     def check(self, index: int, values: Sequence[str]) -> None:
         """Refuses values that the column could not hold."""
         self._copy.check(self._header.labels[index], list(map(self._spellers[index].value, values)))
 
     def fill(self, index: int, answers: Mapping[int, Answer], rows: Sequence[Row]) -> int:
-        """Takes answers by row number, and returns how many have a cell to stand in."""
-        column, probability_column = self._header.labels[index], self._probability_columns[index]
-        rows_by_cell = collections.defaultdict(list)  # A merged cell has several rows.
+        """Takes answers by row number, and returns how many have a cell to stand in.
+
+        An answer goes where the row's label stands, which may be in another row of its product.
+        """
+        name, label_column = self._header.names[index], self._header.labels[index]
+        if any(probability is not None for _, probability in answers.values()):
+            self.add_probability_columns()
+        probability_column = self._columns.get(fold(f"{name}_probability"))
+        sharers = collections.defaultdict(list)  # The rows of a merged cell must all agree.
         for row in rows:
-            rows_by_cell[self._copy.rows_of(row.number, column)].append(row.number)
+            if len(span := self._copy.rows_of(row.number, label_column)) > 1:
+                numbers = row.product.numbers if row.product else [row.number]
+                sharers[span].append([answers[n][0] for n in numbers if n in answers][:1])
         count = 0
-        for span, numbers in rows_by_cell.items():
-            values = [answers[number][0] if number in answers else [] for number in numbers]
-            if not span or not values[0] or values.count(values[0]) < len(values):
+        for number, (values, probability) in answers.items():
+            places = [
+                (place, self._column(place.column)) for place in self._cells.places(number, index)
+            ]
+            spans = [self._copy.rows_of(place.number, column) for place, column in places]
+            if not all(spans) or any(x != [values] for s in spans for x in sharers.get(s, ())):
                 continue
-            count += len(numbers)
-            for number in numbers:
-                row_changes = self._changes.setdefault(number, {})
-                row_changes[column] = self._spellers[index].cell(values[0])
-                if len(self._copy.rows_of(number, probability_column)) == 1:
-                    probability = round(answers[number][1], 4)
-                    row_changes[probability_column] = Typed(str(probability), probability)
+            count += 1
+            for place, column in places:
+                cells = self._changes.setdefault(place.number, {})
+                cells[column] = self._spellers[index].cell(values, self._signs(index, column))
+                cells |= {self._column(title): text for title, text in place.beside}
+                if (
+                    probability_column
+                    and len(self._copy.rows_of(place.number, probability_column)) == 1
+                ):
+                    rounded = None if probability is None else round(probability, 4)
+                    cells[probability_column] = (
+                        "" if rounded is None else Typed(str(rounded), rounded)
+                    )
         if left := len(answers) - count:
-            title, reason = self._header.titles[column], "hold a formula or are merged with others"
-            _LOG.warning("%s: %d cells stay blank, since they %s.", title, left, reason)
+            reason = "hold a formula or are merged with others"
+            _LOG.warning("%s: %d cells stay blank, since they %s.", name, left, reason)
         return count
 
     def write(self) -> None:
@@ -173,7 +185,6 @@ class _Speller:
     """Writes a label as its column does, in case and in type: 4.0 beside 4.0, and 4 beside 4."""
 
     def __init__(self, cells: Iterable[str], separator: str) -> None:
-        self._separator = separator
         self._spellings: dict[str, str] = {}
         # The type is counted too, since a number equals its text.
         for (cell, _), _ in collections.Counter((c, type(c)) for c in cells).most_common():
@@ -196,7 +207,8 @@ class _Speller:
                 label = Typed(label, float(label))
         return self._spellings.setdefault(fold(label), label)
 
-    def cell(self, labels: Sequence[str]) -> str:
-        values = list(map(self.value, labels))
-        text = join_cell(values, self._separator)
+    def cell(self, labels: Sequence[str], separator: str) -> str:
+        if not (values := list(map(self.value, labels))):
+            return ""
+        text = join_cell(values, separator)
         return values[0] if text == values[0] else Nested(text, values)

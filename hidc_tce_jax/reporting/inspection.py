@@ -13,6 +13,7 @@ from hidc_tce_jax.data.image_features import open_features
 from hidc_tce_jax.data.labels import PAIR_COLUMNS, Column, Labels
 from hidc_tce_jax.data.listing import Table, cells_at, is_used
 from hidc_tce_jax.data.names import title_key
+from hidc_tce_jax.data.readers.products import split_photos
 from hidc_tce_jax.data.sources import Audited, read_labels
 from hidc_tce_jax.reporting.tables import check_new_table, write_table
 from hidc_tce_jax.settings import DataSettings
@@ -57,9 +58,10 @@ def other_columns(audited: Audited, taken: Sequence[str]) -> tuple[list[str], di
 
 
 def _cells_by_image(audited: Audited, table: Table) -> Iterator[tuple[str, list[str]]]:
-    """Yields the image and the whole row, for each row that the audit kept."""
-    images = {row.number: row.image for row in audited.rows}
-    return ((images[n], cells) for n, cells in table.whole_rows() if n in images)
+    """Yields each image that the audit kept, with its whole row or its product's first."""
+    rows = dict(table.whole_rows())
+    for row in audited.rows:
+        yield row.image, rows[row.product.numbers[0] if row.product else row.number]
 
 
 def _split_of_each(labels: Labels) -> dict[str, str]:
@@ -96,10 +98,15 @@ def _users_rows(audited: Audited, table: Table, prefix: str) -> Iterator[list[st
     if split_column == len(titles):
         titles.append("split")
     yield titles
-    for image, cells in _cells_by_image(audited, table):
-        if image in splits:
-            row = cells_at(cells, range(len(titles)))
-            row[split_column] = splits[image]
-            if prefix:
-                row[header.columns["image"]] = os.path.join(prefix, image)
-            yield row
+    rows = [row for row in audited.rows if row.image in splits]
+    kept = {n: row for row in rows if row.product for n in row.product.numbers}
+    kept |= {row.number: row for row in rows}
+    for number, cells in table.whole_rows():
+        if row := kept.get(number):
+            cells = cells_at(cells, range(len(titles)))
+            cells[split_column] = splits[row.image]
+            for column in table.label_cells.photo_columns if prefix else ():
+                if column < len(cells):
+                    photos = split_photos(cells[column].strip()) if row.product else [row.image]
+                    cells[column] = ", ".join(os.path.join(prefix, photo) for photo in photos)
+            yield cells

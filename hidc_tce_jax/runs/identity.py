@@ -39,6 +39,8 @@ _FREE_KEYS = (
     "data.word_vectors",
     "data.aliases",
     "data.images",
+    "data.download",
+    "data.product_column",
     "data.encoding",
     "data.dtype",
     "data.extraction_batch_size",

@@ -28,7 +28,7 @@ def kinds_of_images(
 
 def answer_metrics(
     predictor: Predictor,
-    features: Float[np.ndarray, "images size"],
+    features: Float[np.ndarray, "photos size"],
     answers: Answers,
     columns: Sequence[Column],
     labels: Int[np.ndarray, "images columns"],

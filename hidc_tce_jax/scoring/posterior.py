@@ -206,6 +206,13 @@ class SeenUnseenMixture(NamedTuple):
         """Runs the network, and gives its mixture to `create` with the `inputs`."""
         return SeenUnseenMixture.create(method.embed_images(features), *inputs)
 
+    def with_evidence(self, rows: Float[np.ndarray, "images cells"]) -> "SeenUnseenMixture":
+        """Returns it for other images, whose columns stand side by side. They fill up its block."""
+        old = self.learned.evidence
+        ends = np.cumsum([table.shape[1] for table in old])
+        evidence = jax.device_put(np.split(np.resize(rows, (len(old[0]), ends[-1])), ends[:-1], 1))
+        return SeenUnseenMixture(*(side._replace(evidence=evidence) for side in self))
+
     def log_masses(self, cells: Int[Array, "n columns"] | None = None) -> Float[Array, "n 2"]:
         return self._joined(*(side.log_mass(cells) for side in self))
 

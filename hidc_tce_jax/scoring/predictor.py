@@ -2,8 +2,9 @@
 
 import dataclasses
 import functools
+import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import jax
 import numpy as np
@@ -43,6 +44,8 @@ class Predictor:
     given_bias: float | None = None
     given_share: float | None = None
     adapts: bool = False
+    # If it is set, each answer is for a product, which has this many rows of features in turn.
+    photo_counts: Int[np.ndarray, " products"] | None = None
 
     def __post_init__(self) -> None:
         check_fraction("unseen_share", self.given_share)
@@ -139,6 +142,41 @@ class Predictor:
     def mixture_bias(self) -> float:
         return self.bias if self.has_unseen else -math.inf
 
+    def for_products(self, photo_counts: Int[np.ndarray, " products"]) -> "Predictor":
+        """Returns one that answers once for each product, from its photos' mean probabilities.
+
+        To add their logits would count like photos as independent evidence. Even a mean of logits
+        is sure of itself where two photos contradict each other.
+        """
+        return dataclasses.replace(
+            self, photo_counts=photo_counts if photo_counts.max() > 1 else None
+        )
+
+    def _pooled(self, blocks: Iterable[Float[np.ndarray, "_ _"]]) -> Iterator[np.ndarray]:
+        """Yields the log of the mean probabilities, for the products that end in each block."""
+        if (counts := self.photo_counts) is None:
+            yield from blocks
+            return
+        ends, done = counts.cumsum(), 0
+        waiting: list[np.ndarray] = []
+        for block in blocks:
+            rows, first = np.concatenate([*waiting, block]), ends[done] - counts[done]
+            whole = counts[done : np.searchsorted(ends, first + len(rows), "right")]
+            done, waiting = done + len(whole), [rows[whole.sum() :]]
+            if len(whole):
+                sums = np.logaddexp.reduceat(rows[: whole.sum()], whole.cumsum() - whole)
+                yield sums - np.log(whole[:, None], dtype=rows.dtype)
+
+    def _pair_scores(self, features: Float[np.ndarray, "n size"]) -> Iterator[np.ndarray]:
+        """Yields scores without the bias. A product's are scaled log-probabilities with it."""
+        chunks = self.trained.score_chunks(features, self.pairs)
+        if self.photo_counts is None:
+            return chunks
+        temperature, lift = self.calibration.temperature, self.bias * self.is_unseen
+        logits = ((scores + lift) / temperature for scores in chunks)
+        pooled = self._pooled(x - np.nan_to_num(softmax(x)[1], neginf=0)[:, None] for x in logits)
+        return (temperature * logs - lift for logs in pooled)
+
     def check_count(self, images: int) -> None:
         if self.adapts:
             check_size(images, len(self.pairs))
@@ -155,20 +193,30 @@ class Predictor:
             start += len(posterior)
 
     def _factored(self, features: Float[np.ndarray, "n size"]) -> Iterator[Factored]:
-        trained, start = self.trained, 0
+        trained = self.trained
         inputs = [trained.spec.scaled(features)], jax.device_put(self.mixture_inputs)
         embed = SeenUnseenMixture.embed
-        for mixture, count in trained.scorer.whole_blocks(embed, trained.weights, *inputs):
-            check_finite(jax.device_get(mixture.learned.evidence), start)
-            start += count
-            yield Factored(self.columns, mixture, count, self.mixture_bias)
+        blocks = trained.scorer.whole_blocks(embed, trained.weights, *inputs)
+        if not len(features):
+            return
+        first, first_count = next(blocks)
+
+        def evidence() -> Iterator[np.ndarray]:
+            start = 0
+            for mixture, count in itertools.chain([(first, first_count)], blocks):
+                check_finite(tables := jax.device_get(mixture.learned.evidence), start)
+                start += count
+                yield np.hstack(tables)[:count]
+
+        for rows in self._pooled(evidence()):
+            yield Factored(self.columns, first.with_evidence(rows), len(rows), self.mixture_bias)
 
     def pair_posteriors(self, features: Float[np.ndarray, "n size"]) -> Iterator[Enumerated]:
-        self.check_count(len(features))
+        self.check_count(len(features if self.photo_counts is None else self.photo_counts))
         temperature = self.calibration.temperature
         posteriors = (
             Enumerated(self.columns, scores, self.pairs, self.is_unseen, temperature, self.bias)
-            for scores in self.trained.score_chunks(features, self.pairs)
+            for scores in self._pair_scores(features)
         )
         if not self.adapts:
             return posteriors
@@ -222,15 +270,19 @@ class Predictor:
     def accepted(
         self,
         features: Float[np.ndarray, "n size"],
-        probabilities: Float[np.ndarray, "n targets"],
+        probabilities: Float[np.ndarray, "answers targets"],
         thresholds: list[Threshold],
-    ) -> Bool[np.ndarray, "n targets"]:
+    ) -> Bool[np.ndarray, "answers targets"]:
         lowest = np.array([threshold.probability for threshold in thresholds])
         return (probabilities >= lowest) & self.is_familiar(features)[:, None]
 
-    def is_familiar(self, features: Float[np.ndarray, "n size"]) -> Bool[np.ndarray, " n"]:
+    def is_familiar(self, features: Float[np.ndarray, "n size"]) -> Bool[np.ndarray, " answers"]:
+        """Says which images are like the training images. Most of a product's photos must be."""
         assert self.calibration.familiarity  # Every model with thresholds has an outlier detector.
-        return self.calibration.familiarity.admits(features)
+        admitted = self.calibration.familiarity.admits(features)
+        if (counts := self.photo_counts) is None:
+            return admitted
+        return np.add.reduceat(admitted.astype(int), counts.cumsum() - counts) > counts / 2
 
     def _require_held_out(self, option: str) -> None:
         if self.trained.spec.new_words:

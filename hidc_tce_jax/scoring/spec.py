@@ -44,6 +44,9 @@ class ModelSpec:
 
     @classmethod
     def plan(cls, settings: RunSettings, dataset: Dataset) -> "ModelSpec":
+        if dataset.product_column:  # A new table may have no labels by which to tell that.
+            data = dataclasses.replace(settings.data, product_column=dataset.product_column)
+            settings = dataclasses.replace(settings, data=data)
         train = dataset.features["train"]
         mean, scale = np.zeros(train.shape[1]), np.ones(train.shape[1])
         if settings.data.standardize:

@@ -3,18 +3,19 @@
 import dataclasses
 import logging
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from etils import epath
 
 from feature_extraction.common import hosts
-from feature_extraction.common.errors import InputError
 from feature_extraction.common.folders import PathLike, as_path, remove_folder
 from hidc_tce_jax.data.dataset import Dataset
 from hidc_tce_jax.data.folds import held_out_rows
-from hidc_tce_jax.data.readers.dataframe import is_dataframe, read_dataframe, read_labelled
+from hidc_tce_jax.data.names import join_titles
+from hidc_tce_jax.data.readers.dataframe import memory_table
+from hidc_tce_jax.data.readers.table import list_table
 from hidc_tce_jax.formats import RUN_FORMAT
 from hidc_tce_jax.methods import check_settings, find_method
 from hidc_tce_jax.runs import checkpoints
@@ -67,22 +68,22 @@ def fit_run(
     overrides: Mapping[str, Any],
     data: Any,
     labels: Iterable[Any] | None,
+    titles: Sequence[str],
     workdir: epath.Path,
     refit: bool | None,
 ) -> dict[str, Any] | None:
-    """Trains on any data that `Model.fit` takes, and returns the validation metrics."""
+    """Trains on any data that `Model.fit` takes, and returns the validation metrics.
+
+    The labels' own `titles` are the columns, unless the settings name some.
+    """
     is_path = isinstance(data, str | os.PathLike) and labels is None
-    if labels is None and not is_path and not is_dataframe(data):
-        raise InputError(
-            "The data must be a table's path, a folder, a pandas or Polars DataFrame, or images "
-            f"with their labels; this is a {type(data).__name__}, and there are no labels."
-        )
     changes = {**overrides, "data.root": os.fspath(data) if is_path else ""}
     settings, listing = settings_of(config, changes), None
-    if labels is not None:
-        listing = read_labelled(data, labels, settings.data)
-    elif not is_path:
-        listing = read_dataframe(data, settings.data)
+    named = settings.data.columns or settings.data.attribute_column or settings.data.object_column
+    if titles and not named:
+        settings = settings_of(config, changes | {"data.columns": join_titles(titles)})
+    if not is_path:
+        listing = list_table(memory_table(data, labels, settings.data), settings.data)
     return train_model(settings, workdir, InputCache(listing), refit)
 
 

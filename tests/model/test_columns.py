@@ -17,6 +17,8 @@ from scipy.special import softmax
 from feature_extraction.encoder import Encoder
 from feature_extraction.images import decode
 from hidc_tce_jax import InputError, Model, evaluate_run, export_model, load_config, run_sweep
+from hidc_tce_jax.model.features import features_of
+from hidc_tce_jax.model.images import gather
 from hidc_tce_jax.runs.run import Run
 from hidc_tce_jax.scoring.trained_model import cell_probabilities
 
@@ -263,6 +265,71 @@ def test_filling_other_tables_keeps_their_types(made, tmp_path, source, output):
         assert list(found[f"{name}_probability"] > 0.5) == list(frame[name].isna())
 
 
+def export_of(made, path, shop, blank=()):
+    """Writes 54 products of three like photos. Those in `blank` have no colour and no marks."""
+    rows = [["Handle", "Title", "Image Src", "Colour", "Shape", "Tags"]]
+    if shop == "woocommerce":
+        rows = [["SKU", "Images", "Attribute 1 name", "Attribute 1 value(s)", "Shape", "Tags"]]
+    for n in range(54):
+        _, colour, shape, marks, _ = made.rows[n]
+        colour, tags = ("", "") if n in blank else (colour, marks.replace(";", ", "))
+        first, *others = links = [f"https://cdn.invalid/s/{n + k}.png?v=7" for k in (0, 54, 108)]
+        if shop == "woocommerce":
+            rows.append([f"p{n}", ", ".join(links), colour and "Colour", colour, shape, tags])
+        else:
+            rows.append([f"p{n}", "A title", first, colour, shape, tags])
+            rows += [[f"p{n}", "", link, "", "", ""] for link in ("", *others)]
+    with open(path, "w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows(rows)
+    return path
+
+
+def test_shops_exports_train_as_they_are_and_get_one_answer_for_a_product(made, tmp_path):
+    quick = *made.quick, f"--config.data.weights={made.weights}", f"--images={made.shop}"
+    table, workdir = export_of(made, tmp_path / "t.csv", "shopify"), f"--workdir={tmp_path}/run"
+    run("hidc_tce_jax.main", table, "--columns=Colour,Shape,Tags", *quick, workdir)
+    for split in ("train", "val", "test"):
+        files = np.load(tmp_path / f"run/data/{split}.npz")["files"]
+        assert len(files) == 3 * len({int(name.removesuffix(".png")) % 54 for name in files})
+    for shop in ("shopify", "woocommerce"):
+        whole = export_of(made, tmp_path / f"{shop}.csv", shop)
+        new = export_of(made, tmp_path / f"new-{shop}.csv", shop, blank=range(0, 54, 5))
+        filled = run("hidc_tce_jax.predict", workdir, "--fill", new)[0].strip()
+        expected, found = (
+            pandas.read_csv(p).replace(", ", ",", regex=True) for p in (whole, filled)
+        )
+        pandas.testing.assert_frame_equal(found[expected.columns], expected)
+        run("hidc_tce_jax.predict", workdir, new, f"--output={tmp_path}/tags.csv")
+        tags = pandas.read_csv(tmp_path / "tags.csv")
+        assert tags[["product_id", "Colour"]].values.tolist() == [
+            [f"p{n}", made.rows[n][1]] for n in range(54)
+        ]
+        scored = json.loads(run("hidc_tce_jax.evaluate", workdir, whole, "--json")[0])
+        assert (scored["images"]["seen"], scored["columns"]["Colour"]["accuracy"]) == (54, 100)
+
+
+def test_a_product_of_like_photos_is_no_surer_than_one_of_them(made):
+    photos = made.images[:50]  # Their products reach across the blocks of 64.
+    alone = made.model.predict(photos, precision=0.7)
+    pooled = made.model.predict([[p, p.read_bytes()] for p in photos] + [photos], precision=0.7)
+    for one, product in zip(alone, pooled, strict=False):
+        assert_near({key: product[key] for key in one} | {"image": one["image"]}, one)
+    assert pooled[-1]["columns"]["Colour"][0]["probability"] < 0.5  # It has all three colours.
+
+
+def test_only_the_cells_that_are_not_accepted_are_marked_for_review(made):
+    frame = made.model.predict(made.images[:50], precision=0.9, output="pandas")
+    marks = frame[[f"{name}_accepted" for name in TITLES[1:4]]].values
+    doubtful = [list(np.array(TITLES[1:4])[~row]) for row in marks]
+    assert not frame["accepted"].any()
+    assert list(frame["review"]) == list(map(";".join, doubtful))
+    row = next(n for n, names in enumerate(doubtful) if 0 < len(names) < 3)
+    out, _ = run(
+        "hidc_tce_jax.predict", f"--workdir={made.run}", "--precision=0.9", made.images[row]
+    )
+    assert f"[review: {', '.join(doubtful[row])}]" in out
+
+
 def test_the_report_has_each_column_and_keeps_text_as_text(made, tmp_path):
     outputs = [
         f"--{k}={tmp_path}/{v}"
@@ -302,9 +369,8 @@ def test_a_released_model_of_columns_gives_its_answers(made, name):
             assert answer["familiar"] == expected["familiar"]
             assert answer["combination"]["values"] == expected["combination"]["values"]
     # That release's temperatures divided the network's marginals.
-    (tables,) = cell_probabilities(
-        predictor.trained, model._features(images, False, predictor).features
-    )
+    features = features_of(gather(images), model._loaded.backbones, False).features
+    (tables,) = cell_probabilities(predictor.trained, features)
     for column, table, temperature in zip(
         predictor.columns, tables, predictor.calibration.column_temperatures, strict=True
     ):

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import pickle
 import shutil
 import subprocess
 import sys
@@ -15,6 +16,9 @@ import polars
 import pytest
 from PIL import Image
 from safetensors.numpy import load_file
+from sklearn.base import clone
+from sklearn.metrics import accuracy_score
+from sklearn.model_selection import GridSearchCV, cross_validate
 
 from hidc_tce_jax import InputError, Model, evaluate_run, load_config
 
@@ -63,7 +67,10 @@ def test_a_dataframe_gives_the_model_that_its_table_gives(model, shop, new, libr
     monkeypatch.chdir(shop)
     frame = library.read_csv("labels.csv")
     frame.columns = ["Photo", "Colour", "object"]
-    again = new(**{"data.attribute_column": "colour"}).fit(frame)
+    if library is pandas:
+        again = new().fit(frame["Photo"], frame[["Colour", "object"]])
+    else:
+        again = new(**{"data.attribute_column": "colour"}).fit(frame)
     assert again.validation == model.validation
     (found,), (expected,) = (one.predict("red_hat_0.png") for one in (again, model))
     assert_near(found["predictions"], expected["predictions"])
@@ -109,7 +116,7 @@ def test_a_dataframes_gaps_lists_and_numbers_go_through_the_audit(shop, new):
         (["a.png"], None, "this is a list, and there are no labels"),
         ("photos", [("a", "b")], "must be a list of images"),
         (["a.png"], [("a", "b")] * 2, "1 images and 2 labels"),
-        (["a.png"], ["red hat"], r"must be \(attribute, object\), not 'red hat'"),
+        (["a.png"] * 2, [("a", "b"), "c d"], r"must be \(attribute, object\), not 'c d'"),
         ([b"text"] * 2 + [b"more"], PAIRS[:3], "row 3: .* is not an image"),
         (pandas.DataFrame({"image": ["a"]}), None, "no column attribute or object; it has: image"),
     ],
@@ -130,6 +137,55 @@ def test_a_config_is_a_name_a_file_or_an_object_and_is_not_changed(shop, model, 
     before = config.to_dict()
     assert Model(config).fit(shop / "labels.csv").validation == model.validation
     assert config.to_dict() == before
+
+
+def test_a_pickle_is_the_whole_model_and_a_clone_has_only_its_parameters(model, shop):
+    photo, copy = shop / "red_hat_0.png", pickle.loads(pickle.dumps(model))
+    assert (copy.predict(photo), copy.validation) == (model.predict(photo), model.validation)
+    assert copy._loaded.backbones[0].name != model._loaded.backbones[0].name
+    fresh = pickle.loads(pickle.dumps(clone(model))).set_params(train__epochs=1, seed=3)
+    assert fresh.overrides == model.overrides | {"train.epochs": 1, "seed": 3} != model.overrides
+    assert not hasattr(fresh, "classes_")
+    with pytest.raises(InputError, match="Did you mean output"):
+        fresh.set_params(outputs="labels")
+
+
+def test_answers_as_a_dataframe_or_labels_are_the_best_pairs_and_give_the_score(model, shop):
+    frame = pandas.read_csv(shop / "labels.csv")[::-12]
+    photos, truth = frame["image"].map(shop.joinpath), frame[["object", "attribute"]]
+    best = [pairs[0] for pairs in ranked(model.predict(photos))]
+    answers = model.predict(photos, output="pandas")
+    for key in ("attribute", "object", "probability", "seen"):
+        assert list(answers[key]) == [pair[key] for pair in best]
+    assert (answers["object_probability"] >= answers["probability"] - 1e-6).all()
+    assert model.predict(photos, output="polars")["object"].to_list() == list(answers["object"])
+    labels = model.predict(frame, image_folder=shop, output="labels")
+    assert labels.tolist() == answers[["attribute", "object"]].values.tolist()
+    right = (answers[truth.columns] == truth).all(axis=1)  # Their indexes must be equal for this.
+    assert model.score(photos, truth) == pytest.approx(right.mean())
+
+
+def test_a_products_probabilities_are_the_mean_of_its_photos(model, shop):
+    photos = sorted(shop.glob("*.png"))[::12]
+    alone, pooled = model.predict_proba(photos), model.predict_proba([photos[:1], photos[1:]])
+    assert pooled == pytest.approx(np.array([alone[0], alone[1:].mean(axis=0)]), abs=1e-5)
+
+
+@pytest.mark.slow
+def test_scikit_learn_searches_and_scores_it_with_one_label_for_each_image(shop, new):
+    frame = pandas.read_csv(shop / "labels.csv")
+    photos = [str(shop / name) for name in frame["image"]]
+    y = frame["attribute"].map({"red": 10, "green": 2, "blue": 1}).to_numpy()
+    halves = [(np.arange(0, len(y), 2), np.arange(1, len(y), 2))]
+    search = GridSearchCV(new(), {"optimizer__learning_rate": [0.0, 0.01]}, cv=halves, refit=False)
+    assert search.fit(photos, y).best_params_ == {"optimizer__learning_rate": 0.01}
+    options = {"scoring": ["accuracy", "roc_auc_ovr"], "cv": halves, "return_estimator": True}
+    scores = cross_validate(new().set_params(output="labels"), photos, y, **options)
+    assert min(scores["test_accuracy"][0], scores["test_roc_auc_ovr"][0]) > 0.9
+    (fitted,) = scores["estimator"]
+    likeliest = fitted.classes_[fitted.predict_proba(photos).argmax(axis=1)]
+    assert list(fitted.classes_) == [1, 2, 10]
+    assert fitted.score(photos, y) == pytest.approx(accuracy_score(y, likeliest))
 
 
 def test_an_image_in_any_form_gives_the_same_answer(model, shop):

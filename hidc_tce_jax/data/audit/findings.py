@@ -26,6 +26,8 @@ TITLES = {
     "several_values": "Labels that look like several values, each taken as one label",
     "garbled_labels": "Labels that look wrongly decoded",
     "similar_labels": "Labels that look alike, kept apart",
+    "products_without_photo": "Products without a photo, left out",
+    "shared_photos": "Photos that products with different labels share, left out",
     "repeated_rows": "Repeated rows, counted once",
     "rows_without_group": "Rows without a group, each split by itself",
     "groups_in_two_splits": "Groups in more than one split",

@@ -17,16 +17,22 @@ from feature_extraction.common.folders import is_remote
 from feature_extraction.common.progress import progress_bar
 from feature_extraction.decoding import check_images, paths_in
 from feature_extraction.image_folders import has_image_suffix, walk_images
+from hidc_tce_jax.data.download.archives import is_url, stays_inside
+from hidc_tce_jax.data.download.photos import file_name
 from hidc_tce_jax.data.names import caseless, fold, normalise
 
+LINK_WITHOUT_FILE = (
+    "is a link without a file of its own; name a folder with data.images that has one, or add "
+    "data.download to fetch it there"
+)
 _FILES_WORTH_A_BAR = 2000
 
 
 def find_paths(folder: epath.Path, paths: Iterable[str], is_named: bool) -> dict[str, str]:
     """Returns each of a table's paths as the disk has it, from `folder` if below it.
 
-    If the user named the folder, a link or another machine's path stands for the file there that
-    has its end, unless a different path does too.
+    If the user named the folder, a link stands for its download there. Failing that, a link or
+    another machine's path stands for the file that has its end, unless a different one does too.
     """
     finder = _PathFinder(folder, looks_below=is_named)
     on_disk = {path: finder.find(path) for path in dict.fromkeys(paths)}
@@ -35,18 +41,19 @@ def find_paths(folder: epath.Path, paths: Iterable[str], is_named: bool) -> dict
     claims = collections.defaultdict(set, {name: {name} for name in on_disk.values()})
     by_end = {}
     for path, name in on_disk.items():
-        if path and not finder.exists(name):
-            plain_path = _without_link(path)
-            if end := finder.find_by_end(plain_path):
-                by_end[path] = end
-                claims[end].add(plain_path)
+        if is_url(path) and finder.exists(file_name(path)):
+            on_disk[path] = file_name(path)
+        elif path and not finder.exists(name) and (end := finder.find_by_end(_without_link(path))):
+            by_end[path] = end
+            # Shopify adds a version to a photo's link. Any other query may choose the photo.
+            claims[end].add(urllib.parse.unquote(re.sub(r"^https?:|\?v=\d+$", "", path)))
     return on_disk | {path: end for path, end in by_end.items() if len(claims[end]) == 1}
 
 
 def _without_link(path: str) -> str:
     """Returns the path in a link. Label Studio puts that of a local file in the query."""
-    path = re.sub(r"^.*[?&]d=", "/", path.replace("\\", "/"))
-    return urllib.parse.urlsplit(path).path if is_remote(path) else path
+    path = re.sub(r"^.*/\?(.*&)?d=", "/", path.replace("\\", "/"))
+    return re.sub(r"^(\w+:)?//[^/]*([^?#]*).*", r"\2", path)
 
 
 class _PathFinder:
@@ -89,7 +96,8 @@ class _PathFinder:
         for end in ("/".join(parts[cut:]) for cut in range(len(parts))):
             for name in (self.find(end), self.find(urllib.parse.unquote(end))):
                 # A relative path's folders may be labels, so its name must not lead to another.
-                if (is_absolute or name.count("/") == end.count("/")) and self.exists(name):
+                is_as_deep = is_absolute or name.count("/") == end.count("/")
+                if is_as_deep and stays_inside(name) and self.exists(name):
                     return name
         return ""
 

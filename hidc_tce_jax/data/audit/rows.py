@@ -5,16 +5,17 @@ import functools
 import heapq
 from collections.abc import Callable, Mapping, Set
 
-from feature_extraction.common.errors import InputError, shown
+from feature_extraction.common.errors import InputError, shown, suggest
 from feature_extraction.common.folders import is_remote
 from feature_extraction.common.lists import split_names
 from hidc_tce_jax.data import limits
 from hidc_tce_jax.data.audit.cells import CellReader, respelt, without_rare_labels
 from hidc_tce_jax.data.audit.findings import Findings, name_row
-from hidc_tce_jax.data.audit.image_files import find_paths
+from hidc_tce_jax.data.audit.image_files import LINK_WITHOUT_FILE, find_paths
 from hidc_tce_jax.data.audit.odd_labels import note_odd_labels
+from hidc_tce_jax.data.download.photos import download_photos
 from hidc_tce_jax.data.labels import PAIR_COLUMNS, SEVERAL
-from hidc_tce_jax.data.listing import Listing, Row, split_named
+from hidc_tce_jax.data.listing import ABSENT, Listing, Row, split_named
 from hidc_tce_jax.data.names import caseless, draw, fold
 from hidc_tce_jax.settings import DataSettings
 
@@ -67,7 +68,9 @@ def _tidy_rows(
     blanks = set(map(fold, split_names(settings.blank_values)))
     plain = functools.cache(lambda text: "" if fold(text) in blanks else caseless(text))
     split_of = functools.cache(split_named)
-    paths = find_paths(listing.images, (row.image for row in rows), bool(settings.images))
+    failures = download_photos(rows, settings.images) if settings.download else {}
+    listed = [row.image for row in rows]
+    paths = find_paths(listing.images, listed, bool(settings.images))
     names = listing.columns if settings.columns or len(listing.columns) != 2 else PAIR_COLUMNS
     readers = [CellReader(name, settings, listing.columns[n]) for n, name in enumerate(names)]
     texts = {reader: {row.labels[n] for row in rows} for n, reader in enumerate(readers)}
@@ -85,8 +88,8 @@ def _tidy_rows(
     def fault(row: Row) -> str:
         if row.fault or not row.image:
             return row.fault or "has no image"
-        if is_remote(paths[row.image]):
-            return "is a link; download it, and name its folder with data.images"
+        if row.image in failures or is_remote(paths[row.image]):
+            return failures.get(row.image, LINK_WITHOUT_FILE)
         if reason := next(filter(None, map(dict.get, cell_faults, row.labels)), ""):
             return reason
         if (plain(row.split) or needs_split) and not split_of(row.split):
@@ -103,10 +106,16 @@ def _tidy_rows(
     ]
     if groups := collections.Counter(row.group for row in rows if plain(row.group)):
         note_odd_labels("group", groups, bool(blanks), findings)
-        alone = (row for row in rows if not plain(row.group) and not split_of(row.split))
+        alone = (
+            row for row in rows if not (plain(row.group) or row.product or split_of(row.split))
+        )
         findings.note("rows_without_group", map(name_row, alone))
     rows = [
-        Row(paths[row.image], row.labels, split_of(row.split), plain(row.group), row.number)
+        row._replace(
+            image=paths[row.image],
+            split=split_of(row.split),
+            group=plain(row.group) or (row.product.id if row.product else ""),
+        )
         for row in respelt(rows, spellings)
     ]
     return without_rare_labels(rows, names, settings, are_pairs, findings), are_pairs
@@ -135,7 +144,12 @@ def _check_column_limits(listing: Listing, rows: list[Row]) -> None:
     for index, name in enumerate(listing.columns):
         cells = {row.labels[index] for row in rows} - {""}
         if rows and not cells:
-            raise InputError(f"{listing.source} has no value in {name}. Leave that column out.")
+            hint = "Leave that column out."
+            if (table := listing.table) and table.header.labels[index] == ABSENT:
+                hint = suggest(
+                    name, {*table.header.titles, *table.label_cells.option_names()} - {""}
+                )
+            raise InputError(f"{listing.source} has no value in {name}. {hint}")
         sizes[name] = len(cells.union(*(cell.split(SEVERAL) for cell in cells)))
     if (total := sum(sizes.values())) > limits.LABELS:
         largest = max(sizes, key=sizes.__getitem__)
@@ -160,7 +174,10 @@ def _agreeing_rows(rows: list[Row], findings: Findings, is_users: bool) -> list[
         has_two_splits = len({row.split for row in repeats} - {""}) > 1
         if has_two_labels:
             labels = [" ".join(row.labels).replace(SEVERAL, ";") for row in repeats]
-            findings.add("conflicting_labels", [_versions(repeats, labels)], is_fault=is_users)
+            if all(row.product for row in repeats):  # Such as a size chart, or a bundle's photo.
+                findings.note("shared_photos", [_versions(repeats, labels)])
+            else:
+                findings.add("conflicting_labels", [_versions(repeats, labels)], is_fault=is_users)
         if has_two_splits:
             splits = [row.split for row in repeats]
             findings.add("images_in_two_splits", [_versions(repeats, splits)], is_fault=is_users)

@@ -1,5 +1,6 @@
 """Fetches and unpacks archives from addresses that may be dead, or may hold something else."""
 
+import contextlib
 import errno
 import functools
 import gzip
@@ -46,6 +47,14 @@ class BadArchiveError(InputError):
     """Says what is wrong, in words that follow the archive's name."""
 
 
+class BrokenOffError(BadArchiveError):
+    """The server began to answer, so another try may succeed."""
+
+
+class UnreachableError(BadArchiveError):
+    """The server did not answer, though it was tried several times."""
+
+
 class _Member(NamedTuple):
     name: str
     size: int
@@ -63,8 +72,8 @@ def is_url(source: str) -> bool:
     return bool(re.match(r"https?://", source, re.IGNORECASE))
 
 
-def download(url: str, path: epath.Path) -> None:
-    """Saves the URL's content. The file appears only when it is whole."""
+def new_session() -> Any:
+    """Returns a session that tries again if a request fails, or finds the server busy."""
     import requests
     import urllib3
 
@@ -72,23 +81,42 @@ def download(url: str, path: epath.Path) -> None:
     retry = urllib3.Retry(3, backoff_factor=0.2, status_forcelist=_BUSY, raise_on_status=False)
     for scheme in ("http://", "https://"):
         session.mount(scheme, requests.adapters.HTTPAdapter(max_retries=retry))
+    return session
+
+
+def download(url: str, path: epath.Path) -> None:
+    """Saves the URL's content. The file appears only when it is whole."""
+    with (
+        new_session() as session,
+        fetching(session, url) as (length, chunks),
+        whole_file(path) as file,
+        progress_bar(length // _CHUNK, 0, "MiB") as bar,
+    ):
+        for chunk in chunks:
+            file.write(chunk)
+            bar.update(file.tell() // _CHUNK - bar.n)
+
+
+@contextlib.contextmanager
+def fetching(session: Any, url: str) -> Iterator[tuple[int, Iterator[bytes]]]:
+    """Gives the content's length, or 0 if the server does not say it, and its chunks."""
+    import requests
+
     try:
-        with session, session.get(url, stream=True, timeout=_SILENT_SECONDS) as response:
+        with session.get(url, stream=True, timeout=_SILENT_SECONDS) as response:
             if response.status_code != 200:
                 raise BadArchiveError(f"answers {response.status_code} {response.reason}")
             length = response.headers.get("Content-Length", "")
-            megabytes = int(length) // _CHUNK if length.isdecimal() else 0
-            with whole_file(path) as file, progress_bar(megabytes, 0, "MiB") as bar:
-                for chunk in response.iter_content(_CHUNK):
-                    file.write(chunk)
-                    bar.update(file.tell() // _CHUNK - bar.n)
+            yield int(length) if length.isdecimal() else 0, response.iter_content(_CHUNK)
     except requests.exceptions.ChunkedEncodingError as error:
-        raise BadArchiveError("broke off before the end of the file") from error
-    except requests.RequestException as error:
+        raise BrokenOffError("broke off before the end of the file") from error
+    except (requests.RequestException, ValueError) as error:  # The second is a malformed URL.
+        if isinstance(error, InputError):
+            raise
         cause: BaseException = error
         while cause.__context__:  # The outer ones speak of connection pools.
             cause = cause.__context__
-        raise BadArchiveError(f"cannot be reached: {first_line(cause)}") from error
+        raise UnreachableError(f"cannot be reached: {first_line(cause)}") from error
 
 
 def unpack(archive: epath.Path, folder: epath.Path, rename: Callable[[str], str | None]) -> None:

@@ -90,6 +90,8 @@ def _image_path(value: Any, copies: epath.Path) -> str:
     """Returns the path in an image column's cell. An image itself is first written to `copies`."""
     if isinstance(value, dict) and value.keys() == {"bytes", "path"}:  # It is Hugging Face's form.
         value = value["bytes"] or value["path"]
+    if isinstance(value, list | tuple):
+        return list_cell(_image_path(photo, copies) for photo in value)
     if not is_in_memory(value):
         return as_text(value)
     _, source = as_source(value)

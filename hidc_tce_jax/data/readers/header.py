@@ -14,8 +14,9 @@ from feature_extraction.common.errors import InputError, name_some, shown
 from feature_extraction.common.lists import split_names
 from hidc_tce_jax.data.conditions import read_conditions
 from hidc_tce_jax.data.labels import PAIR_COLUMNS
-from hidc_tce_jax.data.listing import NO_COLUMN, Header, Table
-from hidc_tce_jax.data.names import fold, title_key
+from hidc_tce_jax.data.listing import ABSENT, NO_COLUMN, NO_LABELS, Header, Table
+from hidc_tce_jax.data.names import fold, tidy, title_key
+from hidc_tce_jax.data.readers.shops import IMAGE_TITLES, Shop, find_shop, short_title
 from hidc_tce_jax.settings import DataSettings
 
 Roles = dict[str, str]  # Each role, with the title that the user gave for it or empty text.
@@ -44,7 +45,7 @@ def column_roles(settings: DataSettings) -> Roles:
     tested = [condition.column for condition in read_conditions(settings.where)]
     return {
         "image": settings.image_column,
-        **(labels or pair),
+        **({} if settings.columns == NO_LABELS else labels or pair),
         "split": settings.split_column,
         "group": settings.group_column,
         **{TESTED + title: title for title in tested},
@@ -57,10 +58,15 @@ class Candidate(NamedTuple):
     number: int
     titles: list[str]
     matches: dict[str, list[int]]  # For each role, the columns that could have it.
+    shop: Shop | None = None
+    options: Sequence[
+        str
+    ] = ()  # The roles that need no column, since they may be a shop's options.
 
     @property
     def missing_count(self) -> int:
-        return sum(not self.matches[role] for role in self.matches if role not in _OPTIONAL_ROLES)
+        optional = (*_OPTIONAL_ROLES, *self.options)
+        return sum(not self.matches[role] for role in self.matches if role not in optional)
 
     @property
     def is_spaced(self) -> bool:
@@ -84,13 +90,18 @@ def match_titles(number: int, titles: list[str], roles: Roles) -> Candidate:
     for role, title in roles.items():
         if _is_named(role, title):
             columns = columns_with([fold(title)], folded) or columns_with([title_key(title)], keys)
-            matches[role] = columns
+            short_keys = [] if columns else [title_key(short_title(text)) for text in titles]
+            matches[role] = columns = columns or columns_with([title_key(title)], short_keys)
             if not role.startswith(TESTED):
                 free_keys = ["" if n in columns else key for n, key in enumerate(free_keys)]
     for role in (role for role, title in roles.items() if not title):
         usual = USUAL_TITLES[role].split()
         matches[role] = columns_with([role], free_keys) or columns_with(usual, free_keys)
-    return Candidate(number, titles, matches)
+    if not roles["image"]:
+        matches["image"] = matches["image"] or columns_with(IMAGE_TITLES, free_keys)
+    shop = find_shop(keys, keys[matches["image"][0]]) if matches["image"] else None
+    options = [role for role in roles if shop and roles[role] and role not in _OPTIONAL_ROLES]
+    return Candidate(number, titles, matches, shop, options)
 
 
 def _is_named(role: str, title: str) -> bool:
@@ -141,7 +152,7 @@ def checked_header(path: epath.Path, candidate: Candidate, roles: Roles) -> Head
     if not any(titles):
         raise InputError(f"{path} is empty.")
     needed = [role for role in roles if role not in _OPTIONAL_ROLES or _is_named(role, roles[role])]
-    if absent := [role for role in needed if not matches[role]]:
+    if absent := [role for role in needed if not matches[role] and role not in candidate.options]:
         lacking = " or ".join(repr(roles[role]) if roles[role] else role for role in absent)
         keys = " and ".join(f"data.{role}_column" for role in absent if not roles[role])
         if keys and set(PAIR_COLUMNS) <= set(absent):
@@ -158,8 +169,16 @@ def checked_header(path: epath.Path, candidate: Candidate, roles: Roles) -> Head
                 f"{name_some(titles[column] for column in matches[role])}. Rename one{choice}."
             )
     columns = {role: matches[role][0] for role in roles if matches[role]}
-    labels = [columns[role] for role in roles if role in PAIR_COLUMNS or role.startswith(LABEL)]
+    label_roles = [role for role in roles if role in PAIR_COLUMNS or role.startswith(LABEL)]
+    labels = [columns[role] for role in label_roles if role in columns]
     if len(set(labels)) < len(labels):
         twice = "both the attribute and the object" if "object" in roles else "two label columns"
         raise InputError(f"{path}: {titles[max(labels, key=labels.count)]} cannot be {twice}.")
-    return Header(candidate.number, candidate.titles, columns, labels)
+
+    def name(role: str) -> str:
+        title = candidate.titles[columns[role]] if role in columns else roles[role]
+        is_short = title_key(short_title(title)) == title_key(roles[role])
+        return tidy(short_title(title) if is_short else title)
+
+    labels, names = [columns.get(role, ABSENT) for role in label_roles], map(name, label_roles)
+    return Header(candidate.number, candidate.titles, columns, labels, tuple(names), candidate.shop)

@@ -18,7 +18,7 @@ from hidc_tce_jax.data.readers.tfds import is_tfds, read_tfds
 from hidc_tce_jax.settings import DataSettings
 
 _NEEDED_COLUMN_KEYS = ("image_column", "attribute_column", "object_column")
-_TABLE_KEYS = ("sheet", "images", "where")
+_TABLE_KEYS = ("sheet", "images", "download", "product_column", "where")
 
 
 def read_listing(settings: DataSettings, known: Iterable[str] = ()) -> Listing:

@@ -3,7 +3,6 @@
 import collections
 import functools
 import logging
-import sys
 
 from etils import epath
 
@@ -13,14 +12,16 @@ from feature_extraction.image_folders import has_image_suffix
 from hidc_tce_jax.data.audit.findings import name_row
 from hidc_tce_jax.data.conditions import CellFilter, read_conditions
 from hidc_tce_jax.data.labels import SEVERAL
-from hidc_tce_jax.data.listing import Listing, Nested, Row, Table, Unsaved, cells_at
-from hidc_tce_jax.data.names import column_separators, separator_of, tidy, title_key
+from hidc_tce_jax.data.listing import ABSENT, Listing, Nested, Row, Table, Unsaved, cells_at
+from hidc_tce_jax.data.names import column_separators, separator_of, title_key
 from hidc_tce_jax.data.readers.header import TESTED, USUAL_TITLES, column_roles, match_titles
+from hidc_tce_jax.data.readers.products import rows_of_photos
 from hidc_tce_jax.data.readers.table_files import open_table
 from hidc_tce_jax.data.readers.text_files import describe_guess
 from hidc_tce_jax.settings import DataSettings
 
 _LOG = logging.getLogger(__name__)
+_ABOVE = "is above the header"
 _SHIFTED = "has more cells than the header; put quotes around a cell that holds the delimiter"
 _UNSAVED = "has a formula without a saved result; open the workbook in a spreadsheet, and save it"
 _UNTITLED = "has a cell in a column without a title; name that column, or put quotes around a cell"
@@ -35,16 +36,20 @@ def list_table(table: Table, settings: DataSettings) -> Listing:
     _log_columns(table)
     reader = _RowReader(table, settings)
     rows, short_rows = reader.read()
+    rows, without_photo = rows_of_photos(table, settings, rows, reader.titles)
+    count, rows = len(rows), reader.wanted(rows)
     unmet = [line for cell_filter in reader.filters for line in cell_filter.unmet()]
-    if reader.left_out:
-        _LOG.info("data.where keeps %d of %d rows.", len(rows), len(rows) + reader.left_out)
+    if len(rows) < count:
+        _LOG.info("data.where keeps %d of %d rows.", len(rows), count)
     if not rows:
+        problem = "no product with a photo." if without_photo else "a header and no rows."
         none_meets = " ".join([f"no row that meets {settings.where}.", *unmet])
-        problem = none_meets if reader.left_out else "a header and no rows."
-        raise InputError(f"{table.path} has {problem}")
+        raise InputError(f"{table.path} has {none_meets if count else problem}")
 
     notices = {"short_rows": list(map(name_row, short_rows)), "unmet_conditions": unmet}
-    known_titles = set(map(title_key, [*header.titles, *header.columns]))
+    if without_photo:
+        notices["products_without_photo"] = without_photo
+    known_titles = set(map(title_key, [*header.titles, *header.names, *header.columns]))
     notices["unused_settings"] = [
         f"data.separator, for {title}, which is no column"
         for title in column_separators(settings.separator)
@@ -55,8 +60,7 @@ def list_table(table: Table, settings: DataSettings) -> Listing:
         advice = "If wrong, set data.encoding."
         notices["guessed_encoding"] = [f"{table.path.name} is {guess}. {advice}"]
     images = table.image_folder or as_path(settings.images or table.path.parent)
-    columns = tuple(tidy(header.titles[column]) for column in header.labels)
-    return Listing(table.path, images, rows, notices=notices, columns=columns, table=table)
+    return Listing(table.path, images, rows, notices=notices, columns=header.names, table=table)
 
 
 def _log_columns(table: Table) -> None:
@@ -69,7 +73,8 @@ def _log_columns(table: Table) -> None:
 
 
 class _RowReader:
-    """Turns a table's cells into `Row`s, and keeps those that meet `data.where`."""
+    """Turns a table's cells into `Row`s. Until they are found `wanted`, their labels are followed
+    by the cells that `data.where` tests, so that a product's photos share those too."""
 
     def __init__(self, table: Table, settings: DataSettings) -> None:
         self._table = table
@@ -79,9 +84,9 @@ class _RowReader:
             CellFilter(condition, separator_of(settings.separator, condition.column))
             for condition in read_conditions(settings.where)
         ]
-        self.left_out = 0
-        # A role without a column gets one beyond the end of every row, where cells read as blank.
-        self._columns = [header.columns.get(role, sys.maxsize) for role in self._roles]
+        self._columns = [header.columns.get(role, ABSENT) for role in self._roles]
+        roles = list(self._roles.items())
+        self.titles = dict(roles[1 : len(header.labels) + 1] + roles[len(header.labels) + 3 :])
         self._last_column = max(header.columns.values())
         self._takes_lists = bool(settings.columns or settings.separator)
         usual_titles = [*USUAL_TITLES, *" ".join(USUAL_TITLES.values()).split()]
@@ -102,23 +107,23 @@ class _RowReader:
         doubtful_surpluses: dict[int, int] = {}  # They go by the index in `rows`.
         for number, cells in self._table.rows():
             text = "".join(cells)
-            if self._delimiter and "\n" in text:
+            # A shop quotes its cells well, and a description's lines may look like rows.
+            if self._delimiter and "\n" in text and not self._header.shop:
                 self._check_quotes(number, cells)
-            row, tested_cells = self._parse(number, cells)
+            row = self._parse(number, cells)
             if number == self._header.number or not (text.strip() or row.fault):
                 continue
             if number < self._header.number:  # It is a title, unless the header was sorted too.
                 if has_image_suffix(row.image):
-                    rows.append(row._replace(fault="is above the header"))
+                    rows.append(row._replace(fault=_ABOVE))
             elif self._is_repeated_header(row, cells):
                 self._follow_header(cells)
             else:
                 surplus = len(cells) - self._width
                 surplus_counts[surplus] += 1
-                if self._is_wanted(row, tested_cells):
-                    if not row.fault and self._may_have_moved(cells):
-                        doubtful_surpluses[len(rows)] = surplus
-                    rows.append(row)
+                if not row.fault and self._may_have_moved(cells) and self._is_wanted(row):
+                    doubtful_surpluses[len(rows)] = surplus
+                rows.append(row)
 
         # Some programs end every row with a delimiter, or only the header.
         usual = max(surplus_counts, key=lambda n: (surplus_counts[n], -abs(n)), default=0)
@@ -130,8 +135,7 @@ class _RowReader:
                 short_rows.append(rows[index])
         return rows, short_rows
 
-    def _parse(self, number: int, cells: list[str]) -> tuple[Row, list[str]]:
-        """Returns the row, and the cells that `data.where` tests."""
+    def _parse(self, number: int, cells: list[str]) -> Row:
         texts = cells_at(cells, self._columns)
         label_count, fault = len(self._header.labels), ""
         if Unsaved in map(type, texts):
@@ -141,23 +145,31 @@ class _RowReader:
                 is_tested, is_label = role.startswith(TESTED), 1 <= index <= label_count
                 if not isinstance(text, Nested):
                     continue
-                if text.values and (is_tested or (is_label and self._takes_lists)):
+                if text.values and (
+                    is_tested or role == "image" or (is_label and self._takes_lists)
+                ):
                     texts[index] = SEVERAL.join(text.values)
                 elif not is_tested:
                     fault = fault or f"has several values for its {role}"
         elif self._delimiter and "".join(cells[self._titled_width :]).strip():
             fault = _SHIFTED if len(cells) > self._width else _UNTITLED
         image, *others = map(str.strip, texts)
-        *labels, split, group = map(self._shared, others[: label_count + 2])
-        return Row(image, tuple(labels), split, group, number, fault), others[label_count + 2 :]
+        others = list(map(self._shared, others))
+        split, group, *tested = others[label_count:]
+        return Row(image, (*others[:label_count], *tested), split, group, number, fault)
 
-    def _is_wanted(self, row: Row, tested_cells: list[str]) -> bool:
-        verdicts = list(map(CellFilter.admits, self.filters, tested_cells))
+    def wanted(self, rows: list[Row]) -> list[Row]:
+        """Returns the rows that meet `data.where`, with their labels alone."""
+        if not self.filters:
+            return rows
+        count = len(self._header.labels)
+        return [row._replace(labels=row.labels[:count]) for row in filter(self._is_wanted, rows)]
+
+    def _is_wanted(self, row: Row) -> bool:
+        tested = row.labels[len(self._header.labels) :]
+        verdicts = list(map(CellFilter.admits, self.filters, tested))
         # A row whose cells have moved or are unknown cannot be tested, so it stays to be named.
-        if all(verdicts) or row.fault in (_SHIFTED, _UNSAVED):
-            return True
-        self.left_out += 1
-        return False
+        return all(verdicts) or row.fault in (_ABOVE, _SHIFTED, _UNSAVED)
 
     def _may_have_moved(self, cells: list[str]) -> bool:
         """Says whether a delimiter too few or too many could have moved the row's labels."""
@@ -186,13 +198,14 @@ class _RowReader:
 
     def _is_repeated_header(self, row: Row, cells: list[str]) -> bool:
         """Says whether the row is the header of a joined file. One that differs is refused."""
-        if has_image_suffix(row.image) or not any(map(self._is_title, (row.image, *row.labels))):
+        labels = row.labels[: len(self._header.labels)]
+        if has_image_suffix(row.image) or not any(map(self._is_title, (row.image, *labels))):
             return False
         candidate = match_titles(row.number, cells, self._roles)
         columns = {role: matches for role, matches in candidate.matches.items() if matches}
         if columns == {role: [column] for role, column in self._header.columns.items()}:
             return True
-        if not candidate.missing_count or (self._is_title(row.image) and any(row.labels)):
+        if not candidate.missing_count or (self._is_title(row.image) and any(labels)):
             raise InputError(
                 f"{self._table.path}, row {row.number} is a second header, with other columns "
                 f"than the first: {shown(', '.join(cells))}. Give the joined files the same "

@@ -72,6 +72,7 @@ class JsonCopy(TextCopy):
             for column, cell in changes[number].items():
                 key = fold(titles[column])
                 value = self._as_list(cell) if key in self._list_keys else self._as_json(cell)
+                value = value if cell else "null"
                 if key in by_key:
                     edits.append((by_key[key].start, by_key[key].end, value))
                 else:

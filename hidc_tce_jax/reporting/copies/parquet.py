@@ -25,6 +25,8 @@ class ParquetCopy(TableCopy):
         self._class_names = table.class_names
 
     def check(self, column: int, values: Sequence[str]) -> None:
+        if column >= self.width:
+            return
         field, chunks = self._field(column), self._data[column].chunks
         has_classes = field.name in self._class_names
         # An ordered category has no place for a new value, and neither has a Polars enum.
@@ -64,11 +66,14 @@ class ParquetCopy(TableCopy):
         field, old = self._field(column), self._data[column]
         if field.type != old.type:
             old = pyarrow.chunked_array([pyarrow.array(old.to_pylist(), field.type)])
+        new_cells = dict(sorted(new_cells.items(), key=lambda item: not item[1]))  # Blanks go last.
+        filled = list(filter(None, new_cells.values()))
         if _is_list(field.type):
-            lists = (c.values if isinstance(c, Nested) else [c] for c in new_cells.values())
+            lists = (c.values if isinstance(c, Nested) else [c] for c in filled)
             values = [self._as_arrow(field, texts).to_pylist() for texts in lists]
         else:
-            values = self._as_arrow(field, list(new_cells.values())).to_pylist()
+            values = self._as_arrow(field, filled).to_pylist()
+        values += [None] * (len(new_cells) - len(filled))
         joined = pyarrow.concat_arrays([*old.chunks, pyarrow.array(values, field.type)])
         order = np.arange(len(old))
         order[list(new_cells)] = len(old) + np.arange(len(new_cells))
@@ -79,8 +84,12 @@ class ParquetCopy(TableCopy):
         for column in sorted(set().union(*changes.values())):
             cells = {n - 1: row[column] for n, row in changes.items() if n and column in row}
             if column >= self.width:
-                numbers = [float(cells[row]) if row in cells else None for row in range(len(data))]
-                data = data.append_column(changes[0][column], pyarrow.array(numbers, "float64"))
+                title = changes[0][column]
+                added = pyarrow.array(
+                    [cells.get(row) or None for row in range(len(data))], "string"
+                )
+                is_number = title.endswith("_probability")
+                data = data.append_column(title, added.cast("float64") if is_number else added)
             else:
                 data = data.set_column(column, *self._filled_column(column, cells))
                 if data.field(column).type != self._data.field(column).type:

@@ -6,6 +6,13 @@ from typing import Any
 from feature_extraction.common.errors import shown
 from hidc_tce_jax.data.labels import PAIR_COLUMNS
 from hidc_tce_jax.data.names import fold
+from hidc_tce_jax.model.outputs import (
+    PRODUCT_KEYS,
+    answer_rows,
+    answered_values,
+    cells_to_review,
+    combination_text,
+)
 from hidc_tce_jax.reporting.tables import Rows
 from hidc_tce_jax.scoring.spec import ModelSpec
 
@@ -26,13 +33,17 @@ def prediction_mark(spec: ModelSpec) -> list[str]:
 
 def prediction_words(spec: ModelSpec) -> list[str]:
     """Returns the words of which the further columns' titles are made."""
-    return [*spec.vocabulary.titles, "probability", "accepted", "familiar", "combination", "seen"]
+    words = "probability", "accepted", "familiar", "combination", "seen", "review"
+    return [*spec.vocabulary.titles, *words, *PRODUCT_KEYS]
 
 
 def format_predictions(answers: Answers) -> str:
     lines = []
     for answer in answers:
-        lines.append(shown(answer["image"], _LONGEST_PATH) + _verdict(answer))
+        title = shown(answer.get("product_id", answer["image"]), _LONGEST_PATH)
+        if len(answer.get("images", ())) > 1:
+            title += f" ({len(answer['images'])} photos)"
+        lines.append(title + _verdict(answer))
         for prediction in answer.get("predictions", ()):
             kind = "seen" if prediction["seen"] else "unseen"
             pair = f"{shown(prediction['attribute'])} + {shown(prediction['object'])}"
@@ -47,31 +58,21 @@ def format_predictions(answers: Answers) -> str:
                 values = (f"{shown(entry['value'])} {entry['probability']:.0%}" for entry in likely)
                 lines.append(f"  {shown(name):<{width}}  {', '.join(values)}")
             about = f"{whole['probability']:.0%}, {'seen' if whole['seen'] else 'unseen'}"
-            lines.append(f"  Together ({about}): {shown(_combination(answer), _LONGEST_PATH)}")
+            lines.append(f"  Together ({about}): {shown(combination_text(answer), _LONGEST_PATH)}")
     return "\n".join(lines)
-
-
-def _combination(answer: Mapping[str, Any]) -> str:
-    values = answer["combination"]["values"].values()
-    return " + ".join(value if isinstance(value, str) else ";".join(value) for value in values)
-
-
-def _judged(ranked: Answers) -> Mapping[str, Any]:
-    """Returns the value of a column that its verdict is about."""
-    return next((entry for entry in ranked if "accepted" in entry), {})
 
 
 def _verdict(answer: Mapping[str, Any]) -> str:
     if "accepted" not in answer:
         return ""
-    if answer["accepted"]:
-        return "  [accepted]"
     if not answer["familiar"]:
         return "  [review: unlike the training images]"
-    sure = [
-        shown(name) for name, ranked in answer["columns"].items() if _judged(ranked).get("accepted")
-    ]
-    return f"  [review; {' and '.join(sure)} accepted]" if sure else "  [review]"
+    if answer["accepted"]:
+        return "  [accepted]"
+    doubtful = ", ".join(map(shown, cells_to_review(answer)))
+    return (
+        f"  [review: {doubtful}]" if doubtful else "  [each column accepted, but not all together]"
+    )
 
 
 def format_matches(answers: Answers) -> str:
@@ -81,7 +82,7 @@ def format_matches(answers: Answers) -> str:
 
 
 def prediction_rows(spec: ModelSpec, answers: Answers) -> Rows:
-    for row in _pair_rows(spec, answers) if spec.vocabulary.is_pairs else _column_rows(answers):
+    for row in _pair_rows(spec, answers) if spec.vocabulary.is_pairs else answer_rows(answers):
         yield [("yes" if cell else "no") if isinstance(cell, bool) else cell for cell in row]
 
 
@@ -93,12 +94,11 @@ def _pair_rows(spec: ModelSpec, answers: Answers) -> Rows:
     # Programs read "attribute" and "object", so the user's own titles come after them.
     repeated = [n for n, title in enumerate(titles) if fold(title) not in map(fold, header)]
     judged = [f"{name}_{key}" for name in header[2:4] for key in keys]
-    yield header + verdicts + judged + [titles[n] for n in repeated]
+    products = [key for key in PRODUCT_KEYS if key in answers[0]]
+    yield header + verdicts + judged + [titles[n] for n in repeated] + products
     for answer in answers:
         verdict = [answer[key] for key in verdicts]
-        verdict += [
-            _judged(ranked).get(key) for ranked in answer["columns"].values() for key in keys
-        ]
+        verdict += [entry.get(key) for entry in answered_values(answer).values() for key in keys]
         for rank, best in enumerate(answer["predictions"], start=1):
             pair = best["attribute"], best["object"]
             first = answer["image"], rank, *pair, best["score"], best["seen"], best["probability"]
@@ -106,23 +106,8 @@ def _pair_rows(spec: ModelSpec, answers: Answers) -> Rows:
                 *first,
                 *(cell if rank == 1 else None for cell in verdict),
                 *(pair[n] for n in repeated),
+                *map(answer.get, products),
             ]
-
-
-def _column_rows(answers: Answers) -> Rows:
-    """Yields the header, and a row for each image."""
-    verdicts = ["accepted", "familiar"] if "accepted" in answers[0] else []
-    keys = ["value", "probability", *verdicts[:1]]
-    titles = [
-        f"{name}_{key}" if n else name
-        for name in answers[0]["columns"]
-        for n, key in enumerate(keys)
-    ]
-    yield ["image", *titles, "combination", "probability", "seen", *verdicts]
-    for answer in answers:
-        cells = [ranked[0][key] for ranked in answer["columns"].values() for key in keys]
-        whole = _combination(answer), *map(answer["combination"].get, ("probability", "seen"))
-        yield [answer["image"], *cells, *whole, *map(answer.get, verdicts)]
 
 
 def match_rows(answers: Answers) -> Rows:

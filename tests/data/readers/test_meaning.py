@@ -17,8 +17,9 @@ from hidc_tce_jax.data import limits
 from hidc_tce_jax.data.audit.cells import CellReader
 from hidc_tce_jax.data.audit.image_files import find_paths
 from hidc_tce_jax.data.names import find_similar, fold, merge_spellings
-from hidc_tce_jax.data.readers.dataframe import read_dataframe
+from hidc_tce_jax.data.readers.dataframe import memory_table
 from hidc_tce_jax.data.readers.root import read_listing
+from hidc_tce_jax.data.readers.table import list_table
 from hidc_tce_jax.settings import DataSettings
 
 from ...support import write_images
@@ -95,8 +96,11 @@ def test_a_number_has_one_label(tmp_path):
         "object": np.float32([6.1, 4, 0.5]),
     }
     pandas.DataFrame(sizes).to_parquet(tmp_path / "l.parquet")
-    listings = [read_dataframe(pandas.DataFrame(sizes), DataSettings())]
-    listings.append(read_dataframe(polars.read_parquet(tmp_path / "l.parquet"), DataSettings()))
+    frames, settings = (
+        [pandas.DataFrame(sizes), polars.read_parquet(tmp_path / "l.parquet")],
+        DataSettings(),
+    )
+    listings = [list_table(memory_table(frame, None, settings), settings) for frame in frames]
     listings.append(read_listing(DataSettings(root=str(tmp_path / "l.parquet"))))
     for listing in listings:
         assert [row.labels for row in listing.rows] == [("4", "6.1"), ("", "4"), ("6.1", "0.5")]
