@@ -12,6 +12,7 @@ COMMANDS = {
     "extract": ("feature_extraction", "store a backbone's features for a folder of images"),
     "evaluate": ("hidc_tce_jax.evaluate", "score a run, or any model's score matrix"),
     "predict": ("hidc_tce_jax.predict", "name the labels of images, or fill in a table"),
+    "review": ("hidc_tce_jax.review", "settle doubtful cells on a page, and apply the corrections"),
     "search": ("hidc_tce_jax.retrieve", "rank images for labels, a sentence or an example"),
     "export": ("hidc_tce_jax.export", "write a model for use offline, or as ONNX or StableHLO"),
     "report": ("hidc_tce_jax.report", "write one HTML page about some runs"),

@@ -24,7 +24,7 @@ _OUTPUT = flags.DEFINE_string(
 _SUSPECTS = flags.DEFINE_bool(
     "suspects", False, "Finds wrong labels and near copies. It extracts features, and trains."
 )
-_REPORT = flags.DEFINE_string("report", "", "An .html page that shows the suspects' pictures.")
+_REPORT = flags.DEFINE_string("report", "", "An .html page on which to settle the suspects.")
 _WEIGHTS = flags.DEFINE_string("weights", "", "The backbone for --suspects. Default: as in train.")
 define_data_flags()
 

@@ -6,6 +6,7 @@ import pathlib
 import re
 import shutil
 import types
+from unittest import mock
 
 import jax
 import numpy as np
@@ -336,10 +337,19 @@ def test_the_report_has_each_column_and_keeps_text_as_text(made, tmp_path):
         for k, v in [("output", "r.html"), ("table", "t.csv"), ("predictions", "p.csv")]
     ]
     run("hidc_tce_jax.report", made.run, *outputs)
-    page, results = parse((tmp_path / "r.html").read_bytes()), evaluate_run(made.run)
+    page, results = parse((tmp_path / "r.html").read_bytes()), evaluate_run(made.run, precision=0.8)
+    assert page.find(".//section").get("id") == "accepted"
+    for name, figures in (results["columns"] | {"all together": results}).items():
+        cell = text(page.find(f".//tr[@data-accepted='{name}']/td"))
+        _, accepted, images, *right = map(int, re.findall(r"\d+", cell))
+        assert 100 * accepted / images == pytest.approx(figures["accepted"]["coverage"])
+        assert [100 * n / accepted for n in right] == pytest.approx(
+            [figures["accepted"]["precision"]] if accepted else []
+        )
+    assert "right" in text(section(page, "accepted").find(".//table"))
     for name, figures in (results["columns"] | {"all together": results["deployed"]}).items():
         cell = page.find(f".//tr[@data-column='{name}']/td[@data-figure='unseen']")
-        assert text(cell) == f"{figures['unseen']:.2f}"
+        assert text(cell) == f"{figures['unseen']:.2f} from {results['images']['unseen']} images"
     assert "<b>blue" in text(section(page, "values"))
     by_image = pandas.read_csv(tmp_path / "p.csv").groupby("column")["correct"].mean()
     table = pandas.read_csv(tmp_path / "t.csv", index_col="column")
@@ -489,4 +499,62 @@ def test_changed_labels_and_near_copies_are_found(made, tmp_path):
     ]
     assert [copy["images"] for copy in found["near_copies"]] == [["b.jpg", "a.png"]]
     page = parse((tmp_path / "s.html").read_bytes())
-    assert len(section(page, "suspects").findall(".//img")) == len(found["suspects"])
+    assert [(cell["row"], cell["column"]) for cell in cells_in(page, "suspects")] == [
+        (suspect["row"], suspect["column"]) for suspect in found["suspects"]
+    ]
+    lowest = [suspect["label_probability"] for suspect in found["suspects"]]
+    assert lowest == sorted(lowest)
+
+
+def cells_in(page, name):
+    cells = section(page, name).iterfind(".//div[@data-cell]")
+    return [json.loads(cell.get("data-cell")) for cell in cells]
+
+
+def test_review_judges_the_runs_own_table_by_folds(made, tmp_path, monkeypatch):
+    trained = mock.Mock(return_value=Run.open(made.run).seeds * 4)  # It stands in for each fold's.
+    monkeypatch.setattr("hidc_tce_jax.training.suspects._train_briefly", trained)
+    rows = with_blanks(made.rows)
+    rows[3][1] = "Green"
+    flags = f"--workdir={made.run}", f"--images={made.shop}", f"--output={tmp_path}/r.html"
+    run("hidc_tce_jax.review", write(tmp_path / "t.csv", rows), *flags)
+    cells = cells_in(parse((tmp_path / "r.html").read_bytes()), "suspects")
+    assert {
+        "row": 5,
+        "product": "",
+        "image": "3.png",
+        "column": "Colour",
+        "old": ["Green"],
+    } in cells
+    # Most of this table is blank, so folds would have little to learn from.
+    rows = [*rows[:9], *([row[0], "", "", "", ""] for row in rows[9:])]
+    run("hidc_tce_jax.review", write(tmp_path / "t.csv", rows), *flags, "--limit=2")
+    assert len(cells_in(parse((tmp_path / "r.html").read_bytes()), "blanks")) == 2
+    trained.assert_called_once()
+
+
+def test_review_has_the_cells_that_fill_leaves_and_a_new_tables_wrong_labels(made, tmp_path):
+    rows = [[str(made.shop / image), *cells] for image, *cells in with_blanks(made.rows[:60])]
+    rows[3][1] = "GREEN"
+    Image.new("RGB", (32, 32), "white").save(tmp_path / "odd.png")
+    table = write(tmp_path / "new.csv", [*rows, ["odd.png", "red", "", "", ""]])
+
+    def review(*flags):
+        run("hidc_tce_jax.review", table, f"--workdir={made.run}", *flags, cwd=tmp_path)
+        page = parse((tmp_path / "review.html").read_bytes())
+        return page, [(cell["row"], cell["column"]) for cell in cells_in(page, "blanks")]
+
+    def blanks(path):
+        cells = np.argwhere(pandas.read_csv(path)[TITLES[1:4]].isna())
+        return [(row + 2, TITLES[column + 1]) for row, column in cells]
+
+    run("hidc_tce_jax.predict", f"--workdir={made.run}", "--precision=0.7", "--fill", table)
+    page, unaccepted = review("--precision=0.7")
+    assert unaccepted == blanks(tmp_path / "new.filled.csv")
+    # The white photo is not red either.
+    first = {cell["row"]: cell["old"] for cell in cells_in(page, "suspects")[:2]}
+    assert first == {5: ["GREEN"], 62: ["red"]}
+    page, every = review("--nosuspects")
+    assert every == blanks(table)
+    assert 2 <= len(unaccepted) < len(every)
+    assert section(page, "suspects") is None

@@ -1,4 +1,4 @@
-"""Fills the templates. Each page is one HTML file that loads nothing and runs nothing."""
+"""Fills the templates. Each page is one HTML file that loads nothing."""
 
 import base64
 import hashlib
@@ -25,7 +25,6 @@ _LOG = logging.getLogger(__name__)
 
 # This tells an earlier report from a page of the user's own.
 _PAGE_MARK = '<meta name="generator" content="hidc_tce_jax.report">'
-_THUMBNAIL_SIDE = 128
 # A page shows at most this many of each, which bounds its size.
 _LIMITS = {
     "runs": 16,  # This holds for the parts that go run by run. The tables and plots have all.
@@ -33,14 +32,17 @@ _LIMITS = {
     "shown_values": 24,
     "confused_values": 16,
     "listed_cells": 2000,  # The list of every combination has room for 1,000 pairs.
+    "small_sample": 100,  # A figure from fewer images has their count beside it.
     "extremes": 8,
     "mistakes": 10,
     "retrieved": MOST_RETRIEVED,
     "examples": 6,
     "held_out_suspects": 24,
-    "suspects": 200,
+    "photos": 4,  # Of one product.
     "copies": 40,
     "hits": 1000,
+    "side": 128,  # In pixels.
+    "large_side": 256,  # A label is judged by such a photo.
 }
 
 
@@ -57,7 +59,7 @@ def check_page(path: epath.Path) -> None:
 
 
 def render_report(groups: Sequence[Comparison], tables: Sequence[MainTable]) -> bytes:
-    return _render(
+    return render(
         "report.html",
         runs=[run for group in groups for run in group.runs],
         groups=groups,
@@ -68,18 +70,13 @@ def render_report(groups: Sequence[Comparison], tables: Sequence[MainTable]) -> 
     )
 
 
-def render_suspects(
-    folder: epath.Path, count: int, suspects: list[dict[str, Any]], copies: list[dict[str, Any]]
-) -> bytes:
-    return _render("suspects.html", folder=folder, images=count, suspects=suspects, copies=copies)
-
-
 def render_hits(query: str, hits: list[dict[str, Any]]) -> bytes:
     """Returns the page of a search. The hits' paths start from the working folder."""
-    return _render("hits.html", query=query, folder=as_path("."), hits=hits[: _LIMITS["hits"]])
+    return render("hits.html", query=query, folder=as_path("."), hits=hits[: _LIMITS["hits"]])
 
 
-def _render(template: str, **values: Any) -> bytes:
+def render(template: str, script: str = "", **values: Any) -> bytes:
+    """Returns a page, which may run no script but the named one."""
     loader, thumbnails = jinja2.PackageLoader(__package__), _Thumbnails()
     environment = jinja2.Environment(
         loader=loader,
@@ -89,12 +86,14 @@ def _render(template: str, **values: Any) -> bytes:
         lstrip_blocks=True,
     )
     environment.filters["base64"] = lambda content: base64.b64encode(content).decode()
+    environment.filters["digest"] = lambda text: hashlib.sha256(text.encode()).digest()
     environment.tests["bold"] = lambda cell: isinstance(cell, Bold)
     environment.globals |= {"limits": _LIMITS, "thumbnails": thumbnails}
     environment.globals |= {"charts": charts, "plots": plots}
     style, *_ = loader.get_source(environment, "page.css")
+    code = script and loader.get_source(environment, script)[0]
     page = environment.get_template(template).render(
-        values, mark=_PAGE_MARK, style=style, style_digest=hashlib.sha256(style.encode()).digest()
+        values, mark=_PAGE_MARK, style=style, script=code
     )
     if thumbnails.unreadable:
         _LOG.warning("Missing or damaged photos: %s.", name_some(thumbnails.unreadable, 3))
@@ -102,18 +101,18 @@ def _render(template: str, **values: Any) -> bytes:
     return page.encode(errors="backslashreplace")
 
 
-class _Thumbnails(dict[epath.Path, bytes | None]):
-    """Maps a photo's path to a small JPEG without metadata, or to None if it cannot be read."""
+class _Thumbnails(dict[tuple[epath.Path, int], bytes | None]):
+    """Maps a photo's path and a side to a JPEG without metadata, or to None if it is unreadable."""
 
-    def __missing__(self, path: epath.Path) -> bytes | None:
+    def __missing__(self, key: tuple[epath.Path, int]) -> bytes | None:
         try:
-            small = shrink(path, _THUMBNAIL_SIDE)
+            small = shrink(*key)
         except (OSError, ValueError):  # A damaged photo gives an InputError, which is a ValueError.
-            return self.setdefault(path, None)
+            return self.setdefault(key, None)
         small.info.clear()
         small.save(buffer := io.BytesIO(), "JPEG", quality=75, optimize=True)
-        return self.setdefault(path, buffer.getvalue())
+        return self.setdefault(key, buffer.getvalue())
 
     @property
     def unreadable(self) -> list[epath.Path]:
-        return [path for path, content in self.items() if content is None]
+        return list({path: None for (path, _), content in self.items() if content is None})

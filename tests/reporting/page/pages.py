@@ -13,7 +13,7 @@ from hidc_tce_jax.runs.folder import HeldOut
 from hidc_tce_jax.runs.run import Run
 from hidc_tce_jax.scoring.trained_model import BestEpoch, TrainedModel
 
-_VOID = ("meta", "link", "img")
+_VOID = ("meta", "link", "img", "input")
 
 
 class _Parser(html.parser.HTMLParser):
