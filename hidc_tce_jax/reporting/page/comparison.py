@@ -41,6 +41,9 @@ class Contender:
             name: [f"{start}.{key}" for key in COLUMN_METRICS] for name, start in starts.items()
         }
 
+    def sample_size(self, target: int, metric: str) -> int:
+        return sum(run.outcomes.sample_size(target, metric) for run in self.runs)
+
     @functools.cached_property
     def values(self) -> dict[str, np.ndarray]:
         """Returns by split and seed each metric that all splits can give, under its dotted key."""

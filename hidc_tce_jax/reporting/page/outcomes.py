@@ -90,6 +90,21 @@ class Outcomes:
             for target, rows in enumerate(is_labelled(self.labels).T)
         ]
 
+    def sample_size(self, target: int, metric: str) -> int:
+        """Counts the images that a target's figure rests on."""
+        has_label = is_labelled(self.labels)
+        is_lenient = not target and metric != "ece"  # A combination is judged by any of its cells.
+        rows = has_label.any(axis=1) if is_lenient else has_label[:, target]
+        return int((rows & self.kinds.get(metric, True)).sum())
+
+    def coverage(
+        self, target: int, is_accepted: Bool[np.ndarray, "images targets"]
+    ) -> tuple[int, ...]:
+        """Counts a target's labelled images, the accepted ones, and the right ones of those."""
+        rows = is_labelled(self.labels)[:, target]
+        accepted = rows & is_accepted[:, target]
+        return tuple(int(x.sum()) for x in (rows, accepted, accepted & self.is_right[:, target]))
+
     def by_combination(self) -> dict[Combination, CombinationCount]:
         """Counts the images of each combination that has some, in the vocabulary's order."""
         rows_by_cells = collections.defaultdict(list)

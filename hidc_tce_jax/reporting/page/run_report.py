@@ -9,12 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from etils import epath
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from feature_extraction.common.cache_folder import cache_folder
 from feature_extraction.common.folders import as_path
 from hidc_tce_jax.data.image_features import name_weights
-from hidc_tce_jax.data.labels import kinds_of
 from hidc_tce_jax.evaluation.curves import Curve, exact_curve, find_bias_thresholds
 from hidc_tce_jax.evaluation.intervals import Measure
 from hidc_tce_jax.evaluation.measures import deployed_measures, protocol_measures
@@ -22,6 +21,7 @@ from hidc_tce_jax.reporting.page.outcomes import Combination, Outcomes
 from hidc_tce_jax.runs.evaluate import evaluate
 from hidc_tce_jax.runs.logs import read_records
 from hidc_tce_jax.runs.run import Run
+from hidc_tce_jax.scoring.metrics import kinds_of_images
 from hidc_tce_jax.scoring.predictor import Predictor
 from hidc_tce_jax.scoring.retrieval import retrieval_scores
 from hidc_tce_jax.scoring.spec import ModelSpec
@@ -31,6 +31,7 @@ _LOG = logging.getLogger(__name__)
 
 COLUMN_METRICS = ("accuracy", "seen", "unseen", "partial", "exact", "ece", "new_pairs")
 MOST_QUERIES, MOST_RETRIEVED = 8, 6
+_PRECISIONS = (0.8, 0.9, 0.95)
 
 
 class Query(NamedTuple):
@@ -54,6 +55,8 @@ class RunReport:
     # Only a run on pairs has these. Each candidate set has a curve for every seed.
     curves: Mapping[str, Sequence[Curve]]
     queries: Sequence[Query]
+    # Only a run on other columns has this: the answers that each precision accepts.
+    accepted: Mapping[float, Bool[np.ndarray, "images targets"]]
     features: str  # They are named in a few words.
     measures: Mapping[str, Sequence[Measure]]  # By a metric's key, and then by seed.
     number: int = 0  # It gives the run its colour on a page.
@@ -77,7 +80,7 @@ def examine(run: Run, name: str, split: str, images: epath.Path | None) -> RunRe
         where = f" in {images}." if images else ". Name their folder with --images."
         _LOG.warning("The photos of %s were not found%s", name, where)
 
-    kinds = kinds_of(held_out.labels, spec.pairs["train"])
+    kinds = kinds_of_images(spec, spec.vocabulary.columns, held_out.labels)
     by_seed = []
     for index in range(len(run.seeds)):
         answers = run.predictor(index).answers(run.held_out(split, index).features)
@@ -85,13 +88,17 @@ def examine(run: Run, name: str, split: str, images: epath.Path | None) -> RunRe
             Outcomes(spec.vocabulary.columns, held_out.files, held_out.labels, kinds, answers)
         )
     measures = [deployed_measures(seed.is_right[:, 0], kinds) for seed in by_seed]
-    outcomes, curves, queries = by_seed[run.best_seed_index], {}, []
+    outcomes, curves, queries, accepted = by_seed[run.best_seed_index], {}, [], {}
     if spec.vocabulary.is_pairs:
         summaries = run.summaries(split)
         measures = [x | protocol_measures(y) for x, y in zip(measures, summaries, strict=True)]
         for world in ("closed_world", "open_world"):
             curves[world] = [exact_curve(find_bias_thresholds(seed, world)) for seed in summaries]
         queries = _retrieve(predictor, held_out.features, outcomes)
+    elif predictor.calibration.has_held_out:
+        judge = run.predictor(run.best_seed_index, will_accept=True)
+        inputs = held_out.features, outcomes.answers.probabilities
+        accepted = {p: judge.accepted(*inputs, judge.thresholds(p)) for p in _PRECISIONS}
     return RunReport(
         name=name,
         settings=spec.settings,
@@ -105,6 +112,7 @@ def examine(run: Run, name: str, split: str, images: epath.Path | None) -> RunRe
         outcomes=outcomes,
         curves=curves,
         queries=queries,
+        accepted=accepted,
         features=_name_features(spec),
         measures={key: [seed[key] for seed in measures] for key in measures[0]},
     )

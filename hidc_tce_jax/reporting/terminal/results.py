@@ -94,6 +94,8 @@ def _column_tables(results: Mapping[str, Any]) -> list[str]:
         table = [[corner, *(titles[key] for key in keys)]]
         for (name, mean), spread in zip(means, spreads, strict=True):
             table.append([name, *(_with_spread(mean.get(key), spread.get(key)) for key in keys)])
+        if keys and corner == "%":  # A figure of 100 may rest on one image.
+            table.append(["images", *(str(results["images"].get(key, "")) for key in keys)])
         if keys:
             lines += ["", *as_aligned_lines(table)]
     return lines

@@ -562,6 +562,11 @@ def test_a_run_on_columns_gets_the_same_parts_and_they_match_a_count(no_drawing)
     assert [labels_in(x) for x in section(page, "suspects").iterfind(".//figure")] == [
         (row["column"], row["label"], row["predicted"]) for row in wrong
     ]
+    partial = {row["image"] for row in rows if not row["label"]}
+    for name in found.results["columns"]:
+        count = sum(r["image"] in partial for r in rows if r["column"] == name and r["label"])
+        cell = text(page.find(f".//tr[@data-column='{name}']/td[@data-figure='partial']"))
+        assert re.search(r"from (\d+) image", cell)[1] == str(count)
     marks = [row["label"].split(";") for row in rows if row["column"] == "Marks" and row["label"]]
     shown = page.iterfind(".//div[@data-values='Marks']//tbody/tr")
     assert {labels_in(row)[0]: int(text(row.find("td"))) for row in shown} == collections.Counter(
