@@ -2,7 +2,7 @@
 
 Usage: hidc-tce export --workdir=RUN --output=FOLDER|FILE.onnx|FILE.stablehlo [FLAGS]
 
-Example: hidc-tce export --workdir=run --output=model.onnx
+Example: hidc-tce export --workdir=run --precision=0.95 --output=model.onnx
 """
 
 from absl import flags
@@ -19,10 +19,10 @@ def main() -> None:
     from hidc_tce_jax import export_model
 
     require({"--workdir=RUN": FLAGS.workdir, "--output=PATH": FLAGS.output})
-    options = values_of(*LOADING, *BIAS)
+    options = values_of(*LOADING, *BIAS, "precision")
     print(*export_model(FLAGS.workdir, FLAGS.output, words=given_words(), **options), sep="\n")
 
 
 if __name__ == "__main__":
-    define_flags("workdir", *LOADING, *BIAS, *WORDS)
+    define_flags("workdir", *LOADING, *BIAS, "precision", *WORDS)
     run_command(main, accelerator="shared")

@@ -7,12 +7,12 @@ import tempfile
 from feature_extraction.common.errors import InputError
 from feature_extraction.common.folders import PathLike, as_path, whole_file
 from hidc_tce_jax.deployment import onnx
-from hidc_tce_jax.deployment.heads import column_head, pair_head
+from hidc_tce_jax.deployment.heads import make_head
 from hidc_tce_jax.deployment.pipeline import Pipeline
 from hidc_tce_jax.deployment.stablehlo import write_stablehlo
 from hidc_tce_jax.formats import MODEL_FORMAT
 from hidc_tce_jax.model.loaded_model import CandidatesLike, LoadedModel, open_model
-from hidc_tce_jax.model.predictions import explain
+from hidc_tce_jax.model.predictions import checked_thresholds, explain
 from hidc_tce_jax.model.query import Words
 from hidc_tce_jax.model.saving import save_model
 
@@ -27,6 +27,7 @@ def export_model(
     candidates: CandidatesLike | None = None,
     bias: float | None = None,
     unseen_share: float | None = None,
+    precision: float | None = None,
     seed: int | None = None,
     weights: PathLike | None = None,
     refit: bool = True,
@@ -37,7 +38,8 @@ def export_model(
     Args:
         workdir: A run folder or a saved model.
         output: A new file that ends in `.onnx` or `.stablehlo`, or a folder for a saved model.
-        candidates: With `bias` and `unseen_share`, as in `Model.predict`. A file fixes them.
+        candidates: With `bias`, `unseen_share` and `precision`, as in `Model.predict`. A file
+            fixes them.
         seed: With `weights` and `refit`, as in `Model.load`.
         words: New ones, as in `Model.with_words`.
 
@@ -58,10 +60,10 @@ def export_model(
                 f"There is no format {ending}. Name a file that ends in "
                 f"{' or '.join(_CONVERTERS)}, or a folder without an ending."
             )
-        if any(option is not None for option in (candidates, bias, unseen_share)):
+        if any(option is not None for option in (candidates, bias, unseen_share, precision)):
             raise InputError(
-                "A saved model takes candidates, bias and unseen_share when it predicts. To fix "
-                f"them, name a file that ends in {' or '.join(_CONVERTERS)}."
+                "A saved model takes candidates, bias, unseen_share and precision when it "
+                f"predicts. To fix them, name a file that ends in {' or '.join(_CONVERTERS)}."
             )
         MODEL_FORMAT.check_usable(path)
         loaded = opened()
@@ -78,7 +80,7 @@ def export_model(
         onnx.check_installed()
     loaded = opened()
     explain(predictor := loaded.predictor(candidates, bias, unseen_share))
-    head = pair_head(predictor) if predictor.has_pairs else column_head(predictor)
+    head = make_head(predictor, precision, checked_thresholds(predictor, precision))
     pipeline = Pipeline(loaded.trained.spec, loaded.backbones, head)
     with tempfile.TemporaryDirectory() as scratch:
         drafts = {file: pathlib.Path(scratch, file.name) for file in paths}

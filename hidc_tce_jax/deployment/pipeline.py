@@ -1,4 +1,4 @@
-"""A model as one pure function from pixels to probabilities, with a free batch size."""
+"""A model as one pure function from pixels to answers, with a free batch size."""
 
 import dataclasses
 import functools
@@ -23,18 +23,15 @@ MOST_BYTES_IN_A_FILE = 2_100_000_000
 
 class Pipeline:
     def __init__(self, spec: ModelSpec, backbones: Sequence[Backbone], head: Head) -> None:
-        self._backbones, self._head = backbones, head
-        self.method, self.outputs = spec.settings.method, head.outputs
+        self._backbones, self._head, self.method = backbones, head, spec.settings.method
         # Backbones that take the same pixels share an input.
         views = list(dict.fromkeys(_view(backbone.encoder.preprocessing) for backbone in backbones))
         numbers = [f"_{n}" for n in range(1, len(views) + 1)] if len(views) > 1 else [""]
         self.inputs = {f"pixels{n}": view for n, view in zip(numbers, views, strict=True)}
         # Traced for one image and then mapped, so that no method need allow for a free size.
-        trace = jax.make_jaxpr(
-            lambda x: head.function((x - spec.feature_mean) / spec.feature_scale)
-        )
         with jax.default_matmul_precision("highest"):
-            self._heads = jax.vmap(jax.extend.core.jaxpr_as_fun(trace(spec.feature_mean)))
+            traced, outputs = jax.make_jaxpr(head.function, return_shape=True)(spec.feature_mean)
+        self._heads, self.outputs = jax.vmap(jax.extend.core.jaxpr_as_fun(traced)), list(outputs)
 
     def __call__(self, *pixels: UInt8[Array, "batch _ _ 3"]) -> tuple[Array, ...]:
         by_view = dict(zip(self.inputs.values(), pixels, strict=True))
@@ -56,9 +53,11 @@ class Pipeline:
         """Returns the arrays that a file must hold."""
         return list(jax.make_jaxpr(self)(*self.shapes(1)).consts)
 
-    def shapes(self, batch: Any) -> list[jax.ShapeDtypeStruct]:
+    def shapes(self, batch: int | None = None) -> list[jax.ShapeDtypeStruct]:
+        """Returns the inputs' shapes, by default with a free batch size."""
+        size = batch or jax.export.symbolic_shape("batch")[0]
         sides = (view.crop for view in self.inputs.values())
-        return [jax.ShapeDtypeStruct((batch, side, side, 3), np.uint8) for side in sides]
+        return [jax.ShapeDtypeStruct((size, side, side, 3), np.uint8) for side in sides]
 
     def metadata(self) -> dict[str, Any]:
         """Returns all that a caller needs. docs/exporting.md describes it."""
@@ -67,6 +66,8 @@ class Pipeline:
             "method": self.method,
             "preprocessing": {name: _describe(view) for name, view in self.inputs.items()},
             "srgb": [name for name, view in self.inputs.items() if view.srgb],
+            "draft": {name: view.resize for name, view in self.inputs.items() if view.draft},
+            "outputs": self.outputs,
             **self._head.metadata,
         }
 

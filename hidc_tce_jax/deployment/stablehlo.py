@@ -19,10 +19,9 @@ def write_stablehlo(pipeline: Pipeline, path: pathlib.Path, metadata: pathlib.Pa
             f"The model's weights take {size / 1e9:.2f} GB, and a StableHLO file holds at most "
             f"{MOST_BYTES_IN_A_FILE / 1e9:.2f} GB. Export it to ONNX, or as a saved model."
         )
-    (batch,) = jax.export.symbolic_shape("batch")
     export = jax.export.export(jax.jit(pipeline), platforms=("cpu", "cuda", "tpu"))
     try:
-        path.write_bytes(export(*pipeline.shapes(batch)).serialize())
+        path.write_bytes(export(*pipeline.shapes()).serialize())
     except (NotImplementedError, ValueError) as error:
         raise InputError(
             f"The method {pipeline.method} cannot be exported to StableHLO: {first_line(error)}. "

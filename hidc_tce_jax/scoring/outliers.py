@@ -4,10 +4,10 @@ A softmax cannot: it sums to 1 for a dress too. This measures how far an image's
 length, lie from the few directions along which the training images vary most.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Array, Bool, Float
 
 from hidc_tce_jax.arrays import evenly
 
@@ -17,15 +17,18 @@ _MOST_FITTED, _MOST_HELD_OUT = 512, 4096
 
 
 class OutlierDetector(NamedTuple):
+    """Its methods take JAX's arrays too, so that an export runs this code."""
+
     centre: Float[np.ndarray, " size"]
     directions: Float[np.ndarray, "directions size"]
     limit: Float[np.ndarray, ""]
 
-    def distances(self, features: Float[np.ndarray, "n size"]) -> Float[np.ndarray, " n"]:
-        offsets = _unit(features) - self.centre
-        return np.linalg.norm(offsets - offsets @ self.directions.T @ self.directions, axis=1)
+    def distances(self, features: Float[np.ndarray | Array, "n size"]) -> Float[Any, " n"]:
+        offsets = _unit(features) - self.centre[None]
+        rest = offsets - offsets @ self.directions.T @ self.directions
+        return features.__array_namespace__().linalg.norm(rest, axis=1)
 
-    def admits(self, features: Float[np.ndarray, "n size"]) -> Bool[np.ndarray, " n"]:
+    def admits(self, features: Float[np.ndarray | Array, "n size"]) -> Bool[Any, " n"]:
         return self.distances(features) <= self.limit
 
 
@@ -42,6 +45,7 @@ def fit_outlier_detector(
     return OutlierDetector(centre, kept, np.array(np.quantile(distances, FAMILIAR_FRACTION)))
 
 
-def _unit(features: Float[np.ndarray, "n size"]) -> Float[np.ndarray, "n size"]:
-    lengths = np.linalg.norm(features, axis=1, keepdims=True)
-    return features / np.where(lengths > 0, lengths, 1)
+def _unit(features: Float[np.ndarray | Array, "n size"]) -> Float[Any, "n size"]:
+    xp = features.__array_namespace__()
+    lengths = xp.linalg.norm(features, axis=1, keepdims=True)
+    return features / xp.where(lengths > 0, lengths, 1)

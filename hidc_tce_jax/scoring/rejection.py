@@ -5,7 +5,8 @@ sequence, which stops at the first that fails. The images are not independent, s
 and Graubard's (1998) for a proportion among clusters. docs/predicting.md states the promise.
 """
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
@@ -32,6 +33,16 @@ class Threshold(NamedTuple):
         """Returns the fraction of these images that it is expected to accept."""
         fraction = is_new.mean() if len(is_new) and self.new_combinations else 0
         return float((1 - fraction) * self.coverage + fraction * self.new_coverage)
+
+
+def is_accepted(
+    probabilities: Float[Any, "n targets"],
+    thresholds: Sequence[Threshold],
+    is_familiar: Bool[Any, " n"],
+) -> Bool[Any, "n targets"]:
+    """Says which answers need no review. It takes JAX's arrays too, for an export."""
+    lowest = np.array([[threshold.probability for threshold in thresholds]])
+    return (probabilities >= lowest) & (probabilities > 0) & is_familiar[:, None]
 
 
 class _Stratum(NamedTuple):

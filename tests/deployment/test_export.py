@@ -1,12 +1,8 @@
 """Exported models against `predict_proba`. The recommended one joins every backbone family."""
 
-import functools
-import importlib.util
 import json
 import re
 import shutil
-import subprocess
-import sys
 
 import jax
 import jax.numpy as jnp
@@ -21,41 +17,13 @@ from hidc_tce_jax.methods.recommended import Recommended
 from ..feature_extraction.backbones.backbone_cases import RECORDED, split_into_shards, write_model
 from ..released import PAIRS, draw_shop
 from ..support import SAMPLES, contents, run, small_sizes
+from .server import assert_same, serve
 
-needs_converter = pytest.mark.skipif(
-    not importlib.util.find_spec("jax2onnx"), reason="docs/exporting.md says how to install it"
-)
 COLUMNS = (None, "attribute", "object")
-# A user's program, written from docs/exporting.md alone.
-WITHOUT_JAX = """if True:
-    import json, math, sys
-    import numpy as np, onnxruntime
-    from PIL import Image
-
-    session = onnxruntime.InferenceSession(sys.argv[1])
-    about = {k: json.loads(v) for k, v in session.get_modelmeta().custom_metadata_map.items()}
-
-    def pixels(path, view, size, interpolation, resize=None, rounds_down=False):
-        image, how = Image.open(path).convert("RGB"), Image.Resampling[interpolation.upper()]
-        if view == "whole":
-            return image.resize((size, size), how)
-        image = image.resize([int(resize * side / min(image.size)) for side in image.size], how)
-        x, y = ((math.floor if rounds_down else round)((side - size) / 2) for side in image.size)
-        return image.crop((x, y, x + size, y + size))
-
-    def answer(paths):
-        steps = about["preprocessing"]
-        inputs = {name: np.stack([pixels(p, **steps[name]) for p in paths]) for name in steps}
-        return session.run(None, inputs)
-
-    outputs = map(np.concatenate, zip(answer(sys.argv[2:3]), answer(sys.argv[3:])))
-    print(json.dumps([about, [output.tolist() for output in outputs]]))
-    assert "jax" not in sys.modules
-"""
 
 
 def one_block(case):
-    """The converter's time grows with the square of a network's depth."""
+    """The same backbone with only its first block."""
     kept = [entry for entry in case["tensors"].split() if not re.search(r"layers?\.[1-9]", entry)]
     return case | {"tensors": " ".join(kept)}
 
@@ -76,13 +44,19 @@ def train(shop, random_weights):
     rows = (f"{word} {n} {n % 2} {n % 3}\n" for n, word in enumerate(sorted(words)))
     (folder / "words.txt").write_text("".join(rows))
 
-    @functools.cache
+    # Each backbone has its own usual view. Every further pass is compiled twice, so they are few.
+    by_method = {
+        "recommended": {"data.weights": ",".join(map(str, [random_weights, *weights]))},
+        "hidc": {"data.weights": weights[0], "data.view": "whole,crop", "data.flip": True},
+        "tce": {"data.weights": weights[0], "data.poolings": "std,grid,covariance"},
+    }
+    # Otherwise TCE's probabilities hardly depend on the image.
+    by_method["tce"] |= {"train.epochs": 12, "train.keep": "last", "data.standardize": True}
+
     def trained(method):
-        changes = small_sizes(f"{method}.py:custom", 16) | {"train.epochs": 3}
-        joined = [random_weights, *weights[: None if method == "recommended" else 1]]
-        changes |= {"data.weights": ",".join(map(str, joined))}
-        changes |= {"data.resolution": 32, "data.view": "whole,whole,crop,crop"}
-        changes |= {"data.arrays": "all", "data.word_vectors": folder / "words.txt"}
+        changes = small_sizes(f"{method}.py:custom", 16) | {"train.epochs": 3} | by_method[method]
+        changes |= {"data.resolution": 32, "data.arrays": "all"}
+        changes |= {"data.word_vectors": folder / "words.txt"}
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("XDG_CACHE_HOME", str(folder / "cache"))
             model = Model(method, changes)
@@ -92,17 +66,16 @@ def train(shop, random_weights):
 
 
 @pytest.mark.slow
-@needs_converter
 @pytest.mark.parametrize("method", ["recommended", "hidc", "tce"])
 def test_onnx_runtime_gives_the_probabilities_without_jax(method, train, shop, tmp_path):
     (model, workdir), images = train(method), sorted(shop.glob("*.png"))[::8]
     flags = f"--workdir={workdir}", f"--output={tmp_path}/model.onnx", "--unseen_share=0.4"
     (path,) = run("hidc_tce_jax.export", *flags)[0].splitlines()
-    printed = subprocess.check_output([sys.executable, "-c", WITHOUT_JAX, path, *images])
-    about, outputs = json.loads(printed)
+    about, answers, outputs = serve(path, images)
     assert list(map(tuple, about["pairs"])) == model.classes_
-    assert len(about["preprocessing"]) > 1
-    for found, column in zip(outputs, COLUMNS, strict=True):
+    assert (len(about["preprocessing"]) > 1) == (method != "tce")
+    assert_same(answers, model.predict(images, unseen_share=0.4))
+    for found, column in zip(outputs[:3], COLUMNS, strict=True):
         expected = model.predict_proba(images, column=column, unseen_share=0.4)
         assert expected.std(axis=0).max() > 1e-2
         np.testing.assert_allclose(found, expected, atol=1e-4)
@@ -112,10 +85,7 @@ def test_onnx_runtime_gives_the_probabilities_without_jax(method, train, shop, t
 def small(shop):
     """On one tiny backbone."""
     weights = write_model(shop.parent / "one", one_block(json.loads(RECORDED.read_text())["vit"]))
-    changes = {"data.weights": weights, "data.resolution": 32, "train.epochs": 3}
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("XDG_CACHE_HOME", str(shop.parent / "cache"))
-        model = Model("recommended", changes).fit(shop / "labels.csv", refit=False)
+    model = Model.load(SAMPLES / "model-4", weights=weights)
     model.save(shop.parent / "small")
     return model, shop.parent / "small"
 
@@ -123,7 +93,7 @@ def small(shop):
 @pytest.mark.slow
 def test_stablehlo_takes_any_batch_and_some_candidates(small, shop, tmp_path):
     (model, folder), images = small, sorted(shop.glob("*.png"))[::20]
-    some = {"candidates": PAIRS[2:7], "bias": 0.5}
+    some = {"candidates": model.classes_[1:5], "bias": 0.5}
     path, beside = export_model(folder, tmp_path / "model.stablehlo", **some)
     with open(path, "rb") as file, open(beside) as about:
         function, steps = jax.export.deserialize(bytearray(file.read())), json.load(about)
@@ -131,7 +101,7 @@ def test_stablehlo_takes_any_batch_and_some_candidates(small, shop, tmp_path):
         "pixels": {"view": "whole", "size": 32, "interpolation": "bilinear"}
     }
     pixels = np.stack([Image.open(one).resize((32, 32), Image.BILINEAR) for one in images])
-    for found, column in zip(function.call(pixels), COLUMNS, strict=True):
+    for found, column in zip(function.call(pixels)[:3], COLUMNS, strict=True):
         expected = model.predict_proba(images, column=column, **some)
         np.testing.assert_allclose(found, expected, atol=1e-5)
     before = contents(tmp_path)
@@ -143,7 +113,6 @@ def test_stablehlo_takes_any_batch_and_some_candidates(small, shop, tmp_path):
 
 
 @pytest.mark.slow
-@needs_converter
 def test_a_method_that_cannot_be_converted_is_refused_by_name(small, tmp_path, monkeypatch):
     def on_the_host(self, images, pairs):
         scores = images.attributes[:, pairs.attributes]
@@ -154,12 +123,11 @@ def test_a_method_that_cannot_be_converted_is_refused_by_name(small, tmp_path, m
     monkeypatch.setattr(Recommended, "score", on_the_host)
     for name in ("model.onnx", "model.stablehlo"):
         with pytest.raises(InputError, match="The method recommended cannot be exported"):
-            export_model(small[1], tmp_path / name, candidates=PAIRS[:4])
+            export_model(small[1], tmp_path / name, candidates="listed")
     assert not list(tmp_path.glob("model*"))
 
 
 @pytest.mark.slow
-@needs_converter
 def test_weights_past_one_files_limit_go_beside_it(small, shop, tmp_path, monkeypatch):
     (model, folder), images = small, sorted(shop.glob("*.png"))[::20]
     monkeypatch.setattr(onnx, "MOST_BYTES_IN_A_FILE", 9_000)  # The patches' kernel has 9,216.
@@ -167,8 +135,7 @@ def test_weights_past_one_files_limit_go_beside_it(small, shop, tmp_path, monkey
     assert paths == [f"{tmp_path}/first/model.onnx", f"{tmp_path}/first/model.onnx.data"]
     moved = (tmp_path / "first").rename(tmp_path / "moved") / "model.onnx"
     assert moved.with_suffix(".onnx.data").stat().st_size > 9_000
-    printed = subprocess.check_output([sys.executable, "-c", WITHOUT_JAX, moved, *images])
-    np.testing.assert_allclose(json.loads(printed)[1][0], model.predict_proba(images), atol=1e-4)
+    np.testing.assert_allclose(serve(moved, images)[2][0], model.predict_proba(images), atol=1e-4)
     moved.unlink()
     with pytest.raises(InputError, match=r"model\.onnx\.data exists"):
         export_model(folder, moved)

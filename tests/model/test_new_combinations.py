@@ -120,11 +120,12 @@ def test_a_disc_is_filled_in_as_red(made, shop, tmp_path):
 
 @pytest.mark.slow
 def test_an_export_gives_the_default_probabilities(made, tmp_path):
-    path, _ = export_model(made.run, tmp_path / "model.stablehlo")
+    path, beside = export_model(made.run, tmp_path / "model.stablehlo")
     steps = made.model._loaded.backbones[0].encoder.preprocessing
     pixels = np.stack([decode(image.read_bytes(), steps, "") for image in made.images])
     outputs = jax.export.deserialize(bytearray(pathlib.Path(path).read_bytes())).call(pixels)
-    for name, table in zip(made.model.columns, outputs[-made.count :], strict=True):
+    end = json.loads(pathlib.Path(beside).read_text())["outputs"].index("combination")
+    for name, table in zip(made.model.columns, outputs[end - made.count : end], strict=True):
         np.testing.assert_allclose(
             table, made.model.predict_proba(made.images, column=name), atol=1e-3
         )

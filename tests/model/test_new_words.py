@@ -104,7 +104,6 @@ def test_the_report_has_them_and_onnx_answers_alike(made, tmp_path):
         f"--output={tmp_path}/report.html",
     )
     assert "known_zero_shot" in (tmp_path / "figures.csv").read_text()
-    pytest.importorskip("jax2onnx")
     import onnxruntime
 
     export_model(made.run, tmp_path / "model.onnx", words=WORDS)
