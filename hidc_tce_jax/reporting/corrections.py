@@ -1,6 +1,7 @@
 """Reads the corrections that the review page saved, and applies them to a copy of the table."""
 
 import collections
+import contextlib
 import json
 import logging
 from collections.abc import Iterable, Mapping
@@ -116,7 +117,7 @@ def _read(path: epath.Path) -> tuple[list[_Correction], dict[str, Any]]:
         if number <= header.number or not any(map(str.strip, cells)):
             continue
         try:
-            cell = TableCell(int(fold(row) or 0), product, image, column, _values(old))
+            cell = TableCell(int(row) if row.isdecimal() else 0, product, image, column, _values(old))
             changes.append(_Correction(number, cell, _values(new)))
             saved.add(_parse_settings(settings))
         except ValueError as error:
@@ -135,7 +136,9 @@ def _values(text: str) -> list[str]:
 
 
 def _parse_settings(text: str) -> frozenset[tuple[str, str]]:
-    saved = json.loads(text) if text.startswith("{") else {}
+    saved: dict[str, Any] = {}
+    with contextlib.suppress(ValueError, TypeError):  # The missing version is named below.
+        saved = dict(json.loads(text))
     if isinstance(version := saved.pop("format_version", None), int) and version > _VERSION:
         raise ValueError(f"a newer release saved it, in version {version}. Upgrade hidc_tce_jax.")
     is_known = saved.keys() <= {*_SAVED_KEYS, "product_column", "columns"}

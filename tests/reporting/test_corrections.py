@@ -100,6 +100,7 @@ def test_a_blank_of_a_repeated_photo_is_filled_in_its_own_row(tmp_path):
         (("", "a.png", "marks", "[dot", ""), SETTINGS, "row 3 cannot be read: .*JSON list"),
         ((), SETTINGS.replace("1", "2"), "a newer release"),
         ((), SETTINGS.replace("separator", "images"), "not as the page saved them"),
+        ((), SETTINGS[:-1], "not as the page saved them"),
         ((), SETTINGS.replace("marks", "size"), "has no column 'size'"),
     ],
 )
