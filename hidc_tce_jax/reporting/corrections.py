@@ -117,7 +117,9 @@ def _read(path: epath.Path) -> tuple[list[_Correction], dict[str, Any]]:
         if number <= header.number or not any(map(str.strip, cells)):
             continue
         try:
-            cell = TableCell(int(row) if row.isdecimal() else 0, product, image, column, _values(old))
+            cell = TableCell(
+                int(row) if row.isdecimal() else 0, product, image, column, _values(old)
+            )
             changes.append(_Correction(number, cell, _values(new)))
             saved.add(_parse_settings(settings))
         except ValueError as error:
