@@ -62,12 +62,18 @@ class Task:
 class Examples(NamedTuple):
     """The whole training set, on the host."""
 
-    features: Float[np.ndarray, "images feature_size"]
+    stored_features: Float[np.ndarray, "images feature_size"]
     attributes: Int[np.ndarray, " images"]
     objects: Int[np.ndarray, " images"]
     seen_rows: Int[np.ndarray, " images"]
     prompter: Prompter | None = None  # It loads the backbone's text tower when it is asked.
     groups: Sequence[str] = ()  # Images of one group, such as a product, are alike.
+    scale: Callable[[np.ndarray], np.ndarray] = np.asarray
+
+    @property
+    def features(self) -> Float[np.ndarray, "images feature_size"]:
+        """Returns them as the network gets them. This may make a copy, which few methods need."""
+        return self.scale(self.stored_features)
 
 
 class Batch(NamedTuple):

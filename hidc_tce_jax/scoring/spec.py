@@ -208,11 +208,15 @@ class ModelSpec:
         return rows_of(dataset.labels.splits["train"].labels, self.pairs["train"])
 
     def examples(self, dataset: Dataset) -> Examples:
-        labels = dataset.labels.splits["train"].labels
-        features = self.scaled(dataset.features["train"])
-        groups = dataset.groups_of(dataset.labels.splits["train"].files)
+        train = dataset.labels.splits["train"]
         return Examples(
-            features, labels[:, 0], labels[:, -1], self.seen_rows(dataset), self.prompter(), groups
+            dataset.features["train"],
+            train.labels[:, 0],
+            train.labels[:, -1],
+            self.seen_rows(dataset),
+            self.prompter(),
+            dataset.groups_of(train.files),
+            self.scaled,
         )
 
     def prompter(self) -> Prompter:

@@ -1,6 +1,5 @@
 """The slow inputs of a run, kept for the next one: a sweep's runs mostly share them."""
 
-import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -11,7 +10,6 @@ from feature_extraction.recipes import load_tower, recorded_weights
 from hidc_tce_jax.data.dataset import Dataset, EarlierRun, load_dataset
 from hidc_tce_jax.data.listing import Listing
 from hidc_tce_jax.methods import method_of
-from hidc_tce_jax.methods.contract import Method
 from hidc_tce_jax.scoring.spec import ModelSpec
 from hidc_tce_jax.settings import RunSettings
 
@@ -42,8 +40,6 @@ class InputCache:
     def fitted(self, spec: ModelSpec) -> dict[str, np.ndarray]:
         """Returns the first values that the method works out on the host."""
         method, model_settings = method_of(spec.settings, spec.task)
-        if inspect.getattr_static(method, "fit") is inspect.getattr_static(Method, "fit"):
-            return {}  # It fits nothing, so a scaled copy of the features is spared.
         dataset = self.dataset(spec.settings)
         return self._reuse(
             "fitted",
