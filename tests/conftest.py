@@ -24,10 +24,13 @@ os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUMPY_RANK_PROMOTION"] = "raise"
 # The tests' programs are tiny, so compiling them is most of the work.
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
-# XLA's older CPU code generator needs half the time. A version without the flag would abort.
+# XLA's older CPU code generator needs half the time, and a sixth less again if it does not split a
+# program among threads. A version without these flags would abort.
 _HAS_OLDER = importlib.metadata.version("jaxlib").startswith("0.10.")
 if _HAS_OLDER and os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] == "1":
-    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+    os.environ.setdefault(
+        "XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+    )
 gc.set_threshold(50_000)  # Tracing makes many objects, and few cycles.
 # For the fixtures that outlast one test, and so its private cache.
 os.environ["XDG_CACHE_HOME"] = tempfile.mkdtemp(prefix="cache-")

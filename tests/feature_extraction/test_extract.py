@@ -143,13 +143,14 @@ def test_a_killed_command_resumes(tmp_path, store, random_weights):
     names = [f"{number:03d}.png" for number in range(320)]
     images = write_images(tmp_path / "many", names)
     command = ["feature_extraction", f"--images={images}", f"--output={store}"]
-    command.append(f"--weights={random_weights}")
+    command += f"--weights={random_weights}", "--resolution=64"
     with start(*command) as process:
         wait_for((store / "shards/000000.npz").exists, process)
         process.kill()
     _, log = run(*command)
     assert "Extracting 64 of 320 images" in log
-    extract_features(images, tmp_path / "ends", weights=random_weights, files=names[::319])
+    ends = names[::319]
+    extract_features(images, tmp_path / "ends", weights=random_weights, resolution=64, files=ends)
     resumed = load_features(store)
     assert resumed.files == names
     np.testing.assert_allclose(
