@@ -1,6 +1,6 @@
 """Scores a model on a new labelled table; or a run, or any score matrix, under every protocol.
 
-Usage: hidc-tce evaluate --workdir=RUN TABLE [--precision=P] [FLAGS]
+Usage: hidc-tce evaluate --workdir=RUN TABLE [--precision=P] [--baseline=RUN] [FLAGS]
        hidc-tce evaluate --workdir=RUN [--split=test|val] [FLAGS]
        hidc-tce evaluate --scores=FILE.npz [--val_scores=FILE.npz] [FLAGS]
 
@@ -25,8 +25,9 @@ flags.DEFINE_enum("split", "test", ["test", "val"], "The run's split to score.")
 flags.DEFINE_string("scores", "", "An .npz file with scores, labels, pairs and seen.")
 flags.DEFINE_string("val_scores", None, "A like file on which to choose the bias.")
 flags.DEFINE_integer("top_k", 1, "An image is right if its pair is among this many.")
+flags.DEFINE_string("baseline", "", "An earlier run or model, to show what changed on the table.")
 _FOR_RUN = ("unseen_share", "precision", "adapt")
-_ONLY_FOR_TABLE = (*LOADING, "candidates", "bias", "skip_bad_images", *READING_KEYS)
+_ONLY_FOR_TABLE = (*LOADING, "candidates", "bias", "skip_bad_images", "baseline", *READING_KEYS)
 
 
 def main(arguments: Sequence[str] = ()) -> None:
@@ -44,7 +45,10 @@ def main(arguments: Sequence[str] = ()) -> None:
         refuse_flags(["split", "top_k"], "A table does not take")
         model = Model.load(FLAGS.workdir, **values_of(*LOADING))
         with naming_flags():
-            results = model.evaluate(table, **values_of(*ANSWERING, *READING_KEYS))
+            results = model.evaluate(table, **(options := values_of(*ANSWERING, *READING_KEYS)))
+            if FLAGS.baseline:
+                earlier = Model.load(FLAGS.baseline, **values_of("weights", "refit"))
+                results["baseline"] = earlier.evaluate(table, **options)
     else:
         refuse_flags(_ONLY_FOR_TABLE, "Only a table takes")
         if FLAGS.workdir:

@@ -48,6 +48,7 @@ WRITTEN = {
     "finetuning.md": ["runs/tuned/refit/data/tuned/*.npz"],
     "predicting.md": ["run/refit/run.json", "model/model.json", "tags.csv"],
     "results.md": ["runs/recommended/run.json", "runs/sweep-hidc/sweep.json", "docs/results/*.md"],
+    "reviewing.md": ["review.html", "catalogue.corrected.csv", "corrected/run.json"],
     "splits.md": ["split.csv"],
     "text.md": ["zero-shot/model.json", "runs/zero-shot/run.json", "hits.html", "more/model.json"],
     "training.md": ["runs/tce/run.json", "runs/margins/sweep.json", "runs/sweep-tce/sweep.json"],
@@ -195,6 +196,11 @@ def test_every_page_with_examples_is_run():
 def test_a_pages_examples_run_in_order(name, workspace, monkeypatch):
     if name == "evaluation.md":  # It starts from a run.
         hidc_tce_jax.Model().fit("labels.csv", workdir="run")
+    if name == "reviewing.md":  # A person has saved a correction, and new.csv has these columns.
+        shutil.copy("catalogue.csv", "new.csv")
+        settings = '"{""format_version"": 1, ""columns"": ""Closure""}"'
+        change = f"4,,photos/suede_sandals_2.jpg,Closure,,Zipper,{settings}"
+        write(workspace / "corrections.csv", f"row,product,image,column,old,new,settings\n{change}")
     if name == "exporting.md":
         pytest.importorskip("jax2onnx")
     assert not [pattern for pattern in WRITTEN[name] if any(workspace.glob(pattern))]

@@ -356,6 +356,17 @@ def test_the_report_has_each_column_and_keeps_text_as_text(made, tmp_path):
     assert list(100 * by_image) == pytest.approx(list(table["accuracy"][by_image.index]))
 
 
+def test_evaluate_shows_the_change_from_a_baseline(made, tmp_path):
+    made.measured.save(tmp_path / "earlier")
+    flags = made.shop / "table.csv", f"--workdir={made.run}", f"--baseline={tmp_path}/earlier"
+    printed, _ = run("hidc_tce_jax.evaluate", *flags)
+    new, old = (m.evaluate(flags[0])["deployed"]["accuracy"] for m in (made.model, made.measured))
+    assert new != old
+    # The refit has seen more combinations, so the second figure is of other images.
+    accuracy, change, _, after = printed.partition("all together")[2].split()[:4]
+    assert (accuracy, change, after[0] == "(") == (f"{new:.2f}", f"({new - old:+.2f})", False)
+
+
 def test_a_saved_model_answers_alike(made, tmp_path):
     made.model.save(tmp_path / "model")
     options = {"precision": 0.7, "unseen_share": 0.4}

@@ -1,5 +1,6 @@
 """Results as a table for a terminal."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -42,6 +43,7 @@ _KINDS = {
     "new_pairs": "of these with a new pair of values",
     "unknown": "with an unknown value",
 }
+_BY_KIND = re.compile("seen|new_pairs|partial")  # Which images these have depends on the model.
 _BY_SEED = ("deployed.accuracy", "deployed.hm", "standard.auc", "standard.best_hm", "hidc.h_mean")
 
 
@@ -61,10 +63,14 @@ def format_results(results: Mapping[str, Any], only: Sequence[str] | None = None
 
 
 def format_table_results(results: Mapping[str, Any]) -> str:
-    """Formats what `Model.evaluate` returns."""
+    """Formats what `Model.evaluate` returns. Its `baseline`, if any, is another model's."""
     counts = ", ".join(f"{n} {_KINDS[kind]}" for kind, n in results["images"].items() if n)
     lines = [f"{results['method']}:{results['preset']}, as predict answers", f"Images: {counts}"]
     lines += _column_tables(results)
+    if baseline := results.get("baseline"):
+        lines += ["", "In brackets is the change from the baseline, in points."]
+        if baseline["images"] != results["images"]:
+            lines.append("The two saw different combinations, so those figures are not compared.")
     for name, values in results["unknown_values"].items():
         listed = name_some((f"{shown(value)} ({count})" for value, count in values.items()), 10)
         lines += ["", f"The model knows no {shown(name)} {listed}."]
@@ -87,13 +93,23 @@ def _column_tables(results: Mapping[str, Any]) -> list[str]:
 
     means = rows(results)
     spreads = [row for _, row in rows(results["std"])] if "std" in results else [{}] * len(means)
+    baseline = results.get("baseline")
+    before = {name.casefold(): row for name, row in rows(baseline)} if baseline else {}
+    has_same_kinds = baseline and baseline["images"] == results["images"]
+
+    def cell(name: str, key: str, mean: float | None, spread: float | None) -> str:
+        old = before.get(name.casefold(), {}).get(key)
+        if mean is None or old is None or (_BY_KIND.search(key) and not has_same_kinds):
+            return _with_spread(mean, spread)
+        return f"{mean:.2f} ({mean - old:+z.2f})"
+
     accepted = {f"accepted.{key}": key for key in results.get("accepted", ())}
     lines = []
     for corner, titles in (("%", {key: key for key in _COLUMN_METRICS}), ("accepted, %", accepted)):
         keys = [key for key in titles if any(row.get(key) is not None for _, row in means)]
         table = [[corner, *(titles[key] for key in keys)]]
         for (name, mean), spread in zip(means, spreads, strict=True):
-            table.append([name, *(_with_spread(mean.get(key), spread.get(key)) for key in keys)])
+            table.append([name, *(cell(name, key, mean.get(key), spread.get(key)) for key in keys)])
         if keys and corner == "%":  # A figure of 100 may rest on one image.
             table.append(["images", *(str(results["images"].get(key, "")) for key in keys)])
         if keys:
