@@ -201,8 +201,6 @@ def test_a_pages_examples_run_in_order(name, workspace, monkeypatch):
         settings = '"{""format_version"": 1, ""columns"": ""Closure""}"'
         change = f"4,,photos/suede_sandals_2.jpg,Closure,,Zipper,{settings}"
         write(workspace / "corrections.csv", f"row,product,image,column,old,new,settings\n{change}")
-    if name == "exporting.md":
-        pytest.importorskip("jax2onnx")
     assert not [pattern for pattern in WRITTEN[name] if any(workspace.glob(pattern))]
     variables = {}
     for kind, code in examples(name):

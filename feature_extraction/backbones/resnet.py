@@ -84,7 +84,7 @@ class ResNet(ImageTower):
         return jax.lax.map(lambda x: jnp.float32(self._stem(x[None], cpu.max_pool)[0]), images)
 
     def _stem(self, images: Float[Array, "batch h w 3"], pool: Callable[..., Array]) -> Array:
-        # The converter to ONNX needs the padding apart, and the keywords. XLA joins the two again.
+        # The padding stands apart, since `cpu.max_pool` takes none.
         x = jnp.pad(self.conv1(images), ((0, 0), (1, 1), (1, 1), (0, 0)), constant_values=-jnp.inf)
         # This equals a ReLU before the pooling, and has a quarter of the values.
         return jax.nn.relu(pool(x, window_shape=(3, 3), strides=(2, 2)))
