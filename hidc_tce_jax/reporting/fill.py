@@ -143,7 +143,7 @@ class Filler:
                 cells[column] = self._spellers[index].cell(values, self._signs(index, column))
                 cells |= {self._column(title): text for title, text in place.beside}
                 if (
-                    probability_column
+                    probability_column is not None
                     and len(self._copy.rows_of(place.number, probability_column)) == 1
                 ):
                     rounded = None if probability is None else round(probability, 4)

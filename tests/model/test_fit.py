@@ -172,6 +172,21 @@ def test_a_products_probabilities_are_the_mean_of_its_photos(model, shop):
 
 
 @pytest.mark.slow
+def test_a_model_remembers_that_its_groups_were_products(shop, new, tmp_path):
+    frame = pandas.read_csv(shop / "labels.csv")
+    frame["sku"] = frame["attribute"] + frame["object"] + (frame.index // 2).astype(str)
+    frame.loc[frame["sku"].duplicated(), ["attribute", "object"]] = None
+    changes = {"data.group_column": "sku", "data.images": shop, "train.epochs": 1}
+    new(**changes).fit(frame, refit=False).save(tmp_path / "model")
+    model, photos = Model.load(tmp_path / "model"), frame[["image", "sku"]][:4]
+    answers = model.predict(photos, image_folder=shop)
+    assert [answer["images"] for answer in answers] == np.reshape(
+        list(photos["image"]), (2, 2)
+    ).tolist()
+    assert len(model.predict(photos[["image"]], image_folder=shop)) == 4
+
+
+@pytest.mark.slow
 def test_scikit_learn_searches_and_scores_it_with_one_label_for_each_image(shop, new):
     frame = pandas.read_csv(shop / "labels.csv")
     photos = [str(shop / name) for name in frame["image"]]

@@ -43,11 +43,17 @@ def find_paths(folder: epath.Path, paths: Iterable[str], is_named: bool) -> dict
     for path, name in on_disk.items():
         if is_url(path) and finder.exists(file_name(path)):
             on_disk[path] = file_name(path)
-        elif path and not finder.exists(name) and (end := finder.find_by_end(_without_link(path))):
+        elif path and not finder.exists(name) and (end := _find_foreign(finder, path)):
             by_end[path] = end
             # Shopify adds a version to a photo's link. Any other query may choose the photo.
             claims[end].add(urllib.parse.unquote(re.sub(r"^https?:|\?v=\d+$", "", path)))
     return on_disk | {path: end for path, end in by_end.items() if len(claims[end]) == 1}
+
+
+def _find_foreign(finder: "_PathFinder", path: str) -> str:
+    plain = _without_link(path)
+    query = path.partition("?")[2].replace("/", "%2F")  # wget keeps it in the file's name.
+    return (query and finder.find_by_end(f"{plain}?{query}")) or finder.find_by_end(plain)
 
 
 def _without_link(path: str) -> str:

@@ -67,13 +67,18 @@ def rows_of_photos(
         raise InputError(f"{table.path} has no column {column!r} for data.product_column. {hint}")
     if not column and not header.shop and _has_labels_once(rows, len(header.labels), settings):
         column = header.titles[header.columns["group"]]
-    if column == NO_COLUMN or not (column or header.shop):
-        return [photo for row in rows for photo in _photos_of_one(row)], []
-    table.label_cells = products = _Products(table, settings, column, titles)
-    photos, without_photo = products.join(rows)
-    kind = f"A {header.shop.name} export" if header.shop else f"By the column {shown(column)}"
-    _LOG.info("%s: %d photos of %d products.", kind, len(photos), len({r.product for r in photos}))
-    return photos, without_photo
+    if column != NO_COLUMN and (column or header.shop):
+        products = _Products(table, settings, column, titles)
+        photos, without_photo = products.join(rows)
+        # A table may have a shop's titles, and yet have been labelled photo by photo.
+        if column or not (settings.image_column and products.has_labels_by_row):
+            table.label_cells, count = products, len({row.product for row in photos})
+            kind = f"A {header.shop.name} export" if header.shop else f"By {shown(column)}"
+            _LOG.info("%s: %d photos of %d products.", kind, len(photos), count)
+            return photos, without_photo
+        _LOG.info("The rows of a product have different labels, so each is read by itself.")
+        table.label_cells.product_column = NO_COLUMN
+    return [photo for row in rows for photo in _photos_of_one(row)], []
 
 
 def _photos_of_one(row: Row) -> list[Row]:
@@ -127,7 +132,7 @@ class _Products(LabelCells):
                 self._slots[slot] = [self._column(t.format(slot)) for t in self._shop.slot]
         # For each row's number: its product's rows, and their cells in each column.
         self._cells: dict[int, tuple[list[int], list[list[_Cell]]]] = {}
-        self._repeats_labels = False
+        self._repeats_labels = self.has_labels_by_row = False
 
     def _column(self, *titles: str) -> int:
         return next(
@@ -199,22 +204,24 @@ class _Products(LabelCells):
                     photo_labels[index] = self._label(cells[0], index)
             elif cells:
                 varying.append(index)
-                named = of_variant if self._is_of_variant(cells[0].column) else own
+                is_of_variant = self._is_of_variant(cells[0].column)
+                self.has_labels_by_row |= not is_of_variant and index < len(self.header.labels)
+                named = of_variant if is_of_variant else own
                 for photo, photo_labels in labels.items():
                     claims = [cell for cell in cells if photo in named[cell.number]]
                     if len({fold(cell.text) for cell in claims}) == 1:
                         photo_labels[index] = self._label(claims[0], index)
                         rows_naming[photo] = claims[0].number
         product = Product(name, tuple(numbers), tuple(varying))
-        split, group = (
-            next(filter(None, x), "") for x in zip(*(r[2:4] for r in rows), strict=True)
-        )
+        split = next((row.split for row in rows if row.split), "")
+        group = next((row.group for row in rows if row.group), "")
         splits = {row.number: row.split or split for row in rows}
         for photo, number in rows_naming.items():
             yield Row(photo, tuple(labels[photo]), splits[number], group, number, "", product)
 
     def _is_of_variant(self, column: int) -> bool:
-        return title_key(self.header.titles[column]).startswith(("option", "variant"))
+        title = title_key(self.header.titles[column])
+        return "parent" in self._keys or title.startswith(("option", "variant"))
 
     def _column_cells(self, rows: list[Row], index: int) -> list[_Cell]:
         """Returns a product's cells in the slots with the label's name, or else in its column."""

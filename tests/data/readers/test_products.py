@@ -193,6 +193,15 @@ def test_groups_are_products_only_if_none_has_labels_on_two_rows(tmp_path):
     assert labels(listed(path, **keys, product_column="sku"))["4.jpg"] == ["blue", "cap"]
 
 
+def test_a_table_with_shopifys_titles_that_is_labelled_photo_by_photo_stays_so(tmp_path):
+    text = "Handle,Image Src,colour\na,1.jpg,red\na,2.jpg,blue\nb,3.jpg,red\nb,4.jpg,\n"
+    keys = {"columns": "colour", "image_column": "Image Src", "group_column": "Handle"}
+    rows = listed(tmp_path / "t.csv", text, **keys).rows
+    assert [(*row.labels, row.product) for row in rows] == [
+        (c, None) for c in ("red", "blue", "red", "")
+    ]
+
+
 def test_a_table_that_repeats_its_products_labels_is_filled_on_every_row(tmp_path):
     text = "sku,image,colour\na,1.jpg,red\na,2.jpg,red\nb,3.jpg,\nb,4.jpg,\n"
     listing = listed(tmp_path / "t.csv", text, columns="colour", product_column="sku")
@@ -220,7 +229,8 @@ def test_a_cell_may_name_several_photos(cell, photos):
 def test_a_link_takes_neither_anothers_file_nor_one_outside_the_folder(tmp_path):
     write_images(tmp_path, ["outside.jpg", *(f"in/{name}.jpg" for name in "abcd")])
     found = {"http://s/a.jpg?v=1": "a.jpg", "https://s/a.jpg?v=2": "a.jpg"}
-    found["https://s/d.jpg?d=400x400"] = "d.jpg"
+    found |= {"https://s/d.jpg?d=400x400": "d.jpg", "https://s/e%20f.jpg?v=1": "e f.jpg?v=1"}
+    (tmp_path / "in" / "e f.jpg?v=1").touch()
     lost = ["http://s/b.jpg?id=1", "http://s/b.jpg?id=2", "http://s/c.jpg", "http://t/c.jpg"]
     lost += ["http://s/..%2Foutside.jpg", f"http://s/{tmp_path}/outside.jpg", "http://[s/x.jpg"]
     paths = find_paths(epath.Path(tmp_path / "in"), [*found, *lost], True)
