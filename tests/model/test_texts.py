@@ -1,6 +1,7 @@
 """Text towers, against Transformers' recorded answers; and what they give without training."""
 
 import json
+import pickle
 import os
 
 import numpy as np
@@ -46,7 +47,8 @@ def test_pairs_are_named_without_training_and_the_model_can_be_saved(made, tmp_p
     assert model.predict_proba(made.files) == pytest.approx(expected, abs=1e-5)
     assert model.classes_[1] == ("red", "B_2")
     model.save(tmp_path / "model")
-    assert Model.load(tmp_path / "model").predict(made.files[0]) == model.predict(made.files[0])
+    for copy in (Model.load(tmp_path / "model"), pickle.loads(pickle.dumps(model))):
+        assert copy.predict(made.files[0]) == model.predict(made.files[0])
 
 
 def test_any_number_of_columns_from_the_command(made):

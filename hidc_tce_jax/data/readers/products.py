@@ -271,7 +271,8 @@ class _Products(LabelCells):
         if cells:
             count = len(cells) if self._repeats_labels and not self._shop else 1
             return [Place(cell.number, cell.column) for cell in cells[:count]]
-        if self._shop is SHOPIFY:  # A new option would change the product's variants.
+        # A new option would change Shopify's variants, and WooCommerce's Tags are no attribute.
+        if self._shop is SHOPIFY or self.separator(title):
             return [Place(numbers[0], title)]
         taken = {n for n, (name, _) in self._slots.items() if self._text(numbers[0], name)}
         free = (slot for slot in itertools.count(1) if slot not in taken)

@@ -45,4 +45,4 @@ def find_shop(keys: Sequence[str], image_key: str) -> Shop | None:
 
 def short_title(title: str) -> str:
     """Returns Color for Shopify's `Color (product.metafields.shopify.color-pattern)`."""
-    return re.sub(r"\(product\.metafields\..*\)\s*$", "", title)
+    return re.sub(r"(?i)\Wproduct\.metafields\.[\w.-]+\W\s*$", "", title)

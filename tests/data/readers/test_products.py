@@ -14,6 +14,7 @@ from hidc_tce_jax.data.audit.rows import audit
 from hidc_tce_jax.data.readers.products import split_photos
 from hidc_tce_jax.data.readers.root import read_listing
 from hidc_tce_jax.reporting.fill import Filler
+from hidc_tce_jax.reporting.inspection import inspect_dataset
 from hidc_tce_jax.settings import DataSettings
 
 from ...support import write_images
@@ -74,7 +75,7 @@ def changed_cells(old, new):
     return {(n, key): b[key] for n, (a, b) in rows for key in b if b[key] != a.get(key, "")}
 
 
-@pytest.mark.parametrize("header", [OLD, NEW])
+@pytest.mark.parametrize("header", [OLD, NEW, NEW.replace("product.meta", "PRODUCT.META")])
 def test_shopifys_photos_have_their_products_labels_and_their_variants_options(tmp_path, header):
     listing = listed(tmp_path / "t.csv", header + SHOPIFY, columns="Type,Tags,Color,Fabric")
     shirt = {"t1.jpg": "", "t2.jpg": "", "red.jpg": "Red", "blue.jpg": "Blue"}
@@ -160,25 +161,39 @@ def test_a_new_attribute_takes_a_free_slot_of_woocommerce(tmp_path, ending):
         frame.to_json(path, orient="records")
     else:
         getattr(frame, f"to_{ending[1:].replace('xlsx', 'excel')}")(path, index=False)
-    keys = {"columns": "Categories,Color,Size"}
+    keys = {"columns": "Categories,Color,Size,Tags"}
     answers = {
         0: {"c1.jpg": ["Cups, Mugs", "Sale"], "m1.jpg": []},
         1: {"c1.jpg": ["Red"], "m1.jpg": ["Blue", "Red"]},
         2: {"c1.jpg": ["S"]},
+        3: {"c1.jpg": ["a", "b"]},
     }
     target = filled(listed(path, **keys), answers, ending)
     found = labels(listed(target, **keys))
-    assert found["c1.jpg"] == ["Cups, Mugs+Sale", "Red", "S"]
-    assert found["m2.jpg"] == ["", "Blue+Red", "L"]
+    assert found["c1.jpg"] == ["Cups, Mugs+Sale", "Red", "S", "a+b"]
+    assert found["m2.jpg"] == ["", "Blue+Red", "L", ""]
     if ending == ".csv":
         cap = {key: text for (n, key), text in changed_cells(path, target).items() if n == 5}
         assert cap == {
             "Categories": r"Cups\, Mugs,Sale",
+            "Tags": "a,b",
             **{"Attribute 1 name": "Color", "Attribute 1 value(s)": "Red"},
             **{"Attribute 1 visible": "1", "Attribute 1 global": "0"},
             **{"Attribute 2 name": "Size", "Attribute 2 value(s)": "S"},
             **{"Attribute 2 visible": "1", "Attribute 2 global": "1"},
         }
+
+
+def test_a_saved_split_keeps_every_row_of_its_products_and_reads_alike(tmp_path):
+    (tmp_path / "t.csv").write_text(OLD + SHOPIFY)
+    write_images(
+        tmp_path, [f"{name}.jpg" for name in ("t1", "t2", "red", "blue", "c1", "c2", "m1", "m2")]
+    )
+    columns, saved = "Type,Tags,Color", tmp_path / "out" / "split.csv"
+    first = inspect_dataset(DataSettings(root=str(tmp_path / "t.csv"), columns=columns), str(saved))
+    again = inspect_dataset(DataSettings(root=str(saved), columns=columns))
+    assert (again["columns"], again["splits"]) == (first["columns"], first["splits"])
+    assert list(pandas.read_csv(saved)["Handle"]) == ["tee"] * 4 + ["cap"] * 2 + ["mug"] * 2
 
 
 def test_groups_are_products_only_if_none_has_labels_on_two_rows(tmp_path):
