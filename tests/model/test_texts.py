@@ -1,8 +1,8 @@
 """Text towers, against Transformers' recorded answers; and what they give without training."""
 
 import json
-import pickle
 import os
+import pickle
 
 import numpy as np
 import pytest

@@ -66,7 +66,9 @@ def list_table(table: Table, settings: DataSettings) -> Listing:
 def _log_columns(table: Table) -> None:
     header = table.header
     titles = {role: header.titles[column].strip() for role, column in header.columns.items()}
-    used = (f"{role} = {text}" if role in USUAL_TITLES else text for role, text in titles.items())
+    used = [f"{role} = {text}" if role in USUAL_TITLES else text for role, text in titles.items()]
+    labels = zip(header.names, header.labels, strict=True)
+    used += [f"{name} among the options" for name, column in labels if column == ABSENT]
     of_table = f" of {table.name}" if table.name else ""
     in_row = f", in row {header.number}" if header.number > 1 else ""
     _LOG.info("%s", shown(f"Columns{of_table}{in_row}: {', '.join(used)}", 400))
