@@ -122,7 +122,7 @@ def describe(
                 _list_answered(answer, predictor.columns, *own)
     if thresholds:
         probabilities = np.concatenate([block.probabilities for block in answers])
-        accepted = predictor.accepted(features, probabilities, thresholds) & (probabilities > 0)
+        accepted = predictor.accepted(features, probabilities, thresholds)
         familiar = predictor.is_familiar(features).tolist()
         for answer, (whole, *cells), is_familiar in zip(
             described, accepted.tolist(), familiar, strict=True

@@ -22,7 +22,7 @@ from hidc_tce_jax.scoring.calibration import (
 )
 from hidc_tce_jax.scoring.label_shift import check_size, frequency_ratios
 from hidc_tce_jax.scoring.posterior import Enumerated, Factored, Posterior, SeenUnseenMixture
-from hidc_tce_jax.scoring.rejection import Threshold, find_threshold
+from hidc_tce_jax.scoring.rejection import Threshold, find_threshold, is_accepted
 from hidc_tce_jax.scoring.trained_model import TrainedModel, check_finite
 
 _RULED_OUT = -30.0  # A log-weight that is finite, so that it can be subtracted again.
@@ -273,8 +273,7 @@ class Predictor:
         probabilities: Float[np.ndarray, "answers targets"],
         thresholds: list[Threshold],
     ) -> Bool[np.ndarray, "answers targets"]:
-        lowest = np.array([threshold.probability for threshold in thresholds])
-        return (probabilities >= lowest) & self.is_familiar(features)[:, None]
+        return is_accepted(probabilities, thresholds, self.is_familiar(features))
 
     def is_familiar(self, features: Float[np.ndarray, "n size"]) -> Bool[np.ndarray, " answers"]:
         """Says which images are like the training images. Most of a product's photos must be."""

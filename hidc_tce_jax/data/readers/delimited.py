@@ -40,7 +40,7 @@ class DelimitedTable(Table):
                 # A stray quote within one line is harmless. Across lines it would swallow rows.
                 if len(row_lines) > 1:
                     list(csv.reader(row_lines, strict=True, **dialect))
-                if "'" in row_lines[0]:
+                if "'" in "".join(row_lines):
                     cells = [_FORMULA_GUARD.sub("", cell) for cell in cells]
                 yield number, cells
                 number += len(row_lines)

@@ -361,3 +361,10 @@ def test_no_message_advises_a_column_that_was_named(tmp_path, name):
     with pytest.raises(InputError, match="colour") as caught:
         read(tmp_path / "l.csv", "image,colour,colour,object\n1,a,b,c", attribute_column=name)
     assert "attribute_column" not in str(caught.value)
+
+
+def test_a_formulas_guard_is_removed_on_a_rows_later_lines_too(tmp_path):
+    rows = [["note", *HEADER], ["two\nlines", "a.jpg", "=red", "+hat"]]
+    write_table(epath.Path(tmp_path / "t.csv"), rows)
+    assert "'=red" in (tmp_path / "t.csv").read_text()
+    assert cells(read(tmp_path / "t.csv")) == [rows[1][1:]]
