@@ -97,7 +97,7 @@ def apply_corrections(
                 f"Nothing was written: some corrections of {shown(listing.columns[index])} are for "
                 "formulas or merged cells. An --output that ends in .csv has the values alone."
             )
-        _LOG.info("%s: corrected %d cells.", shown(listing.columns[index]), len(by_row))
+        _LOG.info("Corrected cells of %s: %d", shown(listing.columns[index]), len(by_row))
     if not answers:
         _LOG.warning("%s already has every one of these corrections.", path)
     filler.write()
