@@ -20,7 +20,13 @@ _PUBLISHED: Changes = {
     "train.epochs": 6,
 }
 _TUNED: dict[str, Changes] = {
-    "ut_zappos": {"model.negatives": "all", **word_rates(2e-2), "optimizer.rate_decay": 0.75},
+    "ut_zappos": {
+        "data.standardize": True,
+        "model.negatives": "all",
+        **word_rates(2e-2),
+        "optimizer.rate_decay": 0.75,
+        "train.epochs": 3,  # Unseen pairs score best after about two.
+    },
     **for_own_data({"train.epochs": 30}),
 }
 
