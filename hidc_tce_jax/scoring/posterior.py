@@ -126,8 +126,10 @@ class Enumerated(Posterior):
     @functools.cached_property
     def _sides(self) -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:
         """Holds each side's pairs, their probabilities within it, and its log mass."""
+        logits = self.scores / np.float64(self.temperature)
+        # Indexing would lay them out by column, and a lone image's sum would then round otherwise.
         return [
-            (self.pairs[side], *softmax(self.scores[:, side] / np.float64(self.temperature)))
+            (self.pairs[side], *softmax(logits.compress(side, axis=1)))
             for side in (~self.is_unseen, self.is_unseen)
         ]
 

@@ -109,3 +109,15 @@ def test_a_tie_goes_to_a_seen_pair_and_a_huge_bias_keeps_the_order():
 
     assert order(0.5) == [1, 2, 3, 0]
     assert order(1e30) == [3, 0, 1, 2]
+
+
+def test_an_image_alone_gets_the_last_digit_that_it_gets_among_others():
+    columns = Column("a", tuple("abc")), Column("o", tuple("wxyz"))
+    pairs = np.indices((3, 4)).reshape(2, -1).T  # NumPy sums eight or more in another order.
+    scores = np.random.RandomState(0).randn(IMAGES, len(pairs)).astype(np.float32)
+
+    def marginals(rows):
+        return np.hstack(Enumerated(columns, rows, pairs, pairs.sum(1) == 0, 0.5, 1.0).marginals())
+
+    alone = np.vstack([marginals(row[None]) for row in scores])
+    np.testing.assert_array_equal(alone, marginals(scores))
