@@ -60,13 +60,14 @@ class AnalogousAttr(Method):
     def fit(
         cls, settings: AnalogousAttrSettings, task: Task, examples: Examples
     ) -> dict[str, np.ndarray]:
-        svms = fit_svms(examples.features, examples.seen_rows, len(task.seen_pairs), settings)
+        features = examples.features
+        svms = fit_svms(features, examples.seen_rows, len(task.seen_pairs), settings)
         is_known = svms.weights.any(axis=1)
         fitted = {
             **svms._asdict(),
             "known": is_known.astype(np.float32),
-            "feature_mean": examples.features.mean(axis=0),
-            "feature_covariance": np.atleast_2d(np.cov(examples.features.T)).astype(np.float32),
+            "feature_mean": features.mean(axis=0),
+            "feature_covariance": np.atleast_2d(np.cov(features.T)).astype(np.float32),
         }
         if settings.main_effects:
             shape = task.num_attributes, task.num_objects

@@ -34,7 +34,8 @@ class RedWine(LabelEmbed):
     def fit(
         cls, settings: RedWineSettings, task: Task, examples: Examples
     ) -> dict[str, np.ndarray]:
-        attributes = fit_svms(examples.features, examples.attributes, task.num_attributes, settings)
-        objects = fit_svms(examples.features, examples.objects, task.num_objects, settings)
+        features = examples.features
+        attributes = fit_svms(features, examples.attributes, task.num_attributes, settings)
+        objects = fit_svms(features, examples.objects, task.num_objects, settings)
         vectors = {"attribute_vectors": attributes.weights, "object_vectors": objects.weights}
         return super().fit(settings, task, examples) | vectors

@@ -27,9 +27,10 @@ class VisProdSVM(Method):
 
     @classmethod
     def fit(cls, settings: SVMSettings, task: Task, examples: Examples) -> dict[str, np.ndarray]:
+        features = examples.features
         by_column = (
-            fit_svms(examples.features, examples.attributes, task.num_attributes, settings),
-            fit_svms(examples.features, examples.objects, task.num_objects, settings),
+            fit_svms(features, examples.attributes, task.num_attributes, settings),
+            fit_svms(features, examples.objects, task.num_objects, settings),
         )
         return {
             "weights": np.concatenate([svms.slopes[:, None] * svms.weights for svms in by_column]),

@@ -14,7 +14,7 @@ from feature_extraction.common.folders import as_path
 from hidc_tce_jax.data.audit.cells import CellReader
 from hidc_tce_jax.data.audit.findings import describe_items
 from hidc_tce_jax.data.listing import NO_COLUMN, LabelCells, Listing, Row, Table, cells_at
-from hidc_tce_jax.data.names import fold, tidy, title_key
+from hidc_tce_jax.data.names import fold, join_titles, tidy, title_key
 from hidc_tce_jax.data.readers.table import list_table
 from hidc_tce_jax.data.readers.table_files import open_table
 from hidc_tce_jax.data.readers.text_files import full_ending
@@ -55,7 +55,7 @@ def saved_settings(table: Table, settings: DataSettings) -> str:
     is_shop_as_photos = table.header.shop and type(table.label_cells) is LabelCells
     saved = {key: getattr(settings, key) for key in _SAVED_KEYS} | {
         "product_column": NO_COLUMN if is_shop_as_photos else table.label_cells.product_column,
-        "columns": ",".join(name.replace(",", " ") for name in table.header.names),
+        "columns": join_titles(table.header.names),
     }
     saved = {"format_version": _VERSION} | {key: value for key, value in saved.items() if value}
     return json.dumps(saved, ensure_ascii=False)

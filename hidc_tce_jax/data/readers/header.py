@@ -59,9 +59,8 @@ class Candidate(NamedTuple):
     titles: list[str]
     matches: dict[str, list[int]]  # For each role, the columns that could have it.
     shop: Shop | None = None
-    options: Sequence[
-        str
-    ] = ()  # The roles that need no column, since they may be a shop's options.
+    # The roles that need no column, since they may be a shop's options.
+    options: Sequence[str] = ()
 
     @property
     def missing_count(self) -> int:
