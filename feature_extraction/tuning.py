@@ -15,7 +15,7 @@ from flax import nnx
 from jaxtyping import PRNGKeyArray
 
 from feature_extraction.backbones.adapters import ADDITIONS
-from feature_extraction.backbones.convolution import NORM_ARRAYS, batch_norm
+from feature_extraction.backbones.convolution import NORM_ARRAYS, batch_norm, normed_layers
 from feature_extraction.backbones.tower import ImageTower
 from feature_extraction.common.errors import InputError, shown
 
@@ -122,15 +122,10 @@ def first_arrays(
     A plan with norms takes those and their convolutions from a ResNet's `unfolded` arrays.
     """
     every = arrays_of(_added(tower, plan.additions, key))
-    for path in _normed(dict(plan.rates)):
+    for path in normed_layers(dict(plan.rates)):
         assert unfolded
         every |= {name: x for name, x in unfolded.items() if name.startswith(f"{path}.")}
     return {path: every[path] for path in [*dict(plan.rates), *filter(is_statistic, every)]}
-
-
-def _normed(paths: Iterable[str]) -> list[str]:
-    """Returns the paths of the convolutions whose batch norms are among these arrays."""
-    return [path.removesuffix(NORM_ARRAYS[0]) for path in paths if path.endswith(NORM_ARRAYS[0])]
 
 
 def with_arrays(tower: ImageTower, arrays: Arrays) -> ImageTower:
@@ -142,7 +137,7 @@ def with_arrays(tower: ImageTower, arrays: Arrays) -> ImageTower:
         if path.endswith(end)
     ]
     tuned = _added(tower, additions, jax.random.key(0))
-    if normed := _normed(arrays):
+    if normed := normed_layers(arrays):
         layers: Any = {".".join(map(str, path)): layer for path, layer in nnx.iter_modules(tuned)}
         for name in normed:
             layers[name].norm = nnx.data(batch_norm(len(arrays[f"{name}.bias"]), nnx.Rngs(0)))

@@ -1,6 +1,6 @@
 """A ResNet's convolution, and copies of a network that use the faster layers of `cpu`."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
@@ -70,10 +70,15 @@ def batch_norm(size: int, rngs: nnx.Rngs) -> nnx.BatchNorm:
     )
 
 
+def normed_layers(paths: Iterable[str]) -> list[str]:
+    """Returns the paths of the convolutions whose batch norms are among these arrays."""
+    return [path.removesuffix(NORM_ARRAYS[0]) for path in paths if path.endswith(NORM_ARRAYS[0])]
+
+
 def fold_norms(arrays: Mapping[str, Any]) -> dict[str, Any]:
     """Returns arrays, by path, whose kernels and biases do the work of their batch norms too."""
     folded = {path: array for path, array in arrays.items() if not path.endswith(NORM_ARRAYS)}
-    for path in [path.removesuffix(".norm.var") for path in arrays if path.endswith(".norm.var")]:
+    for path in normed_layers(arrays):
         scale, mean, variance = (np.asarray(arrays[path + end], np.float64) for end in NORM_ARRAYS)
         factor = scale / np.sqrt(variance + _EPSILON)
         folded[f"{path}.kernel"] = np.float32(np.asarray(arrays[f"{path}.kernel"]) * factor)

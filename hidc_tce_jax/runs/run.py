@@ -202,14 +202,14 @@ class Run:
         # A refit's fine-tuned backbone gives other features than the held-out ones.
         is_alike = self.seeds[seed_index].tuned_digest == deployed.seeds[seed_index].tuned_digest
         images = (self if is_alike else deployed)._sample(seed_index)
-        plain = self.spec.without_tokens
+        width = self.spec.sources[0].size if self.spec.token_size else None
         if self.has_validation and (is_alike or images is None):
             held_out = self.held_out("val", seed_index).features
             if images is not None:
-                return fit_outlier_detector(plain(images), plain(held_out))
+                return fit_outlier_detector(images, held_out, width)
             images = held_out
         assert images is not None  # A run that was cross-fitted has a sample.
-        return fit_outlier_detector(plain(images[::2]), plain(images[len(images) > 1 :: 2]))
+        return fit_outlier_detector(images[::2], images[len(images) > 1 :: 2], width)
 
     def _prior(self, seed_index: int, temperature: float) -> Float[np.ndarray, "_ _"] | None:
         if not self.spec.vocabulary.is_pairs or (sample := self._sample(seed_index)) is None:

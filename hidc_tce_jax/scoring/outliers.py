@@ -34,9 +34,12 @@ class OutlierDetector(NamedTuple):
 
 
 def fit_outlier_detector(
-    train: Float[np.ndarray, "n size"], held_out: Float[np.ndarray, "m size"]
+    train: Float[np.ndarray, "n size"],
+    held_out: Float[np.ndarray, "m size"],
+    width: int | None = None,
 ) -> OutlierDetector:
-    points = _unit(train[:: -(-len(train) // _MOST_FITTED)])
+    """Returns a detector that reads every column, or the `width` that come before patch tokens."""
+    points = _unit(train[:: -(-len(train) // _MOST_FITTED), :width].astype(np.float32))
     centre = points.mean(axis=0)
     directions = np.linalg.svd(points - centre, full_matrices=False)[2]
     # With every direction, no distance would be left.

@@ -212,11 +212,6 @@ class ModelSpec:
         scaled /= self.feature_scale
         return scaled
 
-    def without_tokens(self, features: Float[np.ndarray, "n size"]) -> Float[np.ndarray, "n _"]:
-        if not self.token_size:
-            return features
-        return features[:, : self.sources[0].size].astype(np.float32)
-
     def seen_rows(self, dataset: Dataset) -> Int[np.ndarray, " images"]:
         return rows_of(dataset.labels.splits["train"].labels, self.pairs["train"])
 

@@ -25,13 +25,13 @@ from hidc_tce_jax.scoring.scorer import Scorer
 from hidc_tce_jax.scoring.spec import ModelSpec
 from hidc_tce_jax.settings import RunSettings
 from hidc_tce_jax.training.devices import check_devices, room_for_weights
+from hidc_tce_jax.training.finetune_plan import check_finetune, extract_with_blocks, with_tokens
 from hidc_tce_jax.training.input_cache import InputCache
 from hidc_tce_jax.training.input_pipeline import HostPipeline
 from hidc_tce_jax.training.member import Member
 from hidc_tce_jax.training.run_axis import in_even_groups
 from hidc_tce_jax.training.runner import Runner
 from hidc_tce_jax.training.signals import agree_to_stop, deferred_signals
-from hidc_tce_jax.training.tuned_backbone import check_finetune, extract_with_blocks, with_tokens
 
 _LOG = logging.getLogger(__name__)
 # Beside a longer call a pause costs nothing, and a signal should not wait for two such calls.

@@ -38,11 +38,11 @@ from hidc_tce_jax.runs import checkpoints
 from hidc_tce_jax.runs.run import Run
 from hidc_tce_jax.scoring.scorer import Scorer, by_name
 from hidc_tce_jax.scoring.spec import ModelSpec
+from hidc_tce_jax.training.finetune_plan import with_tokens
 from hidc_tce_jax.training.input_cache import InputCache
 from hidc_tce_jax.training.loop import train_run
 from hidc_tce_jax.training.member import Member
 from hidc_tce_jax.training.runner import Runner
-from hidc_tce_jax.training.tuned_backbone import with_tokens
 
 from ..feature_extraction.backbones.backbone_cases import WORDS, write_model
 from ..image_text import CASES, Made
@@ -219,6 +219,9 @@ def test_the_adapters_learn_beside_the_prompts(made, method, blocks, tmp_path, m
         for module in ("scoring.scorer", "scoring.retrieval"):
             monkeypatch.setattr(f"hidc_tce_jax.{module}.TOKEN_ROWS", 8)
         monkeypatch.setattr("hidc_tce_jax.model.features._TOKEN_IMAGES", 5)
+        # The run below resumes this one, and must end as an unbroken one does.
+        train_and_evaluate(config(made, method, **changes | {"train.epochs": 1}), folder)
+        train_and_evaluate(config(made, method, **changes), tmp_path / "unbroken")
     train_and_evaluate(config(made, method, **changes), folder)
     first, last = (record["train"]["loss"] for record in read_log(folder))
     assert last < first
@@ -234,6 +237,9 @@ def test_the_adapters_learn_beside_the_prompts(made, method, blocks, tmp_path, m
         Model.load(tmp_path / "saved").predict_proba(files), wanted, atol=2e-3
     )
     if method == "troika":
+        assert last == read_log(tmp_path / "unbroken")[-1]["train"]["loss"]
+        unbroken = Run.open(tmp_path / "unbroken").held_out("test")
+        np.testing.assert_array_equal(held_out.features, unbroken.features)
         check_tokens(run, files, wanted, tmp_path / "saved")
 
 
