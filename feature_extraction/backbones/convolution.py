@@ -19,6 +19,7 @@ from feature_extraction.backbones.cpu import (
     winograd_convolution,
     winograd_kernel,
 )
+from feature_extraction.backbones.tower import ImageTower
 from feature_extraction.dtypes import Network
 
 # How the paths of a batch norm's arrays end. All but the first are running statistics.
@@ -107,6 +108,8 @@ def with_fast_gradients(network: Network) -> Network:
         layer.has_fast_gradient = True
     for linear in _cpu_layers(copy, nnx.Linear):
         linear.dot_general = flat_product
+    for tower in _cpu_layers(copy, ImageTower):
+        tower.has_barriers = True
     return copy
 
 

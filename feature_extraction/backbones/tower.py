@@ -21,6 +21,9 @@ class Outputs(NamedTuple):
 class ImageTower(nnx.Module, abc.ABC):
     dtype: str | None = None  # `with_dtype` sets it, with that of the layers.
     has_large_products = False  # Whether its time goes to bare matrix products.
+    # Without a barrier after each block, XLA on a CPU adds up the residual branches anew wherever
+    # their sum is read. In a gradient, that work grows with the square of the depth.
+    has_barriers = False
 
     @property
     @abc.abstractmethod
@@ -82,7 +85,7 @@ class ImageTower(nnx.Module, abc.ABC):
                     nnx.update(block, statistics)
                 else:
                     x = block(x, block_key)
-                outputs[number] = x
+                outputs[number] = x = jax.lax.optimization_barrier(x) if self.has_barriers else x
             summary = self.summary(x)
         maps = [self.as_maps(outputs[end]) if end in outputs else None for end in self.stage_ends]
         kept = None if keep is None else outputs.get(keep - 1, first_input)

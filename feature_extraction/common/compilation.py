@@ -17,6 +17,8 @@ from feature_extraction.common.cache_folder import cache_folder, compiled_limit
 # products use a CPU's bfloat16 instructions.
 _OPTION = "xla_cpu_experimental_ynn_fusion_type"
 _PRODUCTS_ALONE = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
+# XLA would otherwise remove a tower's barriers before it fuses, which is what they should limit.
+_KEEP_BARRIERS = {"xla_disable_hlo_passes": "cse_barrier_expander"}
 
 
 @functools.cache
@@ -24,7 +26,9 @@ def compiler_options(large_products: bool = False) -> dict[str, Any]:
     """Returns XLA's options for a program that is, or is not, mostly large matrix products."""
     if jax.default_backend() != "cpu":
         return {}
-    options: dict[str, Any] = {_OPTION: _PRODUCTS_ALONE if large_products else ""}
+    options: dict[str, Any] = {_OPTION: ""}
+    if large_products:
+        options = {_OPTION: _PRODUCTS_ALONE, **_KEEP_BARRIERS}
     try:
         jax.jit(lambda: 0).lower().compile(options)
     except jax.errors.JaxRuntimeError:  # Another version of XLA may not have the option.

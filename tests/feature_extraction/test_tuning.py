@@ -8,11 +8,14 @@ import jax
 import numpy as np
 import pytest
 from etils import epath
+from flax import nnx
 
 from feature_extraction import InputError, frozen_blocks
-from feature_extraction.backbones.convolution import convolve, fold_norms
+from feature_extraction.backbones.convolution import convolve, fold_norms, with_fast_gradients
 from feature_extraction.backbones.resnet_weights import unfolded_arrays
+from feature_extraction.backbones.transformer import TransformerConfig, VisionTransformer
 from feature_extraction.cache import FeatureCache, Images
+from feature_extraction.common.compilation import compiler_options
 from feature_extraction.encoder import normalised
 from feature_extraction.images import decode
 from feature_extraction.pooling import pool
@@ -138,6 +141,24 @@ def test_a_convolutions_own_gradients_are_jaxs(batch, side, size, stride):
 
     for found, wanted in zip(gradients(convolve), gradients(jaxs), strict=True):
         np.testing.assert_allclose(found, wanted, atol=1e-5 * abs(wanted).max())
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="Only a CPU's copy has barriers.")
+def test_a_deep_transformers_gradient_does_not_add_up_its_branches_again_and_again():
+    config = TransformerConfig(8, 12, 8, 2, 1e-6, "gelu", patch=2, side=4)
+    tower = VisionTransformer(config, nnx.Rngs(0))
+    x = np.float32(np.random.RandomState(0).randn(3, 17, 8))
+
+    def compiled(tower):
+        gradient = jax.grad(lambda x, tower: tower(x, 0).summary[:, 0].sum())
+        return jax.jit(gradient, compiler_options=compiler_options(True)).lower(x, tower).compile()
+
+    def most_inputs(program):
+        return max(line.count("%") for line in program.as_text().splitlines() if "fusion(" in line)
+
+    plain, fast = compiled(tower), compiled(copy := with_fast_gradients(tower))
+    np.testing.assert_allclose(fast(x, copy), plain(x, tower), atol=1e-4)
+    assert most_inputs(fast) < 50  # Without barriers, a single fused loop reads over 200 arrays.
 
 
 def test_the_cache_notices_damage_and_a_change_and_minds_the_disk(load, tmp_path, monkeypatch):
