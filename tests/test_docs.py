@@ -33,7 +33,8 @@ PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("doc
 PUBLIC = {name: getattr(p, name) for p in (hidc_tce_jax, feature_extraction) for name in p.__all__}
 # These need a download, a TFDS data set, other hosts, or many minutes.
 ONLY_PARSED = re.compile(
-    r"hidc-tce (prepare|check|\w+ pacs|compare apparel)|tfds:|--coordinator|reproduce --ut_zappos"
+    r"hidc-tce (prepare|check|(compare|train) pacs|compare apparel)"
+    r"|tfds:|--coordinator|reproduce --ut_zappos"
 )
 # What each page's examples must leave behind.
 WRITTEN = {

@@ -100,7 +100,7 @@ def extract_with_blocks(
     if not (finetune := settings.finetune).rates:
         return
     tower, batch_size = inputs.image_tower(features.recipe), settings.data.extraction_batch_size
-    if (stop := cached_block(trainable_paths(tower, finetune), finetune)) is not None:
+    if (stop := block_to_cache(trainable_paths(tower, finetune), finetune)) is not None:
         cached_blocks(features.recipe, tower, stop, images, batch_size or None, features)
 
 
@@ -109,6 +109,6 @@ def trainable_paths(tower: ImageTower, settings: FinetuneSettings) -> TrainableP
     return plan_tuning(tower, settings.patterns, sizes, settings.depth_decay, settings.batch_norm)
 
 
-def cached_block(paths: TrainablePaths, finetune: FinetuneSettings) -> int | None:
+def block_to_cache(paths: TrainablePaths, finetune: FinetuneSettings) -> int | None:
     """Returns the block whose input is cached, or None if each step starts from pixels."""
     return paths.start if finetune.cache and not finetune.augment else None

@@ -34,7 +34,7 @@ from hidc_tce_jax.scoring.tokens import on_disk
 from hidc_tce_jax.settings import DataSettings
 from hidc_tce_jax.training.backbone_inputs import BATCHES_AHEAD, BackboneInputs, Reader, prefetch
 from hidc_tce_jax.training.devices import has_accelerator, room_for_features
-from hidc_tce_jax.training.finetune_plan import cached_block, trainable_paths
+from hidc_tce_jax.training.finetune_plan import block_to_cache, trainable_paths
 from hidc_tce_jax.training.input_cache import InputCache
 from hidc_tce_jax.training.trainable_blocks import TrainableBlocks
 
@@ -59,7 +59,7 @@ class TunedBackbone:
         if spec.token_size:
             poolings, outputs = (*poolings, TOKENS), (*outputs, TOKEN_ARRAY)
         dtype = _tuning_dtype(spec.settings.data, dtype_of(recipe))
-        first_block = cached_block(paths, finetune)
+        first_block = block_to_cache(paths, finetune)
         widths = Encoder(tower, preprocessing, poolings).sizes
         graph, pretrained = nnx.split(with_fast_gradients(tower))
         unfolded = None
