@@ -28,7 +28,7 @@ _WEIGHTS = flags.DEFINE_list(
     "weights", _DEFAULT_WEIGHTS, "Hub names, or folders saved by Transformers."
 )
 _COUNT = flags.DEFINE_integer("count", 8, "How many photos, from all over the folder.", 1)
-_RESOLUTION = flags.DEFINE_integer("resolution", 0, "For ResNets and SigLIP.")
+_RESOLUTION = flags.DEFINE_integer("resolution", 0, "For ResNets. SigLIP then differs by design.")
 _TEXTS = ["A photo of suede Boots.", "", "1 3/4in héels,  rouge-é 靴 🙂", "many words " * 60]
 
 

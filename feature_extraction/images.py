@@ -58,6 +58,7 @@ class Preprocessing:
     crop_rounds_down: bool = False  # Transformers rounds an odd margin down.
     draft: bool = False  # A large JPEG is decoded at down to an eighth of its size.
     srgb: bool = False  # A picture with a colour profile is converted to sRGB.
+    picks_positions: bool = False  # At another size, patches keep trained position embeddings.
 
     def __post_init__(self) -> None:
         if not all(type(side) is int and side > 0 for side in (self.resize, self.crop)):

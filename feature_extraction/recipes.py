@@ -63,6 +63,7 @@ class Options:
             draft=self.draft,
             srgb=self.colour_profiles != "ignore",
             crop_rounds_down=usual.crop_rounds_down and not whole,
+            picks_positions=usual.picks_positions and crop != usual.crop,
         )
 
 
@@ -98,7 +99,8 @@ def plan_recipe(
 ) -> tuple[dict[str, Any], WeightsFile]:
     """Returns a recipe for the named weights, and their file.
 
-    Work that goes on from an `earlier` recipe keeps its hub revision, and what `auto` chose then.
+    Work that goes on from an `earlier` recipe keeps its hub revision, its positions, and what
+    `auto` chose then.
     """
     if earlier and options.dtype == "auto":
         options = dataclasses.replace(options, dtype=dtype_of(earlier))
@@ -106,9 +108,12 @@ def plan_recipe(
         options = dataclasses.replace(options, colour_profiles="ignore")
     if earlier and earlier["weights"] == name and "weights_revision" in earlier:
         weights = find_recorded(earlier)
-        return make_recipe(weights, options) | {"weights": name}, weights
-    weights = find_weights(name)
-    return make_recipe(weights, options), weights
+        recipe: dict[str, Any] = make_recipe(weights, options) | {"weights": name}
+    else:
+        recipe = make_recipe(weights := find_weights(name), options)
+    if earlier and not earlier["preprocessing"].get("picks_positions"):
+        recipe["preprocessing"].pop("picks_positions", None)
+    return recipe, weights
 
 
 def is_same_network(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
@@ -160,7 +165,7 @@ def load_tower(
 ) -> tuple[ImageTower, Preprocessing, tuple[str, ...]]:
     """Returns the recipe's network in float32, its preprocessing and its poolings."""
     preprocessing = read_preprocessing(recipe)
-    tower = image_tower(recipe["backbone"], weights, recipe.get("network", {}), preprocessing.crop)
+    tower = image_tower(recipe["backbone"], weights, recipe.get("network", {}), preprocessing)
     return tower, preprocessing, tuple(recipe.get("poolings", ()))
 
 
@@ -183,6 +188,7 @@ def describe(recipe: Mapping[str, Any]) -> str:
     options = {
         "flipped too": preprocessing.get("flip"),
         "from drafts": preprocessing.get("draft"),
+        "with picked positions": preprocessing.get("picks_positions"),
         "colour profiles ignored": not preprocessing.get("srgb"),
         **dict.fromkeys(recipe.get("poolings", ()), True),
         "fine-tuned": "tuned" in recipe,

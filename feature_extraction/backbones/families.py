@@ -1,5 +1,6 @@
 """The table of backbones, and the way from a weights file to the network of its family."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -26,7 +27,7 @@ _CLIP = Preprocessing(
 )
 _DINOV2 = Preprocessing(256, 224, "bicubic")
 _VIT = Preprocessing(224, 224, "bilinear", (0.5,) * 3, (0.5,) * 3, whole=True)
-_SIGLIP = Preprocessing(224, 224, "bicubic", (0.5,) * 3, (0.5,) * 3, whole=True)
+_SIGLIP = dataclasses.replace(_VIT, interpolation="bicubic", picks_positions=True)
 # Recipes record these keys.
 FAMILIES = {
     "clip": Family(
@@ -74,9 +75,9 @@ def identify(weights: WeightsFile) -> tuple[str, dict[str, Any], Preprocessing]:
 
 
 def image_tower(
-    family: str, weights: WeightsFile, network: Mapping[str, Any], resolution: int
+    family: str, weights: WeightsFile, network: Mapping[str, Any], view: Preprocessing
 ) -> ImageTower:
     tensors, source = weights.read(), weights.name
     if variant := FAMILIES[family].variant:
-        return transformer_weights.convert_vision(variant, tensors, network, resolution, source)
+        return transformer_weights.convert_vision(variant, tensors, network, view, source)
     return resnet_weights.convert_resnet(tensors, family, source)

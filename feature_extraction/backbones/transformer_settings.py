@@ -95,6 +95,7 @@ def _preprocessing(usual: Preprocessing, config: Mapping[str, Any]) -> Preproces
         std=std,
         whole=whole,
         crop_rounds_down=not whole,
+        picks_positions=usual.picks_positions,
     )
 
 

@@ -6,12 +6,11 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Float
 
+from feature_extraction.backbones.positions import interpolate_positions, pick_positions
 from feature_extraction.backbones.transformer import (
     TextTransformer,
     TransformerConfig,
@@ -20,6 +19,7 @@ from feature_extraction.backbones.transformer import (
 from feature_extraction.backbones.transformer_settings import Variant
 from feature_extraction.common.errors import InputError
 from feature_extraction.common.hub import IMAGE_TEXT_WEIGHTS
+from feature_extraction.images import Preprocessing
 from feature_extraction.weights import Tensors, check_tensors
 
 # Applied in order, these turn each family's names into the Flax network's. Transformers 5 has one
@@ -90,13 +90,13 @@ def trained_resolution(tensors: Tensors) -> int:
 
 
 def convert_vision(
-    variant: Variant, tensors: Tensors, network: Mapping[str, Any], resolution: int, source: str
+    variant: Variant, tensors: Tensors, network: Mapping[str, Any], view: Preprocessing, source: str
 ) -> VisionTransformer:
     """Returns the image tower. `network` has its `heads`, `epsilon` and `activation`."""
     complaint = f"{source} is not a Transformers {variant.title} of the usual design"
     tensors = image_tensors(tensors)
     config = _config(tensors, network, "patches.weight", complaint)
-    patch = tensors["patches.weight"].shape[-1]
+    patch, resolution = tensors["patches.weight"].shape[-1], view.crop
     if resolution < patch:
         raise InputError(
             f"The resolution must be at least this backbone's patch size, {patch}, "
@@ -127,7 +127,9 @@ def convert_vision(
     check_tensors(tensors, shapes, complaint)
 
     first, grid = np.split(tensors["positions"], [class_tokens])
-    tensors["positions"] = np.concatenate([first, _resize_positions(grid, config.side)])[None]
+    resize = pick_positions if view.picks_positions else interpolate_positions
+    grid = resize(grid.reshape(trained_side, trained_side, -1).astype(np.float32), config.side)
+    tensors["positions"] = np.concatenate([first, grid.reshape(-1, config.width)])[None]
     _set_parameters(model, tensors)
     return model
 
@@ -220,12 +222,3 @@ def _set_parameters(model: nnx.Module, tensors: Tensors) -> None:
             values = np.asarray(values, np.float32) * scale
         # JAX would share a contiguous array's memory, which may map a file that is later replaced.
         parameter.set_value(jnp.asarray(values.astype(np.float32, copy=values.flags.c_contiguous)))
-
-
-def _resize_positions(
-    positions: Float[np.ndarray, "trained width"], side: int
-) -> Float[np.ndarray, "tokens width"]:
-    trained_side = math.isqrt(len(positions))
-    grid = positions.reshape(trained_side, trained_side, -1).astype(np.float32)
-    resized = jax.image.resize(grid, (side, side, grid.shape[2]), "cubic-pytorch", antialias=False)
-    return np.asarray(resized).reshape(side**2, -1)

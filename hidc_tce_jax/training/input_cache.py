@@ -57,7 +57,7 @@ class InputCache:
 
     def image_tower(self, recipe: Mapping[str, Any]) -> ImageTower:
         """Returns the network that a recipe names, for fine-tuning."""
-        key = recipe["weights_sha256"], recipe.get("network"), recipe["preprocessing"]["crop"]
+        key = recipe["weights_sha256"], recipe.get("network"), recipe["preprocessing"]
         return self._reuse("tower", key, lambda: load_tower(recipe, recorded_weights(recipe))[0])
 
     def _reuse(self, name: str, key: Any, make: Callable[[], T]) -> T:
