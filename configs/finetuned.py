@@ -40,9 +40,10 @@ _VARIANTS: dict[str, Changes] = {
     "resnet18": {
         "data.default_weights": "microsoft/resnet-18",
         "data.resolutions": (128, 224),  # The second stays frozen, and gives another view.
-        "finetune.rates": "stages.2-3=3e-4",
+        "finetune.rates": "stages.2-3=4e-4",
         "finetune.batch_norm": True,
         "finetune.patch_dropout": 0.0,
+        "train.batch_size": 64,  # A CPU then takes half as many images again in a second.
     },
     "record": {
         "data.weights": "",
