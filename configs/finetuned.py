@@ -47,8 +47,8 @@ _VARIANTS: dict[str, Changes] = {
     },
     "record": {
         "data.weights": "",
-        "data.default_weights": f"facebook/dinov2-small,microsoft/resnet-18,{IMAGE_TEXT_WEIGHTS}",
-        "data.resolutions": (140, 128, 128),
+        "data.default_weights": f"facebook/dinov2-small,{IMAGE_TEXT_WEIGHTS}",
+        "data.resolutions": (140, 128),
     },
 }
 
