@@ -43,7 +43,7 @@ _VARIANTS: dict[str, Changes] = {
         "finetune.rates": "stages.2-3=4e-4",
         "finetune.batch_norm": True,
         "finetune.patch_dropout": 0.0,
-        "train.batch_size": 64,  # A CPU then takes half as many images again in a second.
+        "train.batch_size": 64,  # A CPU then trains on 50% more images a second.
     },
     "record": {
         "data.weights": "",

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from feature_extraction.backbones.tower import ImageTower
-from feature_extraction.recipes import load_tower, recorded_weights
+from feature_extraction.recipes import load_tower, read_preprocessing, recorded_weights
 from hidc_tce_jax.data.dataset import Dataset, EarlierRun, load_dataset
 from hidc_tce_jax.data.extraction import FirstPass
 from hidc_tce_jax.data.listing import Listing
@@ -57,7 +57,8 @@ class InputCache:
 
     def image_tower(self, recipe: Mapping[str, Any]) -> ImageTower:
         """Returns the network that a recipe names, for fine-tuning."""
-        key = recipe["weights_sha256"], recipe.get("network"), recipe["preprocessing"]
+        view = read_preprocessing(recipe)
+        key = recipe["weights_sha256"], recipe.get("network"), view.crop, view.picks_positions
         return self._reuse("tower", key, lambda: load_tower(recipe, recorded_weights(recipe))[0])
 
     def _reuse(self, name: str, key: Any, make: Callable[[], T]) -> T:
