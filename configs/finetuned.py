@@ -8,7 +8,6 @@ docs/finetuning.md has the settings, and docs/results.md the scores to expect.
 
 from typing import Any
 
-from feature_extraction.common.hub import IMAGE_TEXT_WEIGHTS
 from hidc_tce_jax.methods.recommended import RecommendedSettings
 from hidc_tce_jax.presets import RECOMMENDED_FEATURES, Changes, make_config
 
@@ -44,11 +43,6 @@ _VARIANTS: dict[str, Changes] = {
         "finetune.batch_norm": True,
         "finetune.patch_dropout": 0.0,
         "train.batch_size": 64,  # A CPU then trains on 50% more images a second.
-    },
-    "record": {
-        "data.weights": "",
-        "data.default_weights": f"facebook/dinov2-small,{IMAGE_TEXT_WEIGHTS}",
-        "data.resolutions": (140, 128),
     },
 }
 
